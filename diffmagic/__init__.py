@@ -1,0 +1,41 @@
+"""Gradients of ordinary NumPy code, with a reason for every one that is missing.
+
+In Jupyter, `%load_ext diffmagic` gives the magics. The functions here work anywhere.
+"""
+
+from typing import Any
+
+from diffmagic import display, rules  # noqa: F401  (they register themselves)
+from diffmagic.findings import DiffmagicError, Finding, GradientWarning, MutationError
+from diffmagic.function import CellFunction
+from diffmagic.results import Gradients
+from diffmagic.transforms import blackbox, grad, gradient, hessian, jacobian, showgrad, stop_gradient, value_and_grad
+
+__all__ = [
+    "CellFunction",
+    "DiffmagicError",
+    "Finding",
+    "GradientWarning",
+    "Gradients",
+    "MutationError",
+    "blackbox",
+    "grad",
+    "gradient",
+    "hessian",
+    "jacobian",
+    "showgrad",
+    "stop_gradient",
+    "value_and_grad",
+]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    from diffmagic import magics
+
+    magics.load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    from diffmagic import magics
+
+    magics.unload(shell)

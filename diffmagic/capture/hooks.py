@@ -1,0 +1,245 @@
+"""What rewritten code calls. With no tape running, each hook changes nothing."""
+
+import builtins
+import concurrent.futures
+import functools
+import itertools
+import operator
+import sys
+import threading
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from diffmagic.capture.parameters import is_container
+from diffmagic.capture.rewrite import Origin
+from diffmagic.core import device
+from diffmagic.core.device import MODULES
+from diffmagic.core.dispatch import OPERANDS, dispatch
+from diffmagic.core.foreign import as_text, call_foreign, mark_result
+from diffmagic.core.indexing import setitem
+from diffmagic.core.marks import watch
+from diffmagic.core.op import is_live, step_of
+from diffmagic.core.positions import USER_FILES, is_user_class
+from diffmagic.core.registry import HANDLERS, UFUNCS, home, identify, load_families
+from diffmagic.core.tape import SCALAR_LIKES, state
+from diffmagic.core.values import ADOPTERS, ATOMS, Array, Counterpart, Scalar, adopt, is_traced, nested_map, plain
+
+# Code that only moves values around or uses their protocols, and so can be handed traced values.
+_TRANSPARENT = frozenset(
+    ["_abc", "_bisect", "_collections", "_functools", "_heapq", "_operator", "_queue", "_thread", "abc", "asyncio", "autograd", "bisect", "builtins", "collections", "concurrent", "contextlib", "copy", "dataclasses", "diffmagic", "enum", "functools", "gc", "heapq", "importlib", "inspect", "itertools", "logging", "operator", "queue", "sys", "threading", "time", "tqdm", "traceback", "types", "typing", "warnings", "weakref"]
+)
+_SELF_INDEXING = frozenset([list, tuple, dict, str, range, type, deque, defaultdict, OrderedDict, Array, Scalar])
+_PLAIN_ATTRIBUTES = frozenset([*ATOMS, Scalar, FunctionType, MethodType, BuiltinFunctionType, ModuleType, list, dict])
+_routes: dict[Any, Any] = {}  # a library's function, and what to call in its place
+
+
+def call(func: Any) -> Any:
+    """What to call in place of `func`."""
+    tape = state.tape
+    if tape is None:
+        return func
+    kind = type(func)
+    function = func.__func__ if kind is MethodType else func
+    if type(function) is FunctionType:
+        code = function.__code__
+        if code.co_consts and type(code.co_consts[-1]) is Origin:
+            return func
+        if USER_FILES[code.co_filename]:
+            tape.hooks.reach(func)
+            return func if function.__code__ is not code else functools.partial(_call_sourceless, func)
+    if kind.__hash__ is not None and not is_traced(func) and (kind is type or not is_user_class(kind)):
+        route = _routes.get(func)
+        if route is not None:
+            return route
+    return _route(tape, func)
+
+
+def _route(tape: Any, func: Any) -> Any:
+    if not callable(func):
+        return func
+    key, receiver = identify(func)
+    if isinstance(func, functools.partial):
+        return lambda *args, **kwargs: call(func.func)(*func.args, *args, **(func.keywords | kwargs))
+    if is_user_class(func if isinstance(func, type) else type(func)):
+        tape.hooks.reach(func)
+        return func
+    if type(receiver) in MODULES and type(adopt(receiver)) is Array:
+        return getattr(adopt(receiver), func.__name__)
+    if hasattr(func, "cache_info") and type(getattr(func, "__wrapped__", None)) is FunctionType:
+        return functools.partial(_call_cached, func)
+    if key in _STARTERS:
+        tape.threaded = True
+    load_families()
+    target = func.fun if getattr(func, "_is_autograd_primitive", False) and _is_numerical(func.fun) else func
+    if home(target).partition(".")[0] in _TRANSPARENT and (key not in HANDLERS or target is not func):
+        route = func
+    elif receiver is not None and is_container(receiver) and type(func) is BuiltinFunctionType and not tape.marked:
+        route = func  # a method that the user's class inherits from list or dict
+    else:
+        route = _library(target)
+    module = sys.modules.get(getattr(func, "__module__", None) or "")
+    lasting = isinstance(func, np.ufunc) or getattr(module, getattr(func, "__name__", ""), None) is func
+    if receiver is None and lasting:
+        _routes[func] = route
+    return route
+
+
+def _is_numerical(func: Any) -> bool:
+    return isinstance(func, np.ufunc) or home(func).partition(".")[0] in ("numpy", "scipy")
+
+
+def _library(func: Any) -> Callable[..., Any]:
+    op = UFUNCS.get(func) if isinstance(func, np.ufunc) else None
+    scalar = home(func) in ("math", "cmath", "builtins")
+
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs:
+            if op is not None and len(args) == func.nin and OPERANDS.issuperset(map(type, args)):
+                return op.run(func, args)
+            if scalar and all(type(arg) in SCALAR_LIKES for arg in args):
+                return func(*args)
+        if state.tape is not None:
+            args, kwargs = nested_map(_recognise, (args, kwargs))
+        return dispatch(func, args, kwargs)
+
+    return routed
+
+
+def _recognise(value: Any) -> Any:
+    """A plain array that is an alias of traced memory, as the traced array that it is."""
+    return adopt(value) if type(value) in MODULES and id(device.owner(value)) in state.tape.owners else value
+
+
+def _call_sourceless(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return adopt(func(*args, **kwargs))
+
+
+def _call_cached(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A cache would answer a traced argument with the result for an equal one, so key it by step for this run."""
+    if not is_live((args, kwargs)):
+        return adopt(func(*args, **kwargs))
+    key = (func, nested_map(lambda item: step_of(item) or plain(item), (args, tuple(kwargs.items()))))
+    marked = state.tape.marked
+    if key not in marked:
+        marked[key] = (call(func.__wrapped__)(*args, **kwargs), None)
+    return marked[key][0]
+
+
+def attribute(holder: Any, name: str, *default: Any) -> Any:
+    value = getattr(holder, name, *default)
+    tape, kind = state.tape, type(value)
+    if tape is None or (kind is Array and value._tape is tape):
+        return value
+    if kind in _PLAIN_ATTRIBUTES and id(holder) not in tape.marked:
+        return value
+    if type(holder) in MODULES:
+        return getattr(adopt(holder), name)
+    return mark_result(value, f".{name}", holder)
+
+
+def items(holder: Any) -> Any:
+    """What to subscript in place of `holder`."""
+    kind = type(holder)
+    if kind in _SELF_INDEXING or state.tape is None or isinstance(holder, Counterpart | type):
+        return holder
+    if id(holder) not in state.tape.marked and (
+        is_container(holder) or kind.__module__.partition(".")[0] in _TRANSPARENT
+    ):
+        return holder
+    return _Items(holder) if hasattr(kind, "__getitem__") or hasattr(kind, "__setitem__") else holder
+
+
+class _Items:
+    """Sends the subscripts of a library's object the way of its other methods."""
+
+    __slots__ = ("holder",)
+
+    def __init__(self, holder: Any) -> None:
+        self.holder = holder
+
+    def __getitem__(self, key: Any) -> Any:
+        holder = adopt(self.holder)
+        if holder is not self.holder or (type(holder) is np.ndarray and holder.dtype == object):
+            return holder[key]
+        return dispatch(holder.__getitem__, (key,), {})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        holder = self.holder
+        if type(holder) in MODULES and holder.dtype == object:
+            holder[key] = value
+        elif type(holder) in MODULES:
+            setitem(holder, key, value)
+        elif hasattr(holder, "__setitem__"):
+            dispatch(holder.__setitem__, (key, value), {})
+        else:
+            holder[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self.holder[plain(key)]
+
+
+def modulo(left: Any, right: Any) -> Any:
+    if type(left) is str and state.tape is not None:
+        return as_text(left % plain(right), right)
+    return left % right
+
+
+def identity(value: Any) -> Any:
+    """The object that `is` should compare."""
+    return value._value if is_traced(value) else value
+
+
+def bound(value: Any) -> Any:
+    return adopt(value) if type(value) in MODULES or type(value) in ADOPTERS else value
+
+
+def line(number: int, value: Any) -> Any:
+    if state.tape is not None:
+        watch(number, value)
+    return value
+
+
+def _type(*args: Any, **kwargs: Any) -> Any:
+    if len(args) == 3:
+        return type(args[0], args[1], {"__module__": sys._getframe(1).f_globals.get("__name__"), **args[2]}, **kwargs)
+    return type(*map(_stood_for, args), **kwargs)
+
+
+def _stood_for(value: Any) -> Any:
+    return plain(value) if isinstance(value, Counterpart) else identity(value)
+
+
+def _print(*args: Any, **kwargs: Any) -> None:
+    if kwargs.get("file") in (None, sys.stdout, sys.stderr):
+        print(*args, **kwargs)
+    else:
+        call_foreign(print, args, kwargs)
+
+
+def _eval(source: Any, *scopes: Any) -> Any:
+    frame = sys._getframe(1)
+    scopes = scopes or (frame.f_globals, frame.f_locals)
+    return call_foreign(functools.wraps(eval)(lambda text: eval(text, *scopes)), (source,), {})
+
+
+def _taking_function(func: Any) -> Callable[..., Any]:
+    return lambda function, /, *args, **kwargs: func(call(function), *args, **kwargs)
+
+
+_STARTERS = {threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit, concurrent.futures.Executor.map}
+_routes.update({func: _taking_function(func) for func in (map, functools.reduce, itertools.starmap, operator.call)})
+_routes.update({func: _library(func) for func in (open, memoryview, bytes, bytearray)})
+_routes.update(
+    {
+        type: _type,
+        print: _print,
+        builtins.eval: _eval,
+        getattr: attribute,
+        id: lambda value: id(identity(value)),
+        hasattr: lambda value, name: hasattr(identity(value), name),
+    }
+)

@@ -1,0 +1,113 @@
+"""The things that can be differentiated with implicit parameters: a cell, or a function of no arguments."""
+
+import ast
+import copy
+import dis
+import linecache
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, Protocol
+
+from diffmagic.capture.rewrite import LineWatcher, Rewriter, link
+from diffmagic.capture.twins import nested
+from diffmagic.capture.walk import Walk, names_in
+from diffmagic.findings import DiffmagicError
+
+
+class Program(Protocol):
+    def walk(self, walk: Walk) -> None:
+        """Lead `walk` to all that the program can reach."""
+
+    def run(self, traced: bool) -> Any:
+        """Run once, and return the result."""
+
+
+class Thunk:
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.function = function
+
+    def walk(self, walk: Walk) -> None:
+        walk.reach(self.function)
+
+    def run(self, traced: bool) -> Any:
+        return self.function()
+
+
+class Cell:
+    """Statements in a namespace. The result is the last expression, or what the last statement assigns."""
+
+    def __init__(
+        self, source: str, filename: str, namespace: dict[str, Any], lines: bool = False, first_line: int = 1
+    ) -> None:
+        self.watching, self.first_line = lines, first_line
+        self.source, self.filename, self.namespace = source, filename, namespace
+        if not linecache.getlines(filename):
+            linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+        statements = ast.parse(source, filename).body
+        if not statements:
+            raise DiffmagicError("The cell is empty. End it with the expression to differentiate.")
+        parts: list[Any] = [ast.Module(statements, []), ast.Expression(_result_of(statements))]
+        self._plain = [compile(part, filename, mode, dont_inherit=True) for part, mode in _modes(parts)]
+        parts = [Rewriter().visit(copy.deepcopy(part)) for part in parts]
+        if lines:
+            LineWatcher().visit(parts[0])
+        rewritten = [compile(part, filename, mode, dont_inherit=True) for part, mode in _modes(parts)]
+        self._traced = list(map(link, rewritten, self._plain))
+        self.last_line = parts[1].body.lineno
+        self.names = tuple(dict.fromkeys(name for code in self._plain for name in names_in(code)))
+
+    def walk(self, walk: Walk) -> None:
+        walk.reach_names(self.namespace, self.names)
+
+    def run(self, traced: bool) -> Any:
+        body, result = self._traced if traced else self._plain
+        exec(body, self.namespace)
+        return eval(result, self.namespace)
+
+    def inputs(self) -> list[str]:
+        """The variables that the cell and its functions read, and never assign."""
+        codes = _Codes(self.namespace)
+        self.walk(codes)
+        read: dict[str, None] = {}
+        written = set()
+        for code in (inner for outer in [*self._plain, *codes.found] for inner in nested(outer)):
+            for instruction in dis.get_instructions(code):
+                if instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
+                    read[instruction.argval] = None
+                elif instruction.opname == "STORE_GLOBAL" or (
+                    instruction.opname == "STORE_NAME" and code in self._plain
+                ):
+                    written.add(instruction.argval)
+        return [name for name in read if name not in written and name in self.namespace and name[0] != "_"]
+
+
+class _Codes(Walk):
+    """Collects the code of the functions that were defined in one namespace."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        super().__init__()
+        self.found: list[CodeType] = []
+        self._namespace = namespace
+
+    def function(self, function: Any) -> None:
+        if function.__globals__ is self._namespace:
+            self.found.append(function.__code__)
+
+
+def _modes(parts: list[Any]) -> Any:
+    return zip(parts, ("exec", "eval"), strict=True)
+
+
+def _result_of(statements: list[ast.stmt]) -> ast.expr:
+    """The expression for the result. If it is the last statement, that is taken off the list."""
+    last = statements[-1]
+    if isinstance(last, ast.Expr):
+        statements.pop()
+        return last.value
+    target = last.targets[0] if isinstance(last, ast.Assign) else getattr(last, "target", None)
+    if isinstance(last, ast.Assign | ast.AugAssign | ast.AnnAssign) and isinstance(target, ast.Name):
+        return ast.copy_location(ast.Name(target.id, ast.Load()), last)
+    raise DiffmagicError(
+        f"The cell has no loss: its last statement, at line {last.lineno}, is neither an expression nor an "
+        "assignment to one name. Add a last line that names the loss."
+    )

@@ -1,0 +1,103 @@
+"""Remembering the state that a cell can reach, so that a run can be taken back."""
+
+import contextlib
+import random
+from collections import deque
+from types import CellType
+from typing import Any
+
+from diffmagic import tree
+from diffmagic.capture.walk import Walk
+from diffmagic.core import device
+from diffmagic.core.interrupts import uninterrupted
+from diffmagic.core.randomness import GENERATORS, get_state, set_state, shared_generators
+from diffmagic.core.values import is_array
+
+_ABSENT = object()
+
+
+class Snapshot(Walk):
+    """Names, containers and attributes are always remembered; the entries of arrays only with `arrays`."""
+
+    def __init__(self, arrays: bool = False) -> None:
+        super().__init__()
+        self.generators: list[Any] = shared_generators()
+        self._copy_arrays = arrays
+        self._arrays: dict[int, tuple[Any, Any]] = {}
+        self._holders: list[tuple[Any, Any, list[tuple[Any, Any]]]] = []
+        self._names_before: dict[tuple[int, str], Any] = {}
+
+    def convert(self, value: Any) -> Any:
+        if self._copy_arrays and is_array(value) and device.writeable(value) and id(value) not in self._arrays:
+            self._arrays[id(value)] = value, value.copy()
+        return value
+
+    def holder(self, holder: Any) -> None:
+        if type(holder) is CellType:
+            self._holders.append((holder, holder.cell_contents, []))
+            return
+        items = (
+            dict(holder)
+            if isinstance(holder, dict)
+            else list(holder)
+            if isinstance(holder, list | deque | set)
+            else None
+        )
+        exact = type(holder) in (list, dict, set)
+        self._holders.append(
+            (holder, items, [] if exact else [s for s in tree.slots(holder) if type(s[0]) is tree.Attr])
+        )
+
+    def other(self, value: Any) -> None:
+        if isinstance(value, set):
+            self.holder(value)
+        elif isinstance(value, GENERATORS):
+            if not isinstance(value, random.SystemRandom) and all(value is not known for known in self.generators):
+                self.generators.append(value)
+
+    def _names(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
+        for name in names:
+            self._names_before.setdefault((id(namespace), name), namespace.get(name, _ABSENT))
+        super()._names(namespace, names)
+
+    def restore(self) -> None:
+        with uninterrupted():
+            for array, before in self._arrays.values():
+                array[...] = before
+            for (scope, name), value in self._names_before.items():
+                namespace = self.scopes[scope][0]
+                if value is _ABSENT:
+                    namespace.pop(name, None)
+                else:
+                    namespace[name] = value
+            for holder, items, attributes in self._holders:
+                _refill(holder, items, attributes)
+
+    def random_states(self) -> list[Any]:
+        return [get_state(generator) for generator in self.generators]
+
+    def set_random_states(self, states: list[Any]) -> None:
+        for generator, state in zip(self.generators, states, strict=True):
+            set_state(generator, state)
+
+
+def _refill(holder: Any, items: Any, attributes: list[tuple[Any, Any]]) -> None:
+    if type(holder) is CellType:
+        holder.cell_contents = items
+        return
+    if items is not None:
+        now, before = (
+            (holder, items) if type(items) is list else ([*holder, *holder.values()], [*items, *items.values()])
+        )
+        if len(now) != len(before) or any(a is not b for a, b in zip(now, before, strict=True)):
+            holder.clear()
+            (holder.extend if isinstance(holder, list | deque) else holder.update)(items)
+    own = tree.own_dict(holder)
+    if own is not holder:
+        for name in set(own) - {key.name for key, _ in attributes}:
+            del own[name]
+    for key, value in attributes:
+        with contextlib.suppress(AttributeError):
+            tree.put(holder, key, value)
+            continue
+        own[key.name] = value  # the run deleted it

@@ -1,0 +1,71 @@
+"""Swapping what a run can reach for traced values and twins, and swapping it all back."""
+
+import contextlib
+from types import CodeType, FunctionType
+from typing import Any
+
+from diffmagic import tree
+from diffmagic.capture.rewrite import original
+from diffmagic.capture.twins import twin
+from diffmagic.capture.walk import Walk
+from diffmagic.core.values import adopt, plain
+from diffmagic.paths import Path
+
+
+class Swap(Walk):
+    def __init__(self) -> None:
+        super().__init__()
+        self.codes: dict[FunctionType, CodeType] = {}
+        self._adopted: dict[int, tuple[Any, Any]] = {}
+        self._placed: list[tuple[Any, Any, Any, Any]] = []
+
+    def convert(self, value: Any) -> Any:
+        if id(value) not in self._adopted:
+            self._adopted[id(value)] = value, adopt(value)
+        return self._adopted[id(value)][1]
+
+    def function(self, function: FunctionType) -> None:
+        code = function.__code__
+        rewritten = None if original(code) else twin(code, function.__globals__)
+        if rewritten is not None:
+            self.codes[function] = code
+            function.__code__ = rewritten
+
+    def place(self, root: Any, path: Path, value: Any) -> None:
+        """Put `value` at one path."""
+        holder, key, old, new = tree.replace(root, path, value)
+        self._placed.append((holder, key, old, new))
+
+    def restore(self) -> None:
+        """Put back what was swapped, and make plain what the run has stored."""
+        for function, code in self.codes.items():
+            function.__code__ = code
+        originals = {id(new): old for old, new in self.tuples.values() if new is not old}
+        originals |= {id(new): old for _, _, old, new in self._placed if isinstance(old, tuple)}
+        back = _Unswap(originals)
+        for namespace, names in self.scopes.values():
+            back.reach_names(namespace, tuple(names))
+        for value in self.seen.values():
+            back.reach(value)
+        for holder, key, _, _ in self._placed:  # a declared object may be one that the walk doesn't enter
+            with contextlib.suppress(LookupError, AttributeError):
+                value = tree.get(holder, key)
+                if (new := back.reach(value)) is not value:
+                    tree.put(holder, key, new)
+
+
+class _Unswap(Walk):
+    def __init__(self, originals: dict[int, Any]) -> None:
+        super().__init__()
+        self._originals = originals
+
+    def convert(self, value: Any) -> Any:
+        return plain(value)
+
+    def function(self, function: FunctionType) -> None:
+        function.__code__ = original(function.__code__) or function.__code__
+
+    def _tuple(self, value: Any) -> Any:
+        while id(value) in self._originals:
+            value = self._originals[id(value)]
+        return super()._tuple(value)

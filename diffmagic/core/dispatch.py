@@ -1,0 +1,261 @@
+"""Routing a library call: to its rule, to finite differences, or out of the tape."""
+
+import functools
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from autograd.tracer import Box, trace_primitives_map
+
+from diffmagic.core import device
+from diffmagic.core.device import MODULES, module_of
+from diffmagic.core.foreign import answering, call_foreign, gather
+from diffmagic.core.indexing import setitem
+from diffmagic.core.numeric import call_numeric, is_candidate
+from diffmagic.core.op import Op, Unsupported, asarray, fresh, is_live
+from diffmagic.core.registry import HANDLERS, INTERPOSERS, UFUNCS, Handler, identify, load_families
+from diffmagic.core.tape import SCALAR_LIKES, like, state, using
+from diffmagic.core.values import (
+    Array,
+    Counterpart,
+    Scalar,
+    is_active,
+    is_array,
+    is_traced,
+    nested_items,
+    nested_map,
+    plain,
+    rebuild,
+)
+
+OPERANDS = frozenset([Array, Scalar, *SCALAR_LIKES])
+
+
+def _cast(x: Any, *, like: Any) -> Any:
+    """`x` in the type and dtype of `like`, an empty array or a scalar."""
+    if type(like) in MODULES:
+        return module_of(like).array(x if like.dtype.kind == "c" else np.real(x), like.dtype)
+    return type(like)(x if np.iscomplexobj(like) else np.real(x))
+
+
+CAST = Op("cast", _cast, [lambda g, out, x, like: g], elementwise=True)
+
+
+def tie(formula: Any, value: Any) -> Any:
+    """The plain `value`, with the gradient of `formula`, which equals it up to rounding. Both may be nests."""
+    if isinstance(value, tuple | list) and formula is not None:
+        if len(formula) != len(value):
+            raise Unsupported
+        parts = [tie(a, b) for a, b in zip(formula, value, strict=True)]
+        return parts if type(value) is list else rebuild(value, parts)
+    if not is_active(formula):
+        return nested_map(fresh, value)
+    if like(value) is None or np.shape(value) != np.shape(formula._value):
+        raise Unsupported
+    if type(value) in MODULES and value.base is not None:
+        value = value.copy("K")
+    sample = module_of(value).empty(0, value.dtype) if type(value) in MODULES else value
+    return CAST.run(lambda *_, **__: value, (formula,), {"like": sample})
+
+
+def traced(func: Any) -> Callable[..., Any]:
+    """`func` for use on traced values in a rule, where calls don't pass the hook. NumPy's protocols need none."""
+    return lambda *args, **kwargs: dispatch(func, args, kwargs)
+
+
+def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a library's function on values that may be traced."""
+    if state.tape is None:
+        return func(*plain(tuple(args)), **plain(kwargs))
+    key, receiver = identify(func)
+    if not kwargs and _hashable(key) and key in UFUNCS and all(type(x) in OPERANDS or is_array(x) for x in args):
+        if len(args) == key.nin:
+            return UFUNCS[key].run(func, args)
+    load_families()
+    inputs = tuple(args) if receiver is None else (receiver, *args)
+    active, odd = False, []
+    for item in nested_items((inputs, kwargs)):
+        if is_traced(item):
+            active = active or is_active(item)
+        elif type(item) not in MODULES and item is not receiver:
+            odd.append(item)
+    for item in odd if receiver is None else (receiver, *odd):
+        if isinstance(item, Box):  # one of autograd's own, from a gradient that is being taken inside this one
+            return _for_autograd(func)(*args, **kwargs)
+        if type(item) in INTERPOSERS:
+            result = INTERPOSERS[type(item)](func, tuple(args), kwargs)
+            if result is not NotImplemented:
+                return result
+    if isinstance(key, np.ufunc) and (len(args) > key.nin or "out" in kwargs or (kwargs and active)):
+        return _ufunc_with_options(key, args, dict(kwargs))
+    args, kwargs, out = _without_out(func, args, kwargs)
+    if out is not None:
+        return _into(out, dispatch(func, args, kwargs))
+    handler = _handler(key)
+    why = ""
+    if handler is not None and (active or handler.always) and not any(map(_has_own_meaning, odd)):
+        try:
+            return _handle(handler, func, tuple(args) if receiver is None else (receiver, *args), args, kwargs)
+        except Unsupported as reason:
+            why = str(reason)
+    return fall_back(func, args, kwargs, why) if active else call_foreign(func, args, kwargs)
+
+
+def _for_autograd(func: Any) -> Any:
+    if _hashable(func) and func in trace_primitives_map:
+        return trace_primitives_map[func]
+    return getattr(func, "_implementation", func)
+
+
+def _hashable(key: Any) -> bool:
+    return type(key).__hash__ is not None
+
+
+def _handler(key: Any) -> Handler | None:
+    if not _hashable(key):
+        return None
+    return Handler(UFUNCS[key], False, False) if key in UFUNCS else HANDLERS.get(key)
+
+
+def _has_own_meaning(item: Any) -> bool:
+    """Whether NumPy would treat `item` differently from the plain array of its entries."""
+    kind = type(item)
+    if issubclass(kind, Counterpart):
+        return False
+    return issubclass(kind, np.ndarray) or hasattr(kind, "__array_ufunc__") or hasattr(kind, "__array_function__")
+
+
+def fall_back(func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str = "") -> Any:
+    """A call with active arguments that no rule covers."""
+    tape = state.tape
+    if not is_live((args, kwargs)) or not is_candidate(func, args, kwargs) or gather(tape, identify(func)[1])[0]:
+        return call_foreign(func, args, kwargs, why)
+    with using(None):
+        result = func(*plain(tuple(args)), **plain(kwargs))
+    inputs = {id(device.owner(x)) for x in plain(list(nested_items((args, kwargs)))) if type(x) in MODULES}
+    if not any(id(device.owner(part)) in inputs for part in nested_items(result) if type(part) in MODULES):
+        try:
+            return call_numeric(func, args, kwargs, result)
+        except Unsupported as reason:
+            why = str(reason)
+    return call_foreign(answering(func, result), args, kwargs, why)
+
+
+def _handle(handler: Handler, func: Any, inputs: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    function = handler.function
+    if not handler.checked:
+        return _call(function, inputs, kwargs)
+    with using(None):
+        value = func(*plain(tuple(args)), **plain(kwargs))
+    with np.errstate(all="ignore"), warnings.catch_warnings():  # the library has had its say
+        warnings.simplefilter("ignore")
+        formula = _call(function, inputs, kwargs)
+        if not agree(plain(formula), value):
+            raise Unsupported
+    return tie(formula, value)
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except TypeError:
+        try:
+            inspect.signature(function).bind(*args, **kwargs)
+        except TypeError:
+            raise Unsupported("its rule doesn't cover these arguments") from None
+        raise
+
+
+def agree(formula: Any, value: Any) -> bool:
+    if formula is None:
+        return True
+    if isinstance(value, tuple | list):
+        return isinstance(formula, tuple | list) and len(formula) == len(value) and all(map(agree, formula, value))
+    if like(value) is None or like(formula) is None or np.shape(formula) != np.shape(value):
+        return False
+    if module_of(value, formula) is not np:  # looking would stall the device
+        return True
+    tolerance = max(np.finfo(like(value)[1]).eps, np.finfo(like(formula)[1]).eps) ** 0.4
+    if np.ndim(value) == 0:
+        return bool(abs(1.0 * formula - value) <= tolerance * (abs(value) + tolerance)) or not math.isfinite(abs(value))
+    finite = np.isfinite(value)
+    scale = np.max(np.abs(value), where=finite, initial=0) + tolerance
+    return bool(np.all(np.abs(1.0 * formula - value) <= tolerance * scale, where=finite))
+
+
+@functools.cache
+def _out_position(func: Any) -> int | None:
+    try:
+        parameters = list(inspect.signature(func).parameters.values())
+    except (TypeError, ValueError):
+        return None
+    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return positional.index("out") if "out" in positional else None
+
+
+def _without_out(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any], Any]:
+    """Take the `out` argument from a call to one of NumPy's functions."""
+    if not hasattr(func, "_implementation") and not isinstance(getattr(func, "__self__", None), np.ufunc):
+        return args, kwargs, None
+    if "out" in kwargs:
+        kwargs = dict(kwargs)
+        out = kwargs.pop("out")
+        return args, kwargs, out[0] if type(out) is tuple else out
+    at = _out_position(func) if len(args) > 2 and hasattr(func, "_implementation") else None
+    if at is not None and len(args) > at:
+        return (*args[:at], None, *args[at + 1 :]), kwargs, args[at]
+    return args, kwargs, None
+
+
+def _into(out: Any, result: Any) -> Any:
+    if np.shape(plain(result)) != out.shape:
+        raise ValueError(f"output array has shape {out.shape}, but the result has shape {np.shape(plain(result))}")
+    setitem(out, ..., result)
+    return out
+
+
+def store(ufunc: Any, out: Any, result: Any, casting: Any = "same_kind", where: Any = True) -> Any:
+    """Write a ufunc's result to `out`, refusing what NumPy would refuse."""
+    dtype, shape = np.result_type(plain(result)), np.shape(plain(result))
+    if dtype != out.dtype and not np.can_cast(dtype, out.dtype, casting):
+        raise TypeError(
+            f"Cannot cast ufunc {ufunc.__name__!r} output from {dtype!r} to {out.dtype!r} with casting rule {casting!r}"
+        )
+    if shape != out.shape and np.broadcast_shapes(shape, out.shape) != out.shape:
+        raise ValueError(f"non-broadcastable output operand with shape {out.shape} doesn't match the shape {shape}")
+    if where is True:
+        setitem(out, ..., result)
+    else:
+        mask = np.broadcast_to(asarray(where), out.shape)
+        setitem(out, mask, np.broadcast_to(result, out.shape)[mask])
+    return out
+
+
+def _ufunc_with_options(ufunc: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    inputs, outs = args[: ufunc.nin], kwargs.pop("out", tuple(args[ufunc.nin :]))
+    outs = outs if type(outs) is tuple else (outs,)
+    where, casting, dtype = kwargs.pop("where", True), kwargs.pop("casting", "same_kind"), kwargs.pop("dtype", None)
+    for key in ("order", "subok"):
+        kwargs.pop(key, None)
+    if dtype is not None and np.dtype(dtype).kind in "fc":
+        inputs = [tie(x, module_of(x).array(plain(x), dtype)) for x in map(asarray, inputs)]
+    elif dtype is not None:
+        kwargs["dtype"] = dtype
+    with np.errstate(**({} if where is True else {"all": "ignore"})):  # type: ignore[arg-type]
+        if kwargs:  # the axes of a generalised ufunc
+            handler = HANDLERS.get(ufunc)
+            try:
+                if handler is None:
+                    raise Unsupported
+                results = _handle(handler, ufunc, tuple(inputs), inputs, kwargs)
+            except Unsupported:
+                results = fall_back(ufunc, inputs, kwargs)
+        else:
+            results = dispatch(ufunc, inputs, {})
+    results = results if ufunc.nout > 1 else (results,)
+    outs += (None,) * (ufunc.nout - len(outs))
+    stored = [r if out is None else store(ufunc, out, r, casting, where) for out, r in zip(outs, results, strict=True)]
+    return tuple(stored) if ufunc.nout > 1 else stored[0]

@@ -1,0 +1,351 @@
+"""Calls into code that has no rule: it gets plain values, and what it returns is marked as escaped."""
+
+import functools
+import io
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core import device
+from diffmagic.core.device import MODULES
+from diffmagic.core.indexing import setitem
+from diffmagic.core.op import Op, decide, fresh, step_of
+from diffmagic.core.positions import USER_FILES
+from diffmagic.core.registry import home, identify, name_of
+from diffmagic.core.tape import SCALAR_LIKES, Kind, Step, Tape, state
+from diffmagic.core.values import (
+    Array,
+    Counterpart,
+    adopt,
+    expose,
+    is_array,
+    is_traced,
+    nested_items,
+    nested_map,
+    plain,
+    rebuild,
+    same_entries,
+    view,
+    wrap,
+)
+
+# Libraries that show or log values. What they keep doesn't come back into a loss.
+DISPLAYS = frozenset(
+    ["IPython", "altair", "bokeh", "ipykernel", "ipywidgets", "logging", "matplotlib", "mlflow", "mpl_toolkits", "plotly", "pprint", "pylab", "rich", "seaborn", "tabulate", "tensorboardX", "tqdm", "traceback", "wandb", "warnings"]
+)
+_NUMERICAL = frozenset(["numpy", "scipy", "math", "cmath", "cupy", "cupyx"])
+_WRITING_KEYWORDS = ("out", "overwrite", "copy", "inplace")
+_IMPURE = re.compile(r"random|ctypes|\.io\b|inplace|\.(set|nditer|from(buffer|_dlpack)|resize|partition|byteswap|rvs)")
+_NUMBER = re.compile(r"(?<![\w.])(?:\d+\.\d*(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)")
+_SEARCH_DEPTH = 2
+
+TEXT = Op("text", str)
+
+
+@functools.lru_cache(256)
+def _op(name: str, kind: Kind) -> Op:
+    return Op(name, _unrepeatable, kind=kind)
+
+
+def _unrepeatable(*args: Any) -> None:
+    """Foreign code is never run a second time."""
+
+
+def escape(tape: Tape, name: str, sources: Sequence[Step], out: Any = None, why: str = "") -> Step:
+    """Record that the values of `sources` went into `name`, which gave `out`."""
+    return tape.add(_op(name, Kind.ESCAPE), (why,), sources, out, any(step.live for step in sources))
+
+
+def let_loose(tape: Tape, step: Step) -> None:
+    """Note an escape whose result can't be watched, so that it counts as having reached the loss."""
+    (tape.loose if step.live else tape.decisions).append(step)
+
+
+def leak(value: Any, how: str) -> Any:
+    """The plain value, for code that took it without passing the call hook."""
+    step, tape = step_of(value), state.tape
+    if step is not None:
+        if tape.leaks is not None:
+            tape.leaks.append(step)
+        elif not _displaying():
+            let_loose(tape, escape(tape, how, [step]))
+    return expose(value) if type(value) is Array and value._tape is tape else value._value
+
+
+def _displaying() -> bool:
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame is not state.tape.base and not USER_FILES[frame.f_code.co_filename]:
+        if frame.f_globals.get("__name__", "").partition(".")[0] in DISPLAYS:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def as_text(text: str, values: Any) -> str:
+    """Remember the numbers in text made from traced values, in case they are parsed back."""
+    tape = state.tape
+    sources = [step for step in map(step_of, nested_items(values)) if step is not None and step.live]
+    if sources:
+        _remember_numbers(tape, text, sources)
+    return text
+
+
+def _remember_numbers(tape: Tape, text: str, sources: Sequence[Step]) -> None:
+    step = tape.add(TEXT, (), sources, None, True)
+    for number in _NUMBER.findall(text):
+        tape.marked["number", number] = (None, step)
+
+
+def marks_on(tape: Tape, value: Any) -> list[Step]:
+    """The steps that a foreign object, a piece of text or a file was made from."""
+    if not tape.marked:
+        return []
+    keys: list[Any] = [id(value)]
+    if isinstance(value, str | os.PathLike):
+        text = os.fspath(value)
+        keys = [("file", text), *(("number", number) for number in _NUMBER.findall(str(text)))]
+    return list({tape.marked[key][1]: None for key in keys if key in tape.marked})
+
+
+def _contents(value: Any, depth: int) -> Iterator[Any]:
+    """The items in a nest, and in the attributes of the objects among them."""
+    for item in nested_items(value):
+        yield item
+        if depth and not is_traced(item) and not isinstance(item, ModuleType | FunctionType | Counterpart):
+            attributes = getattr(item, "__dict__", None)
+            if type(attributes) is dict and type(item).__module__.partition(".")[0] not in DISPLAYS:
+                yield from _contents(attributes, depth - 1)
+
+
+def _strings(value: Any) -> Iterator[Any]:
+    if isinstance(value, str | bytes):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def gather(tape: Tape, values: Any, depth: int = _SEARCH_DEPTH) -> tuple[list[Step], list[Array]]:
+    """The steps that foreign code could read from `values`, and the arrays that it could write to."""
+    sources: list[Any] = []
+    arrays: list[Array] = []
+    for item in _contents(values, depth):
+        if type(item) in MODULES and id(device.owner(item)) in tape.owners:
+            item = adopt(item)
+        if not is_traced(item):
+            sources += marks_on(tape, item)
+            continue
+        sources.append(step_of(item))
+        if type(item) is Array and item._tape is tape:
+            arrays.append(item)
+    if tape.marked:
+        for text in _strings(values):
+            sources += marks_on(tape, text)
+    return [step for step in dict.fromkeys(sources) if step is not None], arrays
+
+
+def is_pure(func: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call can be trusted neither to change its arguments nor to keep them."""
+    module = home(func)
+    return (
+        module.partition(".")[0] in _NUMERICAL
+        and not isinstance(func, type)
+        and not _IMPURE.search(f"{module}.{name_of(func)}")
+        and not any(key.startswith(_WRITING_KEYWORDS) for key in kwargs)
+    )
+
+
+def call_foreign(
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str = "", also: Sequence[Step] = ()
+) -> Any:
+    """Call `func` on plain values. A view of an argument stays traced; anything else that it returns is marked.
+
+    `why` explains the lack of a rule, and `also` are steps that the call depends on besides its arguments.
+    """
+    tape = state.tape
+    receiver, library = identify(func)[1], home(func).partition(".")[0]
+    display = library in DISPLAYS
+    pure = display or is_pure(func, kwargs)
+    sources, arrays = gather(
+        tape, (args, kwargs, func if receiver is None else receiver), 0 if display else _SEARCH_DEPTH
+    )
+    sources += also
+    watched = []
+    if not pure:
+        for array in arrays:
+            expose(array)
+            memory = array._memory
+            if device.writeable(array._value) and (sources or memory.used or tape.backups is not None):
+                watched.append((array, array._value.copy()))
+    given, keywords = nested_map(_hand_over, (tuple(args), kwargs))
+    outer, tape.leaks = tape.leaks, []
+    try:
+        result = func(*given, **keywords)
+    finally:
+        leaks, tape.leaks = tape.leaks, outer
+        sources += leaks
+        _mirror_lists(args, given)
+        for array, before in watched:
+            _log_change(tape, array, before, name_of(func), sources)
+    if sources and not display and (result is None or library not in _NUMERICAL):
+        holders = [receiver, *args, *kwargs.values()] if result is None else [receiver]
+        _mark_holders(tape, name_of(func), sources, holders, result is None)
+    shared = hasattr(type(receiver), "__array__") and not is_array(receiver)
+    return _Marker(tape, name_of(func), sources, arrays, why, pure, display, shared).mark(result)
+
+
+def answering(func: Any, result: Any) -> Any:
+    """A stand-in for `func`, for a call that has been made already."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return result
+
+    call.__name__, call.__module__ = name_of(func), home(func)
+    return call
+
+
+def mark_result(result: Any, name: str, holder: Any) -> Any:
+    """Mark an attribute or an item that was read from a foreign object."""
+    tape = state.tape
+    sources, shared = marks_on(tape, holder), hasattr(type(holder), "__array__")
+    if not sources:
+        return adopt(result, shared)
+    return _Marker(tape, name, sources, [], "", False, False, shared).mark(result)
+
+
+def _hand_over(item: Any) -> Any:
+    if (
+        type(item) in (FunctionType, MethodType)
+        and USER_FILES[getattr(item, "__code__", _hand_over.__code__).co_filename]
+    ):
+
+        @functools.wraps(item)
+        def callback(*args: Any, **kwargs: Any) -> Any:
+            return nested_map(lambda part: leak(part, "a callback") if is_traced(part) else part, item(*args, **kwargs))
+
+        return callback
+    return plain(item)
+
+
+def _mirror_lists(originals: Sequence[Any], copies: Sequence[Any]) -> None:
+    """A list that held traced values went in as a copy. If that was changed, change the list too."""
+    for original, copy in zip(originals, copies, strict=True):
+        if type(original) is list and copy is not original:
+            items = {id(item._value if is_traced(item) else item): item for item in original}
+            same = len(copy) == len(original) and all(
+                a._value is b for a, b in zip(original, copy, strict=True) if is_traced(a)
+            )
+            if not same:
+                original[:] = [items.get(id(item), item) for item in copy]
+
+
+def _log_change(tape: Tape, array: Array, before: Any, name: str, sources: list[Step]) -> None:
+    """If foreign code wrote to an array, take that back and do it again as a write that the tape knows of."""
+    now = array._value
+    changed = (now != before) & ((now == now) | (before == before))
+    if changed.any():
+        after = now[changed]
+        now[...] = before
+        setitem(array, changed, wrap(tape, after, escape(tape, name, sources, after) if sources else None))
+
+
+def _mark_holders(tape: Tape, name: str, sources: list[Step], holders: list[Any], silent: bool) -> None:
+    """A call that returns nothing may have stored its input: in its object, in an argument or in a file."""
+    step = escape(tape, name, sources)
+    for holder in holders:
+        path = holder if isinstance(holder, str | os.PathLike) else getattr(holder, "name", None)
+        if isinstance(path, str | os.PathLike):
+            for file in (os.fspath(path), f"{os.fspath(path)}.npy", f"{os.fspath(path)}.npz"):
+                if os.path.isfile(file):
+                    tape.marked["file", file] = (None, step)
+        for item in nested_items(holder):
+            if not (is_traced(item) or is_array(item) or isinstance(item, Counterpart) or _is_console(item)):
+                tape.marked[id(item)] = (item, step)
+                if silent and item is holders[0] and _unwatchable(item):
+                    let_loose(tape, step)
+
+
+def _unwatchable(value: Any) -> bool:
+    """Whether numbers can be had from an object by operators or iteration, which don't pass the hooks."""
+    names = ("__add__", "__mul__", "__float__", "__array__", "__iter__")
+    return not isinstance(value, bytes | dict | io.IOBase) and any(hasattr(type(value), name) for name in names)
+
+
+def _is_console(value: Any) -> bool:
+    return value is sys.stdout or value is sys.stderr
+
+
+class _Marker:
+    """Turns what foreign code returned into values that the tape can follow."""
+
+    def __init__(
+        self,
+        tape: Tape,
+        name: str,
+        sources: list[Step],
+        arrays: list[Array],
+        why: str,
+        pure: bool,
+        display: bool,
+        shared: bool,
+    ) -> None:
+        self.tape, self.name, self.sources, self.arrays, self.why = tape, name, sources, arrays, why
+        self.pure, self.display, self.shared = pure, display, shared
+
+    def mark(self, result: Any) -> Any:
+        if not self.sources:
+            return nested_map(self._array_or_self, result)
+        kind = type(result)
+        if kind in SCALAR_LIKES or is_array(result):
+            known = self._view(result) if kind in MODULES else None
+            return self._number(result) if known is None else known
+        if kind is list:
+            return [self.mark(part) for part in result]
+        if kind is dict:
+            return {key: self.mark(part) for key, part in result.items()}
+        if isinstance(result, tuple):
+            marked = rebuild(result, [self.mark(part) for part in result])
+            getattr(marked, "__dict__", {}).update(self.mark(getattr(result, "__dict__", {})))
+            return marked
+        if kind is str:
+            _remember_numbers(self.tape, result, self.sources)
+        elif not (
+            result is None or self.display or is_traced(result) or isinstance(result, np.dtype | type | MethodType)
+        ):
+            step = escape(self.tape, self.name, self.sources, None, self.why)
+            self.tape.marked[id(result)] = (result, step)
+            if _unwatchable(result):
+                let_loose(self.tape, step)
+        return result
+
+    def _array_or_self(self, result: Any) -> Any:
+        if not is_array(result):
+            return adopt(result)
+        known = self._view(result)
+        if known is not None:
+            return known
+        return fresh(result) if self.pure and result.base is None else adopt(result, self.shared)
+
+    def _view(self, result: Any) -> Array | None:
+        """`result` as a view of memory that the tape knows, if it is one."""
+        owner = device.owner(result)
+        for array in self.arrays:
+            if result is array._value:
+                return array
+            if device.owner(array._value) is owner and same_entries(array._memory.root, result):
+                if result.dtype.kind in "fciub" and not any(stride % result.itemsize for stride in result.strides):
+                    return view(self.tape, array._memory, result)
+        known = self.tape.owners.get(id(owner))
+        return adopt(result) if known is not None and same_entries(known.root, result) else None
+
+    def _number(self, result: Any) -> Any:
+        if np.result_type(result).kind in "fc":
+            return wrap(self.tape, result, escape(self.tape, self.name, self.sources, result, self.why))
+        step = self.tape.add(_op(self.name, Kind.FLAT), (), self.sources, result, False)
+        whole = wrap(self.tape, result, step)
+        return whole if type(result) in MODULES else decide(whole)

@@ -1,0 +1,56 @@
+"""Putting parameters on the tape."""
+
+from typing import Any
+
+from diffmagic.core.device import MODULES
+from diffmagic.core.indexing import WRITE
+from diffmagic.core.layout import Layout, path_of
+from diffmagic.core.op import LEAF, step_of
+from diffmagic.core.tape import Step, Tape, state
+from diffmagic.core.values import Array, Guard, plain, wrap
+from diffmagic.core.values import adopt as adopt_array
+from diffmagic.findings import DiffmagicError
+
+
+def argument(name: str, value: Any) -> tuple[Step, Any]:
+    """A leaf with a copy of `value`, so that only what is handed the copy depends on it. Returns both."""
+    tape, raw = state.tape, plain(value)
+    array = type(raw) in MODULES
+    if array:
+        raw = raw.copy("K")
+    leaf = tape.add(LEAF, (name,), (step_of(value),), raw, True)
+    traced = wrap(tape, raw, leaf)
+    if array:
+        traced._memory.guards = (Guard(name, raw, leaf, False),)
+    return leaf, traced
+
+
+def resident(name: str, array: Any, tentative: bool = False) -> Guard:
+    """A leaf for an array where it lives, so that every alias and view of it depends on the leaf."""
+    tape = state.tape
+    traced = adopt_array(array)
+    if type(traced) is not Array or Layout(array, array).repeats():
+        raise DiffmagicError(
+            f"{name} is a broadcast or packed view, so its entries can't move one by one. Declare a copy: "
+            f"{name} = {name}.copy()"
+        )
+    memory = traced._memory
+    guard = Guard(name, array, tape.add(LEAF, (name,), (), array, True), tentative)
+    memory.guards += (guard,)
+    memory.used = True
+    tape.pinned.add(memory)
+    if array is memory.root:
+        memory.step = guard.leaf
+        return guard
+    memory.step = tape.add(WRITE, (path_of(traced), ...), (memory.step, guard.leaf), memory.root, True)
+    if not tentative:  # it never changes, so it needn't share the block's history
+        guard.traced = wrap(tape, array, guard.leaf)
+        guard.traced._memory.guards = (guard,)
+    return guard
+
+
+def demote(tape: Tape, start: int) -> None:
+    """After a gradient inside a gradient: its leaves now count as the values that they were copied from."""
+    for step in tape.steps[start:]:
+        if step.live:
+            step.live = any(parent is not None and parent.live for parent in step.parents)

@@ -1,0 +1,96 @@
+"""Whose code is whose, and turning a step's cheap position into lines and columns."""
+
+import itertools
+import linecache
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import NamedTuple
+
+from diffmagic.findings import Span
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INSTALLED = tuple(
+    os.path.join(folder, "")
+    for folder in [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+)
+_MOST_CALLERS = 4
+
+
+class Context(NamedTuple):
+    """One call of a user's function: its code, and where it was called from."""
+
+    code: CodeType
+    caller: "Context | None"
+    caller_offset: int
+
+
+class _UserFiles(dict[str, bool]):
+    """Whether a file is the user's own: a cell, or a module that isn't installed."""
+
+    followed: tuple[str, ...] = ()
+
+    def __missing__(self, filename: str) -> bool:
+        installed = filename.startswith(_INSTALLED) or "site-packages" in filename or "dist-packages" in filename
+        # Cython reports its sources by relative names.
+        library = installed or filename.startswith(("<frozen", PACKAGE)) or filename.endswith((".pyx", ".pxd", ".pxi"))
+        self[filename] = answer = not library or filename.startswith(self.followed)
+        return answer
+
+    def follow(self, folders: tuple[str, ...]) -> None:
+        """Count the installed code under `folders` as the user's."""
+        self.followed = folders
+        self.clear()
+
+
+USER_FILES = _UserFiles()
+
+
+def is_user_module(module: object) -> bool:
+    """Whether a module is a notebook's namespace or one of the user's files."""
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return USER_FILES[file] if isinstance(file, str) else getattr(module, "__name__", "") == "__main__"
+
+
+def is_user_class(cls: type) -> bool:
+    name = getattr(cls, "__module__", None)
+    module = sys.modules.get(name) if isinstance(name, str) else None
+    if module is not None and name != "builtins":
+        return is_user_module(module)
+    # A class made by `exec`, or by a module that is not registered, is known by its methods.
+    return any(type(f) is FunctionType and USER_FILES[f.__code__.co_filename] for f in vars(cls).values())
+
+
+# Each gives a file's name for the reader and the lines that were cut from its top, or None.
+NAMERS: list[Callable[[str], tuple[str, int] | None]] = []
+
+
+def span(code: CodeType, offset: int) -> Span:
+    """The source of the instruction at `offset`."""
+    first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+    first = first or code.co_firstlineno
+    text = linecache.getline(code.co_filename, first).rstrip()
+    encoded = text.encode()  # columns count bytes
+    start = len(encoded[: start or 0].decode(errors="ignore"))
+    end = len(encoded[:end].decode(errors="ignore")) if last == first else len(text)
+    place, shift = next(filter(None, (namer(code.co_filename) for namer in NAMERS)), (code.co_filename, 0))
+    function = None if code.co_name == "<module>" else code.co_name
+    return Span(place, first + shift, function, text, start, end)
+
+
+def spans(context: Context | None, offset: int) -> tuple[Span, ...]:
+    """A position and the calls that led to it, innermost first."""
+    chain: dict[tuple[CodeType, int], None] = {}
+    while context is not None:
+        chain[context.code, offset] = None
+        context, offset = context.caller, context.caller_offset
+    places = list(chain)
+    if len(places) > _MOST_CALLERS + 1:
+        places[_MOST_CALLERS:-1] = []
+    found: dict[tuple[str, int], Span] = {}
+    for each in itertools.starmap(span, places):  # a comprehension is called from its own line
+        found.setdefault((each.place, each.line), each)
+    return tuple(found.values())

@@ -1,0 +1,223 @@
+"""The tape: one record for each step of a run, in order."""
+
+import sys
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+from types import FrameType
+from typing import Any
+
+import numpy as np
+from autograd.tracer import Node
+
+from diffmagic.core.device import MODULES
+from diffmagic.core.positions import USER_FILES, Context, spans
+from diffmagic.findings import DiffmagicError, Finding, Span
+
+
+class Kind(Enum):
+    """What a step does to a gradient."""
+
+    SMOOTH = auto()  # passes it on, by a rule
+    LEAF = auto()  # collects it: a parameter
+    FLAT = auto()  # has none to pass: a comparison, a rounding, an index
+    STOP = auto()  # cuts it on purpose
+    ESCAPE = auto()  # loses it: the value went where it can't be followed
+    NOISE = auto()  # a continuous random draw
+    DRAW = auto()  # a discrete random draw
+    MARK = auto()  # only watches
+
+
+@dataclass
+class Limits:
+    """How far a run may grow before it is refused."""
+
+    steps: int = 10_000_000
+    tape_bytes: int = 8 * 2**30
+    depth: int = 200
+    jacobian: int = 100_000_000
+    numeric: int = 2_000
+
+
+LIMITS = Limits()
+
+# The shape, dtype and array module of a value's gradient.
+Like = tuple[tuple[int, ...], np.dtype, Any]
+FLOAT64 = np.dtype(float)
+REAL: Like = ((), FLOAT64, np)
+SCALAR_LIKES: dict[type, Like] = dict.fromkeys([bool, int, float, np.bool_, np.float64], REAL)
+SCALAR_LIKES |= {np.dtype(code).type: REAL for code in np.typecodes["AllInteger"]}
+SCALAR_LIKES |= {np.dtype(code).type: ((), np.dtype(code), np) for code in "efgFDG"}
+SCALAR_LIKES[complex] = SCALAR_LIKES[np.complex128]
+
+
+def like(value: Any) -> Any:
+    """The `Like` of a plain number or array, and None for anything else."""
+    module = MODULES.get(type(value))
+    if module is None:
+        return SCALAR_LIKES.get(type(value))
+    dtype = value.dtype
+    return value.shape, dtype if dtype.kind in "fc" else FLOAT64, module
+
+
+class Step(Node):
+    """One operation as it happened.
+
+    `parents` has the step that made each of `args`, or None for a constant. A step is `live` if a gradient
+    that reached it could go on to a parameter. Large values that no rule reads are dropped from `args` and `out`.
+    """
+
+    __slots__ = ("args", "context", "grad", "like", "live", "offset", "op", "options", "out", "parents")
+    op: Any
+    args: Sequence[Any]
+    parents: Sequence["Step | None"]
+    options: Any
+    out: Any
+    like: Like
+    live: bool
+    grad: Any
+    context: Context | None
+    offset: int
+
+    __init__ = object.__init__
+
+    def spans(self) -> tuple[Span, ...]:
+        return spans(self.context, self.offset)
+
+
+class Tape:
+    """The steps of one run, and what the run has learnt about memory and foreign objects."""
+
+    def __init__(self, base: FrameType | None = None) -> None:
+        self.steps: list[Step] = []
+        self.events: list[Step] = []  # the steps that aren't smooth, so that diagnosis needn't search
+        self.decisions: list[Step] = []  # steps whose result left the tape to steer the program
+        self.loose: list[Step] = []  # escapes whose result can't be watched
+        self.leaks: list[Step] | None = None  # values made plain during the current foreign call
+        self.marked: dict[Any, tuple[Any, Step]] = {}  # foreign objects, files and digits made from traced values
+        self.owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.pinned: set[Any] = set()
+        self.backups: list[tuple[Any, Any]] | None = None  # if a list: arrays as they were before the run wrote
+        self.cleanups: list[Any] = []  # called when the run ends
+        self.sampler: Any = None  # an estimator that takes charge of discrete draws
+        self.device: Any = None  # the module that new arrays are moved to
+        self.hooks: Any = None  # the walk that swaps references for this run
+        self.running = True
+        self.threaded = False
+        self.bytes = 0
+        self.frame: FrameType | None = None
+        self.context: Context | None = None
+        self.base = base
+        self._contexts: dict[FrameType, Context] = {}
+
+    def add(
+        self,
+        op: Any,
+        args: Sequence[Any],
+        parents: Sequence[Step | None],
+        out: Any,
+        live: bool,
+        options: Any = None,
+    ) -> Step:
+        """Record a step at the user's current position."""
+        step = Step()
+        step.op, step.args, step.parents, step.options = op, args, parents, options
+        step.out, step.like, step.live, step.grad = out, like(out), live, None
+        step.offset = self.locate(sys._getframe(2))
+        step.context = self.context
+        self.steps.append(step)
+        if op.kind is not Kind.SMOOTH or op.numeric:
+            self.events.append(step)
+        if len(self.steps) > LIMITS.steps or self.bytes > LIMITS.tape_bytes:
+            self.refuse()
+        return step
+
+    def locate(self, frame: FrameType | None) -> int:
+        """Make `context` that of the nearest user's frame, and return the offset in it."""
+        known = self.frame
+        while frame is not None and frame is not self.base:
+            if frame is known:
+                return frame.f_lasti
+            if USER_FILES[frame.f_code.co_filename]:
+                self.frame, self.context = frame, self._enter(frame)
+                return frame.f_lasti
+            frame = frame.f_back
+        self.frame = self.context = None
+        return 0
+
+    def _enter(self, innermost: FrameType) -> Context | None:
+        contexts, new = self._contexts, []
+        frame: FrameType | None = innermost
+        while frame is not None and frame is not self.base and frame not in contexts:
+            if USER_FILES[frame.f_code.co_filename]:
+                new.append(frame)
+            frame = frame.f_back
+        while contexts and next(reversed(contexts)) is not frame:
+            contexts.popitem()
+        context = contexts.get(frame) if frame else None
+        for callee in reversed(new):
+            contexts[callee] = context = Context(callee.f_code, context, frame.f_lasti if frame else 0)
+            frame = callee
+        return context
+
+    def here(self) -> tuple[Span, ...]:
+        offset = self.locate(sys._getframe(1))
+        return spans(self.context, offset)
+
+    def refuse(self) -> None:
+        long = len(self.steps) > LIMITS.steps
+        size = f"{LIMITS.steps:,} steps" if long else f"{LIMITS.tape_bytes / 2**30:.3g} GiB of saved values"
+        setting = "max_steps" if long else "max_tape_bytes"
+        hint = f"check that the loop ends; if it does, raise the limit with %config DiffMagics.{setting} = ..."
+        message = f"the recording grew past {size}"
+        raise DiffmagicError(Finding("limit", "error", (), message, hint, "still running here", self.here()))
+
+    def finish(self) -> None:
+        """End the forward run, and let go of the user's frames."""
+        self.running = False
+        self.frame = self.base = self.hooks = None
+        self._contexts.clear()
+
+    def release(self) -> None:
+        """Free the records. A traced value that outlives the run keeps the tape itself alive."""
+        for step in self.steps:
+            step.args = step.parents = ()
+            step.out = step.options = None
+        for records in (self.steps, self.events, self.decisions, self.loose, self.marked, self.pinned):
+            records.clear()
+
+
+class _State:
+    """The tape being written. References and code are swapped for the whole process, so there is just one."""
+
+    __slots__ = ("tape",)
+
+    def __init__(self) -> None:
+        self.tape: Any = None
+
+
+state = _State()
+
+
+@contextmanager
+def using(tape: Tape | None) -> Iterator[None]:
+    """Record on `tape`. With None, traced values act as their plain values."""
+    before, state.tape = state.tape, tape
+    try:
+        yield
+    finally:
+        state.tape = before
+
+
+def ancestors(steps: Iterable[Step | None]) -> set[Step]:
+    """The steps, and all that they were computed from."""
+    pending = [step for step in steps if step is not None]
+    seen = set(pending)
+    while pending:
+        for parent in pending.pop().parents:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                pending.append(parent)
+    return seen

@@ -1,0 +1,247 @@
+"""Traced values, and the memory that arrays share. Their behaviour as numbers is in `protocols`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from autograd.tracer import Box
+
+from diffmagic.core import device
+from diffmagic.core.device import MODULES
+from diffmagic.core.tape import SCALAR_LIKES, Step, Tape, state
+
+# Versions that no memory has: nothing has looked at the array yet, or its step has yet to be worked out.
+UNREAD, STALE = -1, -2
+
+
+class Traced(Box):
+    """Stands for a number or an array during a run. On any other tape, or none, it acts as its plain value."""
+
+    __slots__ = ("_step", "_tape")
+    _value: Any
+    _step: Any
+    _tape: Tape
+
+    __init__ = object.__init__
+    # isinstance, abstract base classes and `match` see the plain type.
+    __class__ = property(lambda self: type(self._value))  # type: ignore[assignment]
+
+
+class Scalar(Traced):
+    """A Python or NumPy number that was computed on the tape."""
+
+    __slots__ = ()
+
+
+class Array(Traced):
+    """A view into a `Memory`. It is *passive* while that holds only constants, and wrapped so that writes are seen.
+
+    `_path` leads from the memory's root to this view, or is None until it is needed. `_step` is what the view held
+    at `_version` of the memory.
+    """
+
+    __slots__ = ("_memory", "_path", "_version")
+    _memory: "Memory"
+    _path: tuple[Any, ...] | None
+    _version: int
+
+
+class Memory:
+    """One block of entries. `step` made its present contents, and is None if they are constants."""
+
+    __slots__ = ("__weakref__", "foreign", "fresh", "guards", "root", "step", "used", "version")
+
+    def __init__(self, root: Any, step: Step | None) -> None:
+        self.root = root
+        self.step = step
+        self.version = 0
+        self.used = step is not None  # a step refers to these entries, so overwriting them must be logged
+        self.fresh = True  # made by this run, or already backed up
+        self.foreign = False  # other code may read or write it unseen
+        self.guards: tuple[Guard, ...] = ()
+
+
+class Guard:
+    """Protects the entries of a parameter. A `tentative` parameter is given up at the first write instead."""
+
+    __slots__ = ("array", "leaf", "name", "tentative", "traced", "written")
+
+    def __init__(self, name: str, array: Any, leaf: Step, tentative: bool) -> None:
+        self.name, self.array, self.leaf, self.tentative = name, array, leaf, tentative
+        self.written = False
+        self.traced: Array | None = None  # the parameter in a memory of its own, if it is part of a larger block
+
+
+class Counterpart:
+    """Stands for a library's object that holds traced values: a spline, a sparse matrix, a frozen distribution."""
+
+    def _plain(self) -> Any:
+        """The library's own object, with the present values."""
+        raise NotImplementedError
+
+    def _parts(self) -> Any:
+        """The traced values inside, in any nest of lists, tuples and dicts."""
+        raise NotImplementedError
+
+
+# Library types whose instances are wrapped on sight, as arrays are, and the function that wraps each.
+ADOPTERS: dict[type, Callable[[Any], Any]] = {}
+ATOMS = frozenset([*SCALAR_LIKES, str, bytes, type(None), range, type(Ellipsis), type, np.str_])
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is a plain array of numbers."""
+    return type(value) in MODULES and value.dtype.kind in "fciub"
+
+
+def view(tape: Tape, memory: Memory, value: Any, path: tuple[Any, ...] | None = None) -> Array:
+    array = Array()
+    array._value, array._tape, array._memory, array._path, array._version = value, tape, memory, path, UNREAD
+    return array
+
+
+def subview(array: Array, value: Any) -> Array:
+    """`value`, a plain view that was made from `array`, traced."""
+    if value is array._value:
+        return array
+    if array._version == UNREAD:
+        array._version = STALE
+    return view(array._tape, array._memory, value)
+
+
+def wrap(tape: Tape, value: Any, step: Step | None) -> Any:
+    """A new result as a traced value. Constant scalars can't be written to, so they stay plain."""
+    if type(value) in MODULES:
+        array = Array()
+        array._value, array._tape, array._memory = value, tape, Memory(value, step)
+        array._path, array._version, array._step = (), 0, step
+        return array
+    if step is None:
+        return value
+    scalar = Scalar()
+    scalar._value, scalar._tape, scalar._step = value, tape, step
+    return scalar
+
+
+def adopt(value: Any, foreign: bool = False) -> Any:
+    """Wrap an array that comes from outside, joining any memory that the run already knows."""
+    tape, kind = state.tape, type(value)
+    if tape is None:
+        return value
+    if kind not in MODULES:
+        if kind is Array or kind is Scalar:
+            return value if value._tape is tape else adopt(value._value)
+        return ADOPTERS[kind](value) if kind in ADOPTERS else value
+    if value.dtype.kind not in "fciub" or any(stride % value.itemsize for stride in value.strides):
+        return value
+    root = device.owner(value)
+    if not same_entries(root, value):  # a field of a record array, or reinterpreted bytes
+        root, foreign = value, True
+    memory = tape.owners.get(id(root))
+    if memory is None:
+        memory = tape.owners[id(root)] = Memory(root, None)
+        memory.fresh, memory.foreign = False, foreign
+    for guard in memory.guards:
+        if guard.array is value and guard.traced is not None:
+            return guard.traced
+    return view(tape, memory, value, () if value is memory.root else None)
+
+
+def same_entries(root: Any, value: Any) -> bool:
+    """Whether a view's entries are entries of `root`, or their real or imaginary parts."""
+    if root.dtype == value.dtype:
+        return type(root) in MODULES
+    size = root.itemsize
+    whole = all(stride % size == 0 or n == 1 for stride, n in zip(value.strides, value.shape, strict=True))
+    return bool(root.dtype.kind == "c" and value.dtype == root.real.dtype and whole)
+
+
+def expose(array: Array) -> Any:
+    """The plain array, for code that may keep it. If it comes back, `adopt` will know its memory."""
+    tape, memory = array._tape, array._memory
+    tape.owners.setdefault(id(device.owner(memory.root)), memory)
+    if memory.used:
+        tape.pinned.add(memory)
+    return array._value
+
+
+def rebuild(original: Any, items: list[Any]) -> Any:
+    """A tuple of the same type as `original`, with other items."""
+    if type(original) is tuple:
+        return tuple(items)
+    made = tuple.__new__(type(original), items)
+    if hasattr(original, "__dict__"):
+        made.__dict__.update(original.__dict__)
+    return made
+
+
+def nested_map(convert: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `convert` to all but the atoms in a nest of lists, tuples, dicts and slices. Unchanged parts are kept."""
+    kind = type(value)
+    if kind in ATOMS:
+        return value
+    if kind is list or issubclass(kind, tuple):
+        old = value
+    elif kind is dict:
+        old = value.values()
+    elif kind is slice:
+        old = (value.start, value.stop, value.step)
+    else:
+        return convert(value)
+    if ATOMS.issuperset(map(type, old)):
+        return value
+    new = [nested_map(convert, item) for item in old]
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return value
+    if kind is dict:
+        return dict(zip(value, new, strict=True))
+    return new if kind is list else slice(*new) if kind is slice else rebuild(value, new)
+
+
+def nested_items(value: Any) -> Iterator[Any]:
+    """All but the atoms in such a nest, looking into counterparts and object arrays too."""
+    pending, seen = [value], set()
+    while pending:
+        item = pending.pop()
+        kind = type(item)
+        if kind is Array or kind is Scalar:
+            yield item
+        elif kind in ATOMS:
+            continue
+        elif kind is list or kind is dict or issubclass(kind, tuple):
+            inner = item.values() if kind is dict else item
+            if id(item) not in seen and not ATOMS.issuperset(map(type, inner)):
+                seen.add(id(item))
+                pending.extend(reversed(inner))
+        elif kind is slice:
+            pending += [item.start, item.stop, item.step]
+        else:
+            yield item
+            if issubclass(kind, Counterpart):
+                pending.append(item._parts())
+            elif kind is np.ndarray and item.dtype == object:
+                pending.extend(item.flat)
+
+
+def _plain_item(value: Any) -> Any:
+    kind = type(value)
+    if kind is Array or kind is Scalar:
+        return value._value
+    return value._plain() if issubclass(kind, Counterpart) else value
+
+
+def plain(value: Any) -> Any:
+    """`value` with every traced value in it replaced by what it stands for. Nothing is recorded."""
+    kind = type(value)
+    return value._value if kind is Array or kind is Scalar else nested_map(_plain_item, value)
+
+
+def is_traced(value: Any) -> bool:
+    return type(value) is Array or type(value) is Scalar
+
+
+def is_active(value: Any) -> bool:
+    """Whether `value` is a traced number or array that was computed on the present tape."""
+    if type(value) is Scalar:
+        return value._tape is state.tape
+    return type(value) is Array and value._tape is state.tape and value._memory.step is not None

@@ -1,0 +1,1 @@
+"""From a tape to gradients that are right, and to findings where they are not."""

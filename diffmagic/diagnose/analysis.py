@@ -1,0 +1,167 @@
+"""One result's gradients and the findings about their values."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core import device
+from diffmagic.core.backward import Backward
+from diffmagic.core.tape import Step, using
+from diffmagic.core.values import plain
+from diffmagic.diagnose import connection
+from diffmagic.diagnose import report as words
+from diffmagic.diagnose.careful import Careful, Dying, Finite, Reach, finite, is_complex, untraced, weights
+from diffmagic.diagnose.graph import Graph
+from diffmagic.diagnose.recompute import revisit
+from diffmagic.diagnose.report import Report
+from diffmagic.findings import Finding
+
+_EQUALITIES = (np.equal, np.not_equal, bool)
+
+
+def squared_norms(arrays: list[Any]) -> list[float]:
+    """One pass over each array and one transfer tell both whether it is zero and whether it is finite."""
+    with np.errstate(all="ignore"):
+        flats = [array.ravel("K") if type(array) is np.ndarray else array for array in map(plain, arrays)]
+        return device.fetch([np.vdot(flat, flat).real for flat in flats])
+
+
+class Analysis:
+    """Takes gradients of `graph.result` for any seeds, and gathers what there is to say about them."""
+
+    def __init__(self, graph: Graph, value: Any, whole: set[str]) -> None:
+        self.graph, self.value, self.whole = graph, value, whole
+        self.report = Report(graph.leaves)
+        self.marks: Callable[[Step, Any], None] | None = None
+        self.estimated: set[Step] = set()  # draws that an estimator has accounted for
+        self._span = (graph.tape, graph.start, graph.end)
+        self._restored = False
+        self._finite_value = finite(value)
+
+    def pull(self, seed: Any) -> dict[str, Any]:
+        """The gradient of each leaf that has one, in autograd's convention."""
+        result = self.graph.result
+        if result is None or not result.live:
+            return {}
+        seeds = [(result, seed)]
+        sweep = Backward(*self._span)
+        sweep.ties, sweep.marks = [], self.marks
+        found = self._by_name(sweep.run(seeds))
+        if sweep.ties:
+            for (step, _), tied in zip(sweep.ties, device.fetch([plain(flag) for _, flag in sweep.ties]), strict=True):
+                if tied:
+                    self.report.add(words.TIE, self.graph.moving([step]), step)
+        if np.isfinite(sum(squared_norms(list(found.values())))) or finite(list(found.values())):
+            return found
+        return self._pull_carefully(seeds, found)
+
+    def _by_name(self, gradients: dict[Step, Any]) -> dict[str, Any]:
+        return {name: gradients[leaf] for name, leaf in self.graph.leaves.items() if leaf in gradients}
+
+    def _restore(self) -> None:
+        if not self._restored:
+            revisit(self.graph.tape)
+            self._restored = True
+
+    def _pull_carefully(self, seeds: list[tuple[Step, Any]], naive: dict[str, Any]) -> dict[str, Any]:
+        self._restore()
+        sweep = Careful(*self._span, untraced(Reach, *self._span, [(step, plain(g)) for step, g in seeds]))
+        sweep.marks = self.marks
+        found = self._by_name(sweep.run(seeds))
+        by_place = defaultdict(list)
+        for step, parent, born, g in sweep.born:
+            if not step.op.cusp:
+                by_place[step.context and id(step.context.code), step.offset, step.op].append((step, parent, born))
+            elif sweep.traced or np.any(g):
+                self.report.add(words.CUSP, self.graph.moving([parent]), step)
+        for births in by_place.values():
+            step = births[0][0]
+            probes = [(parent, weights(born, is_complex(parent))) for _, parent, born in births]
+            # Under a root, an infinite slope does no harm where the inner value is stationary.
+            mild = step.op.root is not None and all(each.op.root(*each.args) for each, _, _ in births)
+            spoilt = self._by_name(untraced(Finite if mild else Reach, *self._span, probes).leaves)
+            spoilt = {name: g != 0 for name, g in spoilt.items() if np.any(g)}
+            for name, mask in spoilt.items():
+                before = plain(naive[name])
+                found[name] = np.where(mask, np.where(np.isfinite(before), np.nan, before), found[name])[()]
+            if self._finite_value:
+                self.report.add(words.NAN_SLOPE, spoilt, step)
+            if mild and not spoilt:
+                self.report.add(words.CUSP, self.graph.moving(parent for _, parent, _ in births), step)
+        overflowed = [name for name, g in found.items() if not finite(g) and not self.report.covers(name, "nonfinite")]
+        if self._finite_value:
+            self.report.add(words.NAN_SLOPE._replace(label="its sum overflows"), overflowed)
+        return found
+
+    def conclude(self, gradients: dict[str, Any]) -> list[Finding]:
+        """The findings, given the final gradient of each leaf that has one."""
+        graph, report = self.graph, self.report
+        with using(None), np.errstate(all="ignore"):
+            connection.lost_paths(graph, report, self.estimated)
+            connection.missing(graph, report, [name for name in graph.leaves if name not in gradients], self.whole)
+            if not self._finite_value:
+                self._blame_value(list(gradients) or list(graph.leaves))
+            self._special_cases(set(gradients))
+            norms = squared_norms(list(gradients.values()))
+            zero = [name for name, norm in zip(gradients, norms, strict=True) if norm == 0]
+            zero = [name for name in zero if np.size(plain(gradients[name])) and not np.any(plain(gradients[name]))]
+            zero = [name for name in zero if not report.covers(name, "escaped", "sampled", "nonfinite")]
+            if zero:
+                self._blame_zero(set(zero))
+        return report.findings()
+
+    def _probe(self, mask: Any) -> list[tuple[Step, Any]]:
+        result = self.graph.result
+        return [] if result is None or not result.live else [(result, weights(mask))]
+
+    def _blame_zero(self, names: set[str]) -> None:
+        everything = device.module_of(self.value).ones(np.shape(self.value), bool)
+        for step, parent in untraced(Dying, *self._span, self._probe(everything)).deaths:
+            blamed = names.intersection(self.graph.moving([parent]))
+            self.report.add(words.ZERO, blamed, step)
+            names -= blamed
+        self.report.add(words.CANCELLED, names)
+
+    def _blame_value(self, names: list[str]) -> None:
+        """Find the first step whose NaN or infinity goes on into the result."""
+        self._restore()
+        reached = untraced(Reach, *self._span, self._probe(~np.isfinite(self.value))).outputs
+        culprits: list[tuple[Step, bool]] = []
+
+        def visit(step: Step) -> None:
+            if step in reached and not finite(step.out):
+                several = isinstance(step.out, tuple | list)
+                if several or np.any(~np.isfinite(step.out) & reached[step]):
+                    culprits.append((step, not finite(step.args)))
+
+        revisit(self.graph.tape, visit)
+        nans = [c for c in culprits if not isinstance(c[0].out, tuple | list) and np.isnan(c[0].out).any()]
+        born = [c for c in culprits if not c[1]]
+        # An infinity may be harmless where a NaN never is, so blame one only if no NaN came from finite values.
+        step, inherited = next(
+            iter([c for c in nans[:1] if not c[1]] or born[:1] or nans or culprits), (self.graph.result, True)
+        )
+        self.report.add(words.NAN_DATA if inherited else words.NAN_VALUE, names, step)
+
+    def _special_cases(self, names: set[str]) -> None:
+        """Report each `==` that held for a value that moves with a parameter."""
+        tests = [s for s in self.graph.events if s.op.forward in _EQUALITIES and any(p and p.live for p in s.parents)]
+        masks = [step.out if step.op.forward is np.equal else np.logical_not(step.out) for step in tests]
+        by_place = defaultdict(list)
+        for step, mask, held in zip(tests, masks, device.fetch([np.any(mask) for mask in masks]), strict=True):
+            if held and step in self.graph.steering:
+                by_place[step.context and id(step.context.code), step.offset].append((step, weights(mask)))
+        for group in by_place.values():
+            sides = []
+            for side in (0, 1):
+                pairs = [(step.parents[side], seed) for step, seed in group if side < len(step.parents)]
+                seeds = [(parent, seed) for parent, seed in pairs if parent is not None and parent.live]
+                sides.append(self._by_name(untraced(Finite, *self._span, seeds).leaves) if seeds else {})
+            moved = []
+            for name in names:
+                left, right = (side.get(name, 0.0) for side in sides)
+                if np.max(abs(left - right), initial=0) > 1e-6 * np.max(abs(left) + abs(right), initial=0):
+                    moved.append(name)
+            self.report.add(words.SPECIAL_CASE, moved, group[0][0])

@@ -1,0 +1,171 @@
+"""Backward passes that look at each step, for when the plain pass gave zero, NaN or infinity.
+
+Zero times infinity is zero if the zero would stay zero at nearby values, as under a mask or in the untaken
+branch of `where`, or if the infinity is only an overflow. Any other NaN is set aside where it is born.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core.backward import Backward
+from diffmagic.core.device import MODULES, module_of
+from diffmagic.core.tape import Step, Tape, like, using
+from diffmagic.core.values import plain
+
+_JITTER = 1e-4
+
+
+def weights(mask: Any, complex_too: bool = False) -> Any:
+    """Uneven powers of two where `mask` is true: sums of them are exact, and seldom cancel by chance."""
+    module = module_of(mask)
+    count = module.arange(np.size(mask)).reshape(np.shape(mask))
+    chosen = mask * 2.0 ** ((count * 7 + count // 5 * 3 + count // 37) % 11 - 5)
+    return chosen * (1 - 0.625j) if complex_too else chosen
+
+
+def is_complex(step: Step) -> bool:
+    return step.like is not None and step.like[1].kind == "c"
+
+
+def _each(function: Any, value: Any, *others: Any) -> Any:
+    """Apply `function` to a value, or to each part of the several that a step gave."""
+    if isinstance(value, tuple | list):
+        parts = [None if part is None else function(part, *rest) for part, *rest in zip(value, *others, strict=False)]
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+    return function(value, *others)
+
+
+def _numbers(value: Any) -> bool:
+    return like(plain(value)) is not None and np.result_type(plain(value)).kind in "fc"
+
+
+def finite(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(finite, value))
+    return not _numbers(value) or bool(np.isfinite(plain(value)).all())
+
+
+def _tamed(value: Any) -> Any:
+    return value if finite(value) else np.where(np.isfinite(plain(value)), value, 1)
+
+
+class Reach(Backward):
+    """Finds the entries that can affect the seeds at values near the present ones."""
+
+    def __init__(self, tape: Tape, start: int, end: int) -> None:
+        super().__init__(tape, start, end)
+        self.outputs: dict[Step, Any] = {}
+        self.inputs: dict[tuple[Step, int], Any] = {}
+
+    def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
+        op = step.op
+        reached = self.outputs[step] = _each(lambda part: part != 0, g)
+        seed = _each(lambda mask, part: weights(mask, np.iscomplexobj(part)), reached, g)
+        out, args = step.out, step.args
+        if not op.elementwise:
+            out, args = _each(_tamed, out), [_tamed(arg) for arg in args]
+        masks = self._nonzero(step, seed, out, args, wanted)
+        for sign in (1, -1):
+            if all(np.all(mask | ~reached if op.elementwise else mask) for mask in masks):
+                break
+            near = [_jittered(arg, sign, i) if i in wanted else arg for i, arg in enumerate(args)]
+            try:
+                moved = self._nonzero(step, seed, op.forward(*near, **(step.options or {})), near, wanted)
+            except (ArithmeticError, ValueError, np.linalg.LinAlgError):  # off its domain: nothing is ruled out
+                moved = [True] * len(wanted)
+            masks = [a | b for a, b in zip(masks, moved, strict=True)]
+        if op.elementwise:
+            masks = [mask & reached for mask in masks]
+        self.inputs.update({(step, i): mask for i, mask in zip(wanted, masks, strict=True)})
+        parents: Any = step.parents
+        return [mask * (1 - 1j if is_complex(parents[i]) else 1.0) for i, mask in zip(wanted, masks, strict=True)]
+
+    @staticmethod
+    def _nonzero(step: Step, seed: Any, out: Any, args: Sequence[Any], wanted: list[int]) -> list[Any]:
+        parts = step.op.pull(seed, out, args, wanted, step.options)
+        return [
+            np.zeros(step.parents[i].like[0], bool) if part is None else np.not_equal(part, 0)
+            for i, part in zip(wanted, parts, strict=True)
+        ]  # type: ignore[union-attr]
+
+
+def _jittered(value: Any, sign: int, salt: int) -> Any:
+    if type(value) not in MODULES:
+        value = np.float64(value) if isinstance(value, int | float) else np.asarray(value)[()]
+    count = module_of(value).arange(value.size).reshape(value.shape)
+    shift = sign * _JITTER * (abs(value) + (value == 0)) * (1 + 0.5 * np.sin(1.0 + salt + count))
+    return value + shift
+
+
+class Careful(Backward):
+    """Gives finite gradients only. What can't be made finite is left out and listed in `born`."""
+
+    def __init__(self, tape: Tape, start: int, end: int, reach: Reach) -> None:
+        super().__init__(tape, start, end)
+        self.reach = reach
+        self.born: list[tuple[Step, Step, Any, Any]] = []  # the step, the argument's step, its entries and the step's g
+
+    def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
+        parts = super().pull(step, g, wanted)
+        if finite(parts):
+            return parts
+        if not step.op.elementwise and step in self.reach.outputs and not finite(step.args):
+            unused = _each(lambda mask, part: np.isfinite(part) | ~mask, self.reach.outputs[step], step.out)
+            if all(np.all(part) for part in (unused if type(unused) is tuple else [unused]) if part is not None):
+                out, args = self.saved(step)  # the bad entries only spoil results that nothing uses
+                parts = step.op.pull(g, _each(_tamed, out), [_tamed(arg) for arg in args], wanted, step.options)
+        return [self._screened(step, i, plain(g), part) for i, part in zip(wanted, parts, strict=True)]
+
+    def _screened(self, step: Step, i: int, g: Any, part: Any) -> Any:
+        if finite(part):
+            return part
+        bad = ~np.isfinite(plain(part))
+        born = bad & self.reach.inputs.get((step, i), False)
+        if step.op.elementwise:
+            born = born & ~((g == 0) & _overflowed(step))
+        parent = step.parents[i]
+        if np.any(born) and parent is not None:
+            self.born.append((step, parent, born, g))
+        return np.where(bad, 0, part)
+
+
+def _overflowed(step: Step) -> Any:
+    """Where a step met or made an infinity other than by a pole such as 1 / 0."""
+    met, pole = np.False_, np.False_
+    for arg in filter(_numbers, step.args):
+        met, pole = met | np.isinf(arg), pole | (arg == 0)
+    return met | (np.isinf(step.out) & ~pole)
+
+
+class Finite(Backward):
+    """Drops whatever is not finite."""
+
+    def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
+        return [
+            part if finite(part) else np.where(np.isfinite(part), part, 0) for part in super().pull(step, g, wanted)
+        ]
+
+
+class Dying(Finite):
+    """Notes the steps where a gradient that was not zero became zero."""
+
+    def __init__(self, tape: Tape, start: int, end: int) -> None:
+        super().__init__(tape, start, end)
+        self.deaths: list[tuple[Step, Step | None]] = []
+
+    def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
+        parts = super().pull(step, g, wanted)
+        if any(np.any(part) for part in (g if type(g) is tuple else [g]) if part is not None):
+            dead = [i for i, part in zip(wanted, parts, strict=True) if part is None or not np.any(part)]
+            self.deaths += [(step, step.parents[i]) for i in dead]
+        return parts
+
+
+def untraced(sweep: type[Backward], tape: Tape, start: int, end: int, seeds: list[tuple[Step, Any]]) -> Any:
+    """A pass of the given class, run without recording."""
+    with using(None):
+        done = sweep(tape, start, end)
+        done.run(seeds)
+    return done

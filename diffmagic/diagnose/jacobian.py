@@ -1,0 +1,79 @@
+"""Jacobians: a pass for each result, or for each parameter entry when those are fewer."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core import device
+from diffmagic.core.backward import Backward
+from diffmagic.core.bridge import boxes
+from diffmagic.core.leaves import argument
+from diffmagic.core.op import step_of
+from diffmagic.core.tape import LIMITS, Kind, Tape, state, using
+from diffmagic.diagnose.analysis import Analysis
+from diffmagic.diagnose.careful import finite
+from diffmagic.findings import DiffmagicError
+
+
+def jacobian(analysis: Analysis) -> dict[str, Any]:
+    """For each leaf that has one, an array of the result's shape followed by the leaf's."""
+    graph, shape = analysis.graph, np.shape(analysis.value)
+    results = math.prod(shape)
+    entries = sum(math.prod(leaf.like[0]) for leaf in graph.leaves.values())
+    if results * entries > LIMITS.jacobian:
+        raise DiffmagicError(
+            f"The Jacobian would have {results:,} × {entries:,} entries, more than the limit of {LIMITS.jacobian:,}. "
+            "Sum the result, declare fewer parameters, or raise the limit with %config DiffMagics.max_jacobian = ..."
+        )
+    if graph.result is None or not graph.result.live:
+        return {}
+    if results == 0:
+        return {name: leaf.like[2].zeros(shape + leaf.like[0], leaf.like[1]) for name, leaf in graph.leaves.items()}
+    if state.tape is None and results > 2 * entries + 4 and (found := _by_columns(analysis)) is not None:
+        return found
+    rows = [analysis.pull(_unit(graph.result.like, index)) for index in np.ndindex(shape)]
+    return {
+        name: np.reshape(np.stack([row[name] for row in rows]), shape + graph.leaves[name].like[0]) for name in rows[0]
+    }
+
+
+def _unit(like: Any, index: tuple[int, ...], value: complex = 1) -> Any:
+    seed = like[2].zeros(like[0], like[1])
+    seed[index] = value
+    return seed
+
+
+def _by_columns(analysis: Analysis) -> dict[str, Any] | None:
+    """The backward pass is linear in its seed, so going back over a recording of it gives one column a pass.
+
+    Returns None if a rule can't be recorded, or if a NaN needs the careful pass.
+    """
+    graph, linear = analysis.graph, Tape()
+    result: Any = graph.result
+    try:
+        with using(linear), boxes():
+            source, seed = argument("seed", result.like[2].ones(result.like[0], result.like[1]))
+            found = Backward(graph.tape, graph.start, graph.end).run([(result, seed)])
+            outputs = {name: (leaf, step_of(found[leaf])) for name, leaf in graph.leaves.items() if leaf in found}
+        linear.finish()
+        if any(
+            step.op.kind is not Kind.SMOOTH and step is not source and any(p and p.live for p in step.parents)
+            for step in linear.events
+        ):
+            return None
+        columns = {}
+        for name, (leaf, output) in outputs.items():
+            shape, dtype, module = leaf.like
+            block = device.module_of(seed).zeros(result.like[0] + shape, dtype)
+            for index in np.ndindex(shape) if output is not None and output.live else ():
+                for unit in (1, -1j) if dtype.kind == "c" else (1,):
+                    column = Backward(linear).run([(output, _unit(output.like, index, unit))]).get(source)
+                    if column is not None:
+                        block[(..., *index)] += column * (1 if unit == 1 else 1j)
+            columns[name] = block if module is not np else device.to_host(block)
+        return columns if finite(list(columns.values())) else None
+    except (DiffmagicError, TypeError):
+        return None
+    finally:
+        linear.release()

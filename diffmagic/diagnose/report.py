@@ -1,0 +1,170 @@
+"""Collecting findings, one for each line and kind, and the words for each."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from diffmagic.core.tape import Step
+from diffmagic.findings import Finding, Span, listed
+
+
+class Wording(NamedTuple):
+    """`{names}` are the parameters, `{first}` is the first of them and `{op}` is the operation."""
+
+    kind: str
+    severity: str
+    message: str
+    label: str
+    hint: str
+
+
+UNUSED = Wording(
+    "unused",
+    "warning",
+    "no gradient for {names}",
+    "the loss doesn't depend on {them}",
+    "if the loss uses a value that an earlier cell computed from {first}, move that computation into this cell; "
+    "otherwise take it out of the parameters",
+)
+DISCRETE = Wording(
+    "discrete",
+    "warning",
+    "no gradient for {names}",
+    "flat between its steps",
+    "for the slope of a smoothed loss, add --estimator smooth (and --bounds {first}=LOW:HIGH if {first} has a "
+    "valid range)",
+)
+INTEGER = Wording(
+    "integer",
+    "warning",
+    "no gradient for {names}",
+    "a whole number that only counts, indexes or compares",
+    "for the trend between whole numbers, add --estimator smooth (and --bounds {first}=LOW:HIGH if {first} has a "
+    "valid range); if it is a size or an index, take it out of the parameters",
+)
+SAMPLED = Wording(
+    "sampled",
+    "warning",
+    "the gradient for {names} leaves out a random draw",
+    "a discrete draw: the parameters change its odds, not its value",
+    "for the gradient of the expected loss, add --estimator exact (for a few small draws) or --estimator score",
+)
+SAMPLED_MANY = SAMPLED._replace(
+    hint="this run makes many draws: if it averages over repeats, compute one repeat in the cell and add "
+    "--estimator score --samples N for the gradient of the expected loss"
+)
+ESCAPED = Wording(
+    "escaped",
+    "warning",
+    "the gradient for {names} is incomplete",
+    "the value can't be followed through {op}",
+    "write this step with NumPy; or put it in a function of its own and wrap that in diffmagic.blackbox to use "
+    "finite differences; or, if it should count as a constant, apply diffmagic.stop_gradient to its input",
+)
+STOPPED = Wording(
+    "stopped", "note", "no gradient for {names}", "every path is cut here", "remove stop_gradient to get one"
+)
+NUMERIC = Wording(
+    "numeric",
+    "note",
+    "part of the gradient for {names} comes from finite differences",
+    "{op} has no rule",
+    "expect about 8 correct digits, and four calls for each input entry; for an exact gradient, write this step "
+    "with functions that have rules",
+)
+ZERO = Wording(
+    "zero",
+    "warning",
+    "the gradient for {names} is zero",
+    "{op} has zero slope at these values",
+    "unless this is an optimum, start from other values of {first}, or use a function that isn't flat here",
+)
+CANCELLED = ZERO._replace(label="its contributions cancel, or only reach entries that the loss doesn't use")
+NAN_VALUE = Wording(
+    "nonfinite",
+    "warning",
+    "the loss is not finite, so the gradient for {names} has no meaning",
+    "{op} gave the first NaN or infinity here",
+    "keep its input in range: clip it, add a small offset, or use a form that can't overflow such as np.logaddexp",
+)
+NAN_DATA = NAN_VALUE._replace(
+    label="an input here already holds NaN or infinity",
+    hint="drop or fill the missing entries, or mask them with np.where or np.nansum",
+)
+NAN_SLOPE = Wording(
+    "nonfinite",
+    "warning",
+    "the gradient for {names} is not finite",
+    "the slope of {op} is infinite or undefined at these values",
+    "move its input off this point, for instance by adding a small offset such as 1e-12",
+)
+CUSP = Wording(
+    "kink",
+    "note",
+    "a convention decided the gradient for {names}",
+    "{op} has no slope at zero, and zero was used",
+    "that is usually what is wanted; to make the loss smooth, add a small offset under the root",
+)
+TIE = Wording(
+    "kink",
+    "note",
+    "a convention decided the gradient for {names}",
+    "{op} is exactly at a corner, and the mean of the slopes was used",
+    "move {first} slightly to see the slope on one side",
+)
+SPECIAL_CASE = Wording(
+    "kink",
+    "warning",
+    "the gradient for {names} is that of a special case",
+    "equal only at exactly this value",
+    "nearby values take the other branch, whose slope may differ: move {first} slightly, or use one formula for both",
+)
+
+
+@dataclass
+class _Entry:
+    wording: Wording
+    spans: tuple[Span, ...]
+    op: str
+    names: dict[str, None] = field(default_factory=dict)
+
+
+class Report:
+    def __init__(self, order: Iterable[str]) -> None:
+        self._order = {name: i for i, name in enumerate(order)}
+        self._entries: dict[object, _Entry] = {}
+        self._spans: dict[object, tuple[Span, ...]] = {}
+
+    def spans(self, step: Step | None) -> tuple[Span, ...]:
+        if step is None or step.context is None:
+            return ()
+        place = (id(step.context.code), step.offset)
+        if place not in self._spans:
+            self._spans[place] = step.spans()
+        return self._spans[place]
+
+    def add(self, wording: Wording, names: Iterable[str], step: Step | None = None, why: str = "") -> None:
+        spans = self.spans(step)
+        if why:
+            wording = wording._replace(label=f"{wording.label}: {why}")
+        key = (wording.kind, wording.severity, wording.message, spans and (spans[0].place, spans[0].line))
+        for name in names:
+            self._entries.setdefault(key, _Entry(wording, spans, step.op.name if step else "")).names[name] = None
+
+    def covers(self, name: str, *kinds: str) -> bool:
+        return any(name in entry.names and entry.wording.kind in kinds for entry in self._entries.values())
+
+    def findings(self) -> list[Finding]:
+        found = []
+        for entry in self._entries.values():
+            names = tuple(sorted(entry.names, key=self._order.__getitem__))
+            words = {"names": listed(names), "first": names[0], "op": entry.op, "them": "them" if names[1:] else "it"}
+            kind, severity, *texts = entry.wording
+            message, label, hint = (_filled(text, words) for text in texts)
+            found.append(Finding(kind, severity, names, message, hint, label, entry.spans))
+        return found
+
+
+def _filled(text: str, words: dict[str, str]) -> str:
+    return re.sub(r"\{(names|first|op|them)\}", lambda match: words[match[1]], text)

@@ -1,0 +1,237 @@
+"""One run of a program with implicit parameters: from the declared paths to `Gradients`."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from diffmagic import tree
+from diffmagic.capture.parameters import Leaf, Parameters
+from diffmagic.capture.programs import Cell, Program
+from diffmagic.capture.recording import recording, running, turn
+from diffmagic.capture.swap import Swap
+from diffmagic.core import device
+from diffmagic.core.dispatch import dispatch
+from diffmagic.core.interrupts import uninterrupted
+from diffmagic.core.leaves import argument, resident
+from diffmagic.core.marks import watch
+from diffmagic.core.op import step_of
+from diffmagic.core.tape import Step, Tape, like
+from diffmagic.core.values import UNREAD, Guard, adopt, is_array, is_traced, plain, view
+from diffmagic.diagnose.analysis import Analysis
+from diffmagic.diagnose.graph import Graph
+from diffmagic.diagnose.jacobian import jacobian
+from diffmagic.diagnose.probes import Probes
+from diffmagic.findings import DiffmagicError
+from diffmagic.paths import Path
+from diffmagic.results import Details, Gradients
+
+
+@dataclass
+class Run:
+    """A finished forward run. `result` is traced while the tape is still recording."""
+
+    tape: Tape
+    parameters: Parameters
+    leaves: dict[str, Step]
+    result: Any
+    step: Step | None
+
+    def analysis(self) -> Analysis:
+        whole = {leaf.name for leaf in self.parameters.leaves if leaf.whole}
+        return Analysis(Graph(self.tape, 0, self.leaves, self.step), plain(self.result), whole)
+
+
+@contextlib.contextmanager
+def traced_run(
+    program: Program,
+    parameters: Parameters,
+    undo_writes: bool = False,
+    before: Callable[[Tape], None] | None = None,
+    after: Callable[[Run], None] | None = None,
+) -> Iterator[Run]:
+    """Run the program once on a tape, which can be differentiated inside the block.
+
+    `before` and `after` are called while the tape is recording. With `undo_writes`, the arrays that the program
+    wrote to get their old entries back at the end of the block.
+    """
+    if running() is not None:
+        raise DiffmagicError(
+            "A magic, a CellFunction or gradient() can't run inside code that is being differentiated. "
+            "For a gradient inside a gradient, use diffmagic.grad."
+        )
+    tape = None
+    with turn():
+        try:
+            with recording(sys._getframe(2)) as (tape, swap):
+                tape.backups = [] if undo_writes else None
+                installed = {leaf: _install(leaf, parameters, swap) for leaf in parameters.leaves}
+                if before is not None:
+                    before(tape)
+                program.walk(swap)
+                result = as_result(program.run(traced=True))
+                if isinstance(program, Cell) and program.watching:
+                    watch(program.last_line, result)
+                run = Run(tape, parameters, {}, result, step_of(result))
+                _drop_state(parameters, installed, tape)
+                run.leaves = {leaf.name: installed[leaf].step for leaf in parameters.leaves}
+                if after is not None:
+                    after(run)
+            yield run
+        finally:
+            if tape is not None:
+                with uninterrupted():
+                    for array, entries in reversed(tape.backups or ()):
+                        array[...] = entries
+                    tape.release()
+
+
+@dataclass
+class _Installed:
+    step: Step
+    traced: Any  # what was put at the leaf's own path, if anything
+    guard: Guard | None = None
+
+
+def _install(leaf: Leaf, parameters: Parameters, swap: Swap) -> _Installed:
+    if not is_array(leaf.value):
+        installed = _Installed(*argument(leaf.name, leaf.value))
+    else:
+        guard = resident(leaf.name, leaf.value, parameters.automatic)
+        installed = _Installed(guard.leaf, None, guard)
+        if leaf.named or len(leaf.path) == 1:
+            return installed  # the walk finds it by its memory
+        shared = adopt(leaf.value)  # a wrapper of its own tells whether the array is read at this path
+        installed.traced = view(shared._tape, shared._memory, leaf.value, shared._path)
+    try:
+        swap.place(parameters.namespace, leaf.path, installed.traced)
+        if _at(parameters, leaf.path) is not installed.traced:
+            raise AttributeError("it is computed, not stored")
+    except (AttributeError, TypeError, ValueError) as error:
+        if installed.guard is None:
+            raise DiffmagicError(
+                f"{leaf.name} can't be a parameter: {error}. Declare the variable or the attribute that holds the number."
+            ) from None
+        installed.traced = None
+    return installed
+
+
+def _at(parameters: Parameters, path: Path) -> Any:
+    value: Any = parameters.namespace
+    with contextlib.suppress(LookupError, AttributeError, TypeError):
+        for key in path:
+            value = tree.get(value, key)
+        return value
+    return None
+
+
+def _drop_state(parameters: Parameters, installed: dict[Leaf, _Installed], tape: Tape) -> None:
+    """Skip the leaves that the run has shown to be working storage."""
+    consumed: set[Step | None] | None = None
+    for leaf, each in installed.items():
+        if each.guard is not None and each.guard.written:
+            parameters.skip(leaf, "the cell writes to it")
+        elif each.traced is not None and not leaf.named and len(leaf.path) > 1:
+            if _at(parameters, leaf.path) is each.traced:
+                continue
+            if each.guard is not None:
+                kept = any(plain(_at(parameters, path)) is leaf.value for path in leaf.aliases if len(path) == 1)
+                read = each.traced._version != UNREAD or kept or _moved(parameters, leaf)
+            else:
+                consumed = consumed or {parent for step in tape.steps for parent in step.parents}
+                read = each.step in consumed
+            if not read:
+                parameters.skip(leaf, "state: the cell replaces it before reading it")
+
+
+def _moved(parameters: Parameters, leaf: Leaf) -> bool:
+    """Whether the leaf's container is gone altogether, as when its name is rebound."""
+    node = parameters.tree.find(leaf.path[:-1])
+    holder = _at(parameters, leaf.path[:-1])
+    return node is not None and holder is not node.value and not isinstance(holder, tuple)
+
+
+def as_result(value: Any) -> Any:
+    """A program's result as a traced or plain number or array."""
+    if (
+        not is_traced(value)
+        and like(value) is None
+        and (isinstance(value, list | tuple) or hasattr(value, "__array__"))
+    ):
+        with contextlib.suppress(ValueError):
+            value = dispatch(np.asarray, (value,), {})
+    raw = plain(value)
+    if like(raw) is None or np.result_type(raw if hasattr(raw, "dtype") else type(raw)).kind not in "fciub":
+        what = "None" if raw is None else f"a {type(raw).__name__}"
+        advice = " Does a function lack its `return`, or is the last line a print?" if raw is None else ""
+        raise DiffmagicError(f"The loss must be a number, but it is {what}.{advice}")
+    if np.iscomplexobj(raw):
+        raise DiffmagicError("The loss is complex, and a gradient needs a real one. Take abs(...) ** 2 or .real.")
+    return value
+
+
+def require_scalar(value: Any, advice: str) -> None:
+    if np.size(value) != 1:
+        raise DiffmagicError(
+            f"The loss must be one number, but it has shape {np.shape(value)}. Reduce it with np.sum or np.mean, {advice}."
+        )
+
+
+def pull_all(analysis: Analysis, as_jacobian: bool) -> dict[str, Any]:
+    """The gradients or Jacobians of the leaves that have one, as d/dre + 1j * d/dim."""
+    result = analysis.graph.result
+    if as_jacobian:
+        found = jacobian(analysis)
+    else:
+        found = analysis.pull(None if result is None else result.like[2].ones(result.like[0], result.like[1])[()])
+    return {name: np.conj(g) if np.iscomplexobj(plain(g)) else g for name, g in found.items()}
+
+
+def finished(gradient: Any, value: Any, owned: bool = False) -> Any:
+    """A gradient for the user to keep: a scalar for a scalar, or else an array of its own on the parameter's device."""
+    if gradient is None:
+        return None
+    module, dtype = device.module_of(value), like(value)[1]
+    if module is np:
+        gradient = device.to_host(gradient)
+    if is_array(value) or np.ndim(gradient):
+        return module.asarray(gradient, dtype) if owned else module.array(gradient, dtype)
+    return dtype.type(gradient) if isinstance(value, np.generic) else np.asarray(gradient, dtype).item()
+
+
+def gradients_of(run: Run, as_jacobian: bool = False, program: Program | None = None) -> Gradients:
+    parameters, value = run.parameters, plain(run.result)
+    if not as_jacobian:
+        require_scalar(value, "or add --jacobian")
+    analysis = run.analysis()
+    analysis.marks = probes = Probes(run.tape.events)
+    found = pull_all(analysis, as_jacobian)
+    findings = analysis.conclude(found)
+    if parameters.automatic:  # nobody asked for these
+        unused = {name for finding in findings if finding.kind == "unused" for name in finding.params}
+        if len(unused) < len(parameters.leaves):
+            findings = [finding for finding in findings if finding.kind != "unused"]
+            for leaf in [leaf for leaf in parameters.leaves if leaf.name in unused]:
+                parameters.skip(leaf, "the loss doesn't depend on it")
+    entries, handed = {}, set()
+    for leaf in parameters.leaves:
+        g = found.get(leaf.name)
+        # A rule's fresh result is as good as a copy, unless another leaf has it too.
+        own = is_array(g) and g.base is None and id(g) not in handed and g.size > 1
+        handed.add(id(g))
+        entries[leaf.name] = finished(g, leaf.value, own or as_jacobian)
+    details = Details(parameters.values(), parameters.tree, parameters.skipped, "Jacobian" if as_jacobian else "")
+    seen = probes.collected()
+    details.probes = [probe for label, probe in seen.items() if isinstance(label, str)]
+    if isinstance(program, Cell) and program.watching:
+        for number, text in list(enumerate(program.source.splitlines(), 1))[program.first_line - 1 :]:
+            here = [
+                probe
+                for label, probe in seen.items()
+                if label == number or (type(label) is tuple and label[0] == number)
+            ]
+            details.lines.append((number, text, here))
+    return Gradients(entries, value.copy() if is_array(value) else value, findings, details)

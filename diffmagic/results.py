@@ -1,0 +1,137 @@
+"""What a run gives back, as plain data."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import singledispatch
+from typing import Any
+
+from diffmagic import paths
+from diffmagic.findings import DiffmagicError, Finding, listed
+from diffmagic.tree import Tree
+
+
+@singledispatch
+def render(result: Any, form: str) -> str:
+    """A result as "text" or "html". The display layer registers how."""
+    raise NotImplementedError
+
+
+@singledispatch
+def draw(result: Any) -> Any:
+    """A result as a Matplotlib figure. The display layer registers how."""
+    raise NotImplementedError
+
+
+class Shown:
+    """Shows itself as text in a terminal and as HTML in a notebook."""
+
+    def __repr__(self) -> str:
+        return render(self, "text")
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
+        return {"text/plain": render(self, "text"), "text/html": render(self, "html")}
+
+
+@dataclass
+class Probe:
+    """What was seen at one line, or at one `showgrad`."""
+
+    label: str
+    value: Any = None  # at the last visit: a scalar, or an array's shape, least and greatest entry
+    norms: list[float | None] = field(default_factory=list)  # of the gradient at each visit, or None if there was none
+    gradient: Any = None  # at the last visit
+    constant: bool = True
+
+
+@dataclass
+class Details:
+    """The parts of a `Gradients` that only its display and the other layers read."""
+
+    values: dict[str, Any]
+    tree: Tree
+    skipped: dict[str, str] = field(default_factory=dict)  # path: reason
+    title: str = ""
+    lines: list[tuple[int, str, list[Probe]]] = field(default_factory=list)
+    probes: list[Probe] = field(default_factory=list)
+    checked: dict[str, float] = field(default_factory=dict)  # path: relative difference from finite differences
+    value_stderr: float | None = None
+
+
+class ByPath(Mapping[str, Any]):
+    """A read-only mapping from leaf paths, which also answers to aliases, containers and the arrays themselves."""
+
+    def __init__(self, entries: dict[str, Any], tree: Tree, skipped: dict[str, str] | None = None) -> None:
+        self._entries, self._tree, self._skipped = entries, tree, skipped or {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return repr(self._entries)
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) is str and key in self._entries:
+            return self._entries[key]
+        node = self._by_path(key) if isinstance(key, str) else self._by_identity(getattr(key, "_value", key))
+        if node.leaf is not None and node.leaf not in self._entries:
+            raise KeyError(f"{node.leaf} was skipped: {self._skipped.get(node.leaf, 'it is not a parameter')}")
+        return node.build(self._entries.get)
+
+    def _by_path(self, text: str) -> Tree:
+        try:
+            path = paths.parse(text)
+        except DiffmagicError as error:
+            raise KeyError(str(error)) from None
+        node = self._tree.find(path)
+        if node is None:
+            reason = self._skipped.get(paths.spell(path))
+            known = f"the parameters are {listed(list(self._entries), 8)}"
+            raise KeyError(f"{text} was skipped: {reason}" if reason else f"{text} is not a parameter; {known}")
+        return node
+
+    def _by_identity(self, value: Any) -> Tree:
+        nodes = list(self._tree.nodes())
+        if not hasattr(value, "flags") or (getattr(value, "ndim", 1) == 0 and not hasattr(value, "__setitem__")):
+            names = [node.leaf for node in nodes if node.value is value and node.leaf] or list(self._entries)
+            if isinstance(value, int | float | complex) or hasattr(value, "dtype"):
+                raise KeyError(f'a scalar has no identity, so give its name in quotes: grads["{names[0]}"]')
+        for node in nodes:
+            if node.value is value:
+                return node
+        raise KeyError(
+            "this object was not a parameter of that run. If its name has been rebound since, give the name "
+            f"in quotes; the parameters are {listed(list(self._entries), 8)}"
+        )
+
+
+class Gradients(Shown, ByPath):
+    """The gradient of each parameter, by path: an array or a number like the parameter, or None.
+
+    `grads["bs[2]"]`, `grads["bs[-1]"]` and `grads[bs[2]]` are the same, and `grads["bs"]` has the container's
+    structure. `value` is the loss, and `findings` explains each gradient that is missing, zero or not finite.
+    For an estimate, `stderr` holds the standard errors by path.
+    """
+
+    __eq__: Callable[..., bool] = object.__eq__
+    __hash__: Callable[..., int] = object.__hash__
+
+    def __init__(
+        self,
+        entries: dict[str, Any],
+        value: Any,
+        findings: list[Finding],
+        details: Details,
+        stderr: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(entries, details.tree, details.skipped)
+        self.value = value
+        self.findings = tuple(sorted(findings, key=lambda finding: finding.severity != "warning"))
+        self.stderr = ByPath(stderr or dict.fromkeys(entries), details.tree, details.skipped)
+        self._details = details
+
+    def plot(self) -> Any:
+        """Draw the gradients with Matplotlib, and return the figure."""
+        return draw(self)

@@ -1,0 +1,39 @@
+"""autograd's own helper primitives, restated so that they use our rules and write only where the tape can see."""
+
+from typing import Any
+
+import autograd.numpy as anp
+import numpy as np
+from autograd.core import VSpace, sparse_add
+from autograd.numpy.numpy_boxes import ArrayBox
+from autograd.numpy.numpy_vjps import untake
+from autograd.numpy.numpy_wrapper import _array_from_scalar_or_array, array_from_args
+
+from diffmagic.core.dispatch import traced
+from diffmagic.core.indexing import setitem
+from diffmagic.core.op import fresh
+from diffmagic.core.registry import implements
+from diffmagic.core.values import is_traced
+
+implements(ArrayBox.__getitem__)(lambda a, index: a[index])
+implements(anp.concatenate_args)(lambda axis, *arrays: np.concatenate(arrays, axis))
+implements(array_from_args)(lambda args, kwargs, *items: traced(np.array)(items, *args, **kwargs))
+implements(_array_from_scalar_or_array)(lambda args, kwargs, value: traced(np.array)(value, *args, **kwargs))
+implements(anp.make_diagonal)(lambda d, **_: d[..., None] * np.eye(d.shape[-1], dtype=d.dtype))
+implements(VSpace.add)(lambda space, a, b: a + b)
+implements(VSpace.mut_add)(lambda space, a, b: b if a is None else a + b)
+implements(VSpace.scalar_mul)(lambda space, x, a: x * a)
+implements(VSpace.covector)(lambda space, x: np.conj(x))
+implements(VSpace.inner_prod)(lambda space, x, y: np.real(np.vdot(x, y)))
+
+
+@implements(untake)
+def _untake(g: Any, index: Any, space: Any) -> Any:
+    total = fresh(space.zeros())
+    setitem(total, index, g, add=True)
+    return total
+
+
+@implements(sparse_add)
+def _sparse_add(space: Any, total: Any, sparse: Any) -> Any:
+    return total + sparse.mut_add(space.zeros()) if is_traced(total) else sparse.mut_add(total)

@@ -1,0 +1,1 @@
+"""Rules for SciPy: the module `a_b` here is the family for `scipy.a.b`."""

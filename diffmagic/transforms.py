@@ -1,0 +1,252 @@
+"""Differentiating Python functions, with or without IPython."""
+
+import contextlib
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from autograd.tracer import Box
+
+from diffmagic.capture import hooks
+from diffmagic.capture.parameters import Parameters, number_kind
+from diffmagic.capture.programs import Thunk
+from diffmagic.capture.recording import recording, running, turn
+from diffmagic.core.foreign import answering, call_foreign
+from diffmagic.core.leaves import argument, demote
+from diffmagic.core.marks import watch
+from diffmagic.core.numeric import call_numeric
+from diffmagic.core.op import COPY, STOP, Unsupported, fresh, is_live, step_of
+from diffmagic.core.positions import PACKAGE
+from diffmagic.core.tape import Kind, Step, Tape, like, state
+from diffmagic.core.values import is_active, is_array, is_traced, nested_map, plain
+from diffmagic.diagnose.analysis import Analysis
+from diffmagic.diagnose.graph import Graph
+from diffmagic.evaluate import as_result, finished, gradients_of, pull_all, require_scalar, traced_run
+from diffmagic.findings import DiffmagicError, Finding, GradientWarning
+from diffmagic.results import Gradients
+
+Function = Callable[..., Any]
+ArgNum = int | Sequence[int]
+_ABSENT = ("unused", "zero", "discrete", "integer", "stopped")
+
+
+def grad(f: Function, argnum: ArgNum = 0) -> Function:
+    """The function that gives the gradient of `f` with respect to one positional argument, or a tuple of them.
+
+    The gradient has the argument's structure. One that is missing is zeros, and comes with a `GradientWarning`.
+    """
+    return _transformed(f, lambda args, kwargs: _differentiate(f, argnum, args, kwargs)[1])
+
+
+def value_and_grad(f: Function, argnum: ArgNum = 0) -> Function:
+    """Like `grad`, but the function gives the value of `f` as well."""
+    return _transformed(f, lambda args, kwargs: _differentiate(f, argnum, args, kwargs))
+
+
+def jacobian(f: Function, argnum: ArgNum = 0) -> Function:
+    """The function that gives the Jacobian of `f`: the result's shape, followed by the argument's."""
+    return _transformed(f, lambda args, kwargs: _differentiate(f, argnum, args, kwargs, as_jacobian=True)[1])
+
+
+def hessian(f: Function, argnum: ArgNum = 0) -> Function:
+    """The function that gives the second derivatives of `f`."""
+
+    def first(*args: Any, **kwargs: Any) -> Any:
+        return _differentiate(f, argnum, args, kwargs, as_jacobian=True, kinks=True)[1]
+
+    # A gradient that is constant is no fault: the first pass has reported what is.
+    return _transformed(f, lambda args, kwargs: _differentiate(first, argnum, args, kwargs, True, _ABSENT)[1])
+
+
+def gradient(thunk: Callable[[], Any], params: Any) -> Gradients:
+    """The gradients of `thunk()` for the arrays in `params`, however `thunk` reaches them.
+
+    `params` is an array or a container of them. The keys of a dict become the paths of the result.
+    """
+    named = isinstance(params, dict) and all(isinstance(key, str) and key.isidentifier() for key in params)
+    namespace = params if named else {"params": params}
+    with traced_run(Thunk(thunk), Parameters(namespace, [(name,) for name in namespace])) as run:
+        gradients = gradients_of(run)
+    gradients._details.tree.value = params if named else None
+    _warn(gradients.findings)
+    return gradients
+
+
+def stop_gradient(x: Any) -> Any:
+    """`x`, counted as a constant. It may be a number, an array, or a list, tuple or dict of them."""
+    return nested_map(lambda item: STOP(item) if is_active(item) else item, x)
+
+
+def showgrad(x: Any, label: str | None = None) -> Any:
+    """Return `x`, and show the gradient that arrives at it from all that follows."""
+    tape = state.tape
+    if tape is not None:
+        spans = tape.here()
+        text = spans[0].source[spans[0].start : spans[0].end] if spans else ""
+        watch(str(label) if label is not None else text.partition("(")[2].removesuffix(")") or "value", x)
+    return x
+
+
+def blackbox(f: Function) -> Function:
+    """Declare `f` pure, so that finite differences may go through it. All that moves must be among its arguments."""
+
+    @functools.wraps(f)
+    def boxed(*args: Any, **kwargs: Any) -> Any:
+        tape = state.tape
+        if tape is None:
+            return f(*plain(args), **plain(kwargs))
+        start = len(tape.steps)
+        copies = nested_map(lambda item: plain(item).copy() if is_array(plain(item)) else plain(item), (args, kwargs))
+        result = hooks.call(f)(*copies[0], **copies[1])
+        hidden = [step for step in tape.steps[start:] if step.live]
+        why = "it reads a parameter that isn't one of its arguments"
+        if not hidden and not is_live(result):
+            try:
+                if is_live((args, kwargs)):
+                    return call_numeric(_on_copies(f), args, kwargs, plain(result))
+            except Unsupported as reason:
+                why = str(reason)
+        return call_foreign(answering(f, plain(result)), (result, *args), kwargs, why, hidden)
+
+    return boxed
+
+
+def _on_copies(f: Function) -> Function:
+    @functools.wraps(f)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = nested_map(lambda item: item.copy() if is_array(item) else item, (args, kwargs))
+        return f(*args, **kwargs)
+
+    return call
+
+
+def _transformed(f: Function, compute: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> Function:
+    if not callable(f):
+        raise TypeError(f"expected a function to differentiate, not a {type(f).__name__}")
+
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        return compute(args, kwargs)
+
+    transformed.__name__ = f"derivative_of_{getattr(f, '__name__', 'function')}"
+    with contextlib.suppress(TypeError, ValueError):
+        transformed.__signature__ = inspect.signature(f)  # type: ignore[attr-defined]
+    return transformed
+
+
+def _differentiate(
+    f: Function,
+    argnum: ArgNum,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    as_jacobian: bool = False,
+    unreported: tuple[str, ...] = (),
+    kinks: bool = False,
+) -> tuple[Any, Any]:
+    numbers = [argnum] if isinstance(argnum, int) else list(argnum)
+    names = _argument_names(f, numbers, args)
+    inputs = Parameters(
+        {name: args[n] for name, n in zip(names, numbers, strict=True)}, [(n,) for n in names], separate=True
+    )
+    nested = running() is not None
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(turn())
+        with contextlib.nullcontext((state.tape, state.tape.hooks)) if nested else recording(sys._getframe()) as opened:
+            tape, swap = opened
+            if not nested:
+                stack.callback(tape.release)
+            start = len(tape.steps)
+            made = {leaf.name: argument(leaf.name, leaf.value) for leaf in inputs.leaves}
+            given = list(args)
+            for name, n in zip(names, numbers, strict=True):
+                given[n] = inputs.tree.children[name].build(lambda path: made[path][1], keep=True)
+            given, kwargs = swap.reach(given), swap.reach(dict(kwargs))
+            result = hooks.call(swap.reach(f))(*given, **kwargs)
+            outputs = _outputs(result, as_jacobian)
+            steps = [(as_result(leaf.value), leaf.name) for leaf in outputs.leaves]
+            results = {name: (plain(value), step_of(value)) for value, name in steps}
+        leaves = {name: step for name, (step, _) in made.items()}
+        found, findings = _pull(tape, start, inputs, leaves, results, as_jacobian)
+        if nested:
+            demote(tape, start)
+    _warn([x for x in findings if x.kind not in unreported], kinks)
+
+    def arranged(output: str) -> Any:
+        parts = tuple(inputs.tree.children[name].build(found[output].get) for name in names)
+        return parts[0] if isinstance(argnum, int) else parts
+
+    return result if nested else plain(result), outputs.tree.children["result"].build(arranged)
+
+
+def _argument_names(f: Function, numbers: list[int], args: tuple[Any, ...]) -> list[str]:
+    try:
+        known = [p.name for p in inspect.signature(f).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    except (TypeError, ValueError):
+        known = []
+    for n in numbers:
+        if not -len(args) <= n < len(args):
+            raise DiffmagicError(f"argnum is {n}, but the call has {len(args)} positional arguments.")
+        if isinstance(args[n], Box) and not is_traced(args[n]):
+            raise DiffmagicError("diffmagic's gradients can't run inside autograd's. Use diffmagic for the outer one.")
+    return [known[n % len(args)] if n % len(args) < len(known) else f"arg{n % len(args)}" for n in numbers]
+
+
+def _outputs(result: Any, as_jacobian: bool) -> Parameters:
+    """The numbers in a result. Only a Jacobian's may be a container."""
+    if not as_jacobian or number_kind(result) or hasattr(result, "__array__") or result is None:
+        result = as_result(result)
+        result = result if number_kind(result) else result * 1.0
+        if not as_jacobian:
+            require_scalar(plain(result), "or use jacobian")
+    return Parameters({"result": result}, [("result",)], separate=True)
+
+
+def _pull(
+    tape: Tape,
+    start: int,
+    inputs: Parameters,
+    leaves: dict[str, Step],
+    results: dict[str, tuple[Any, Step | None]],
+    as_jacobian: bool,
+) -> tuple[dict[str, dict[str, Any]], list[Finding]]:
+    """For each output, the gradient of each leaf; and the findings."""
+    found: dict[str, dict[str, Any]] = {}
+    findings: list[Finding] = []
+    whole = {leaf.name for leaf in inputs.leaves if leaf.whole}
+    graphs = {output: Graph(tape, start, leaves, step) for output, (_, step) in results.items()}
+    moved: set[str] = set()
+    for output, (value, _) in results.items():
+        analysis = Analysis(graphs[output], value, whole)
+        gradients = pull_all(analysis, as_jacobian)
+        concluded = analysis.conclude(gradients)
+        findings += concluded
+        if state.tape is tape and any(x.kind == "escaped" for x in concluded):  # the outer gradient lacks it too
+            graph = graphs[output]
+            tape.loose += [step for step in graph.events if step.op.kind is Kind.ESCAPE and step in graph.feeding]
+        moved |= set(leaves).difference(*(x.params for x in concluded if x.kind in _ABSENT))
+        found[output] = {}
+        for leaf in inputs.leaves:
+            raw, g = plain(leaf.value), gradients.get(leaf.name)
+            if g is None:
+                shape, dtype, module = like(raw)
+                g = module.zeros((np.shape(value) if as_jacobian else ()) + shape, dtype)
+            found[output][leaf.name] = COPY(g) if is_active(g) else fresh(finished(plain(g), raw))
+    # With several outputs, a parameter need only move one.
+    return found, list(dict.fromkeys(x for x in findings if x.kind not in _ABSENT or not moved.issuperset(x.params)))
+
+
+def _warn(findings: Sequence[Finding], kinks: bool = False) -> None:
+    """Pass on the warnings. A convention that is harmless in a gradient may be wrong in a Hessian."""
+    for finding in findings:
+        if finding.severity == "warning" or (kinks and finding.kind == "kink"):
+            warnings.warn(str(finding).partition(": ")[2], GradientWarning, stacklevel=_user_level())
+
+
+def _user_level() -> int:
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE):
+        level, frame = level + 1, frame.f_back
+    return level
