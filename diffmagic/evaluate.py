@@ -50,6 +50,7 @@ def traced_run(
     program: Program,
     parameters: Parameters,
     undo_writes: bool = False,
+    on_device: str | None = None,
     before: Callable[[Tape], None] | None = None,
     after: Callable[[Run], None] | None = None,
 ) -> Iterator[Run]:
@@ -68,9 +69,12 @@ def traced_run(
         try:
             with recording(sys._getframe(2)) as (tape, swap):
                 tape.backups = [] if undo_writes else None
+                tape.device = device.named(on_device)
                 installed = {leaf: _install(leaf, parameters, swap) for leaf in parameters.leaves}
                 if before is not None:
                     before(tape)
+                if isinstance(parameters.namespace, dict):
+                    swap.reach_names(parameters.namespace, tuple(parameters.tree.children))
                 program.walk(swap)
                 result = as_result(program.run(traced=True))
                 if isinstance(program, Cell) and program.watching:

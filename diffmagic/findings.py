@@ -48,7 +48,7 @@ class Finding:
         if self._spans:
             span, *callers = self._spans
             before, marked = span.source[: span.start].expandtabs(4), span.source[span.start : span.end]
-            carets = " " * _width(before) + "^" * max(1, _width(marked))
+            carets = " " * width(before) + "^" * max(1, width(marked))
             lines += [f"  {span}", f"  {span.line} | {span.source.expandtabs(4)}"]
             lines.append(f"  {' ' * len(str(span.line))} | {carets} {self._label}".rstrip())
             lines += [f"  called from {caller}" for caller in callers]
@@ -63,7 +63,7 @@ class Finding:
         return f"<Finding {self.severity}: {self.message} ({self.kind})>"
 
 
-def _width(text: str) -> int:
+def width(text: str) -> int:
     """Columns that `text` takes in a terminal."""
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 

@@ -1,1 +1,142 @@
-class CellFunction: ...
+"""`CellFunction`: a cell that can be called again, at other values of its parameters."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from diffmagic import paths, tree
+from diffmagic.capture.assign import assigned
+from diffmagic.capture.parameters import Parameters, number_kind
+from diffmagic.capture.recording import turn
+from diffmagic.core import device
+from diffmagic.core.values import is_array
+from diffmagic.findings import DiffmagicError, Finding, GradientWarning, listed
+from diffmagic.flattening import Flattening
+from diffmagic.objective import Objective
+from diffmagic.results import Gradients
+
+
+class CellFunction:
+    """A `%%grad` cell as a function of its parameters, made by `--function NAME`.
+
+    Each method takes new values for top-level parameter names as keywords, and changes nothing in the notebook.
+    For SciPy, use `minimize(f.flat, f.x0, jac=True)` and then `f.unflatten(result.x)`.
+    """
+
+    def __init__(self, objective: Objective, as_jacobian: bool = False, strict: bool = False) -> None:
+        self._objective, self._as_jacobian, self._strict = objective, as_jacobian, strict
+
+    def __repr__(self) -> str:
+        names = [paths.spell(path) for path in self._objective.declared or ()]
+        return f"<CellFunction of {listed(names, 8) if names else 'the floats that its cell reads'}>"
+
+    def __call__(self, /, **values: Any) -> Any:
+        """The loss."""
+        with self._at(values):
+            return self._objective.value()
+
+    def grad(self, /, **values: Any) -> Gradients:
+        """The gradients, as the cell's magic gives them."""
+        return self._gradients(values, self._as_jacobian)
+
+    def jacobian(self, /, **values: Any) -> Gradients:
+        """For each parameter, an array of the result's shape followed by the parameter's."""
+        return self._gradients(values, True)
+
+    def hessian(self, /, **values: Any) -> np.ndarray:
+        """The matrix of second derivatives, in the layout of `x0`."""
+        return self._second(None, values)
+
+    def hvp(self, v: Any, /, **values: Any) -> np.ndarray:
+        """The Hessian times `v`, which has the layout of `x0`."""
+        return self._second(v, values)
+
+    @property
+    def x0(self) -> np.ndarray:
+        """The parameters as one vector: the leaves in the table's order, with complex entries as pairs."""
+        values = self._objective.parameters().values()
+        flat: np.ndarray = Flattening(values).join(values)
+        return flat
+
+    def flat(self, x: Any) -> tuple[float, np.ndarray]:
+        """The loss and its gradient at `x`, both in the layout of `x0`."""
+        with turn():
+            parameters = self._objective.parameters()
+            layout = Flattening(parameters.values())
+            with assigned(self._objective.cell, parameters, layout.split(x)):
+                gradients = self._objective.gradients()
+        self._raise_or_warn(gradients.findings)
+        return np.asarray(device.to_host(gradients.value), float).item(), layout.join(gradients)
+
+    def unflatten(self, x: Any) -> dict[str, Any]:
+        """A vector in the layout of `x0` as a dict by top-level name, which suits `f(**values)`."""
+        parameters = self._objective.parameters()
+        parts = Flattening(parameters.values()).split(x)
+        return {
+            name: node.build(lambda path, node=node: parts.get(path, _value_at(node, path)), keep=True)
+            for name, node in parameters.tree.children.items()
+        }
+
+    def _gradients(self, values: dict[str, Any], as_jacobian: bool) -> Gradients:
+        with self._at(values) as given:
+            gradients = self._objective.gradients(as_jacobian=as_jacobian)
+        gradients._details.values |= {name: value for name, value in given.items() if name in gradients}
+        if self._strict:
+            self._raise_or_warn(gradients.findings)
+        return gradients
+
+    def _second(self, direction: Any, values: dict[str, Any]) -> np.ndarray:
+        with self._at(values):
+            matrix, findings = self._objective.second(direction)
+        self._raise_or_warn(findings, ("kink",))
+        return matrix
+
+    def _raise_or_warn(self, findings: Sequence[Finding], also: tuple[str, ...] = ()) -> None:
+        """For results that are bare numbers, and so can't carry their findings."""
+        for finding in findings:
+            if finding.severity == "warning" and self._strict:
+                raise DiffmagicError(finding)
+            if finding.severity == "warning" or finding.kind in also:
+                warnings.warn(str(finding).partition(": ")[2], GradientWarning, stacklevel=3)
+
+    @contextlib.contextmanager
+    def _at(self, values: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        if not values:
+            yield {}
+            return
+        with turn():
+            parameters = self._objective.parameters()
+            given = _by_leaf(parameters, values)
+            with assigned(self._objective.cell, parameters, given):
+                yield given
+
+
+def _value_at(root: Any, path: str) -> Any:
+    return next(node.value for node in root.nodes() if node.leaf == path)
+
+
+def _by_leaf(parameters: Parameters, values: dict[str, Any]) -> dict[str, Any]:
+    """New values for top-level names, as new values for their leaves."""
+    given: dict[str, Any] = {}
+    for name in values:
+        if name not in parameters.tree.children:
+            known = listed(list(parameters.tree.children), 8)
+            raise DiffmagicError(f"{name} is not a parameter of this cell. Its parameters are {known}.")
+    for leaf in parameters.leaves:
+        for path in (leaf.path, *leaf.aliases):
+            if path[0] in values:
+                value: Any = values
+                try:
+                    for key in path:
+                        value = tree.get(value, key)
+                except (LookupError, AttributeError, TypeError):
+                    raise DiffmagicError(f"The value given for {path[0]} has nothing at {paths.spell(path)}.") from None
+                if isinstance(value, list | tuple) or (is_array(leaf.value) and not is_array(value)):
+                    value = np.asarray(value)
+                if number_kind(value) is None:
+                    raise DiffmagicError(f"The value given for {leaf.name} is not a number or an array of numbers.")
+                given[leaf.name] = value
+    return given

@@ -132,6 +132,64 @@ class Gradients(Shown, ByPath):
         self.stderr = ByPath(stderr or dict.fromkeys(entries), details.tree, details.skipped)
         self._details = details
 
+    def _with(self, findings: list[Finding]) -> "Gradients":
+        return Gradients(self._entries, self.value, [*self.findings, *findings], self._details, self.stderr._entries)
+
     def plot(self) -> Any:
         """Draw the gradients with Matplotlib, and return the figure."""
+        return draw(self)
+
+
+@dataclass(repr=False)
+class Listing(Shown):
+    """The declared parameters, for `%params`."""
+
+    values: dict[str, Any]
+    skipped: dict[str, str]
+
+
+@dataclass(repr=False)
+class Remarks(Shown):
+    """Findings on their own."""
+
+    findings: tuple[Finding, ...]
+
+
+@dataclass(repr=False)
+class Progress(Shown):
+    """How far a long job has come."""
+
+    label: str
+    done: int
+    total: int | None
+    history: list[float] = field(default_factory=list)
+
+
+@dataclass(repr=False, eq=False)
+class Fit(Shown):
+    """The outcome of `%%fit`.
+
+    `params` and `stderr` go by path. `correlation` is a matrix over all entries, in the order of the table, and is
+    None when there are no standard errors. `value` is the best loss and `history` the loss at each step.
+    """
+
+    params: ByPath
+    stderr: ByPath
+    correlation: Any
+    value: float
+    history: list[float]
+    converged: bool
+    findings: tuple[Finding, ...]
+    _start: dict[str, Any]
+    _summary: str
+    _labels: list[str]
+    _residuals: Any
+    _undo: Callable[[], None]
+
+    def undo(self) -> None:
+        """Give the parameters the values that they had before the fit."""
+        self._undo()
+
+    def plot(self) -> Any:
+        """Draw the loss at each step, and any residuals and correlations. Returns the Matplotlib figure."""
         return draw(self)

@@ -18,22 +18,25 @@ from diffmagic.capture.parameters import is_container
 from diffmagic.capture.rewrite import Origin
 from diffmagic.core import device
 from diffmagic.core.device import MODULES
-from diffmagic.core.dispatch import OPERANDS, dispatch
+from diffmagic.core.dispatch import OPERANDS, dispatch, handler_of
 from diffmagic.core.foreign import as_text, call_foreign, mark_result
 from diffmagic.core.indexing import setitem
 from diffmagic.core.marks import watch
-from diffmagic.core.op import is_live, step_of
+from diffmagic.core.op import Unsupported, is_live, step_of
 from diffmagic.core.positions import USER_FILES, is_user_class
-from diffmagic.core.registry import HANDLERS, UFUNCS, home, identify, load_families
+from diffmagic.core.registry import UFUNCS, home, identify, load_families, words
 from diffmagic.core.tape import SCALAR_LIKES, state
 from diffmagic.core.values import ADOPTERS, ATOMS, Array, Counterpart, Scalar, adopt, is_traced, nested_map, plain
 
 # Code that only moves values around or uses their protocols, and so can be handed traced values.
-_TRANSPARENT = frozenset(
-    ["_abc", "_bisect", "_collections", "_functools", "_heapq", "_operator", "_queue", "_thread", "abc", "asyncio", "autograd", "bisect", "builtins", "collections", "concurrent", "contextlib", "copy", "dataclasses", "diffmagic", "enum", "functools", "gc", "heapq", "importlib", "inspect", "itertools", "logging", "operator", "queue", "sys", "threading", "time", "tqdm", "traceback", "types", "typing", "warnings", "weakref"]
-)
+_TRANSPARENT = words("""
+    IPython _abc _bisect _collections _functools _heapq _operator _queue _thread abc asyncio autograd bisect builtins
+    collections concurrent contextlib copy dataclasses diffmagic enum functools gc heapq importlib inspect ipykernel
+    itertools logging operator queue sys threading time tqdm traceback types typing warnings weakref
+""")
 _SELF_INDEXING = frozenset([list, tuple, dict, str, range, type, deque, defaultdict, OrderedDict, Array, Scalar])
 _PLAIN_ATTRIBUTES = frozenset([*ATOMS, Scalar, FunctionType, MethodType, BuiltinFunctionType, ModuleType, list, dict])
+_ROUTED = frozenset([type, FunctionType, BuiltinFunctionType, np.ufunc, type(np.sum)])
 _routes: dict[Any, Any] = {}  # a library's function, and what to call in its place
 
 
@@ -51,7 +54,7 @@ def call(func: Any) -> Any:
         if USER_FILES[code.co_filename]:
             tape.hooks.reach(func)
             return func if function.__code__ is not code else functools.partial(_call_sourceless, func)
-    if kind.__hash__ is not None and not is_traced(func) and (kind is type or not is_user_class(kind)):
+    if kind in _ROUTED:
         route = _routes.get(func)
         if route is not None:
             return route
@@ -59,7 +62,7 @@ def call(func: Any) -> Any:
 
 
 def _route(tape: Any, func: Any) -> Any:
-    if not callable(func):
+    if not callable(func) or isinstance(func, Counterpart):
         return func
     key, receiver = identify(func)
     if isinstance(func, functools.partial):
@@ -71,11 +74,11 @@ def _route(tape: Any, func: Any) -> Any:
         return getattr(adopt(receiver), func.__name__)
     if hasattr(func, "cache_info") and type(getattr(func, "__wrapped__", None)) is FunctionType:
         return functools.partial(_call_cached, func)
-    if key in _STARTERS:
+    if any(key is starter for starter in _STARTERS):
         tape.threaded = True
     load_families()
     target = func.fun if getattr(func, "_is_autograd_primitive", False) and _is_numerical(func.fun) else func
-    if home(target).partition(".")[0] in _TRANSPARENT and (key not in HANDLERS or target is not func):
+    if home(target).partition(".")[0] in _TRANSPARENT and handler_of(key) is None:
         route = func
     elif receiver is not None and is_container(receiver) and type(func) is BuiltinFunctionType and not tape.marked:
         route = func  # a method that the user's class inherits from list or dict
@@ -83,7 +86,7 @@ def _route(tape: Any, func: Any) -> Any:
         route = _library(target)
     module = sys.modules.get(getattr(func, "__module__", None) or "")
     lasting = isinstance(func, np.ufunc) or getattr(module, getattr(func, "__name__", ""), None) is func
-    if receiver is None and lasting:
+    if type(func) in _ROUTED and receiver is None and lasting:
         _routes[func] = route
     return route
 
@@ -99,7 +102,10 @@ def _library(func: Any) -> Callable[..., Any]:
     def routed(*args: Any, **kwargs: Any) -> Any:
         if not kwargs:
             if op is not None and len(args) == func.nin and OPERANDS.issuperset(map(type, args)):
-                return op.run(func, args)
+                try:
+                    return op.run(func, args)
+                except Unsupported:
+                    return dispatch(func, args, kwargs)
             if scalar and all(type(arg) in SCALAR_LIKES for arg in args):
                 return func(*args)
         if state.tape is not None:

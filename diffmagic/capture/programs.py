@@ -4,6 +4,7 @@ import ast
 import copy
 import dis
 import linecache
+import re
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, Protocol
@@ -12,6 +13,8 @@ from diffmagic.capture.rewrite import LineWatcher, Rewriter, link
 from diffmagic.capture.twins import nested
 from diffmagic.capture.walk import Walk, names_in
 from diffmagic.findings import DiffmagicError
+
+_INDIRECT = frozenset(["eval", "exec", "get_ipython", "globals", "locals", "vars"])
 
 
 class Program(Protocol):
@@ -55,6 +58,8 @@ class Cell:
         self._traced = list(map(link, rewritten, self._plain))
         self.last_line = parts[1].body.lineno
         self.names = tuple(dict.fromkeys(name for code in self._plain for name in names_in(code)))
+        if _INDIRECT.intersection(self.names):  # the cell names variables in text too
+            self.names += tuple(re.findall(r"[^\W\d]\w*", source))
 
     def walk(self, walk: Walk) -> None:
         walk.reach_names(self.namespace, self.names)

@@ -1,8 +1,9 @@
 """Remembering the state that a cell can reach, so that a run can be taken back."""
 
 import contextlib
-import random
+import io
 from collections import deque
+from collections.abc import Iterator
 from types import CellType
 from typing import Any
 
@@ -10,7 +11,7 @@ from diffmagic import tree
 from diffmagic.capture.walk import Walk
 from diffmagic.core import device
 from diffmagic.core.interrupts import uninterrupted
-from diffmagic.core.randomness import GENERATORS, get_state, set_state, shared_generators
+from diffmagic.core.randomness import get_state, is_generator, set_state, shared_generators
 from diffmagic.core.values import is_array
 
 _ABSENT = object()
@@ -22,6 +23,7 @@ class Snapshot(Walk):
     def __init__(self, arrays: bool = False) -> None:
         super().__init__()
         self.generators: list[Any] = shared_generators()
+        self.iterators: list[Any] = []  # these can't be put back
         self._copy_arrays = arrays
         self._arrays: dict[int, tuple[Any, Any]] = {}
         self._holders: list[tuple[Any, Any, list[tuple[Any, Any]]]] = []
@@ -51,9 +53,13 @@ class Snapshot(Walk):
     def other(self, value: Any) -> None:
         if isinstance(value, set):
             self.holder(value)
-        elif isinstance(value, GENERATORS):
-            if not isinstance(value, random.SystemRandom) and all(value is not known for known in self.generators):
-                self.generators.append(value)
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            self.iterators.append(value)
+        elif is_generator(value) and all(value is not known for known in self.generators):
+            self.generators.append(value)
+
+    def arrays(self) -> list[Any]:
+        return [array for array, _ in self._arrays.values()]
 
     def _names(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
         for name in names:
@@ -63,7 +69,8 @@ class Snapshot(Walk):
     def restore(self) -> None:
         with uninterrupted():
             for array, before in self._arrays.values():
-                array[...] = before
+                if not (array == before).all():  # a write might go to disk
+                    array[...] = before
             for (scope, name), value in self._names_before.items():
                 namespace = self.scopes[scope][0]
                 if value is _ABSENT:

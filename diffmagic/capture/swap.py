@@ -1,15 +1,46 @@
 """Swapping what a run can reach for traced values and twins, and swapping it all back."""
 
 import contextlib
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from diffmagic import tree
+from diffmagic.capture import hooks
 from diffmagic.capture.rewrite import original
 from diffmagic.capture.twins import twin
-from diffmagic.capture.walk import Walk
-from diffmagic.core.values import adopt, plain
+from diffmagic.capture.walk import Walk, names_in
+from diffmagic.core.registry import home
+from diffmagic.core.values import Counterpart, adopt, plain
 from diffmagic.paths import Path
+
+
+def _is_numerical(value: Any) -> bool:
+    """Whether `value` is a module or a function of NumPy, SciPy, CuPy, `math` or `random`."""
+    kind = type(value)
+    if kind is not ModuleType and (not callable(value) or issubclass(kind, type | Counterpart)):
+        return False
+    name = value.__name__ if kind is ModuleType else home(value)
+    return name.partition(".")[0] in ("numpy", "scipy", "cupy", "cupyx", "math", "cmath", "random")
+
+
+class _Hooked(Counterpart):
+    """A library's module or function, whose calls pass the hook."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+
+    def _plain(self) -> Any:
+        return self._target
+
+    def _parts(self) -> Any:
+        return None
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._target, name)
+        return _Hooked(value) if _is_numerical(value) else value
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return hooks.call(self._target)(*args, **kwargs)
 
 
 class Swap(Walk):
@@ -26,10 +57,17 @@ class Swap(Walk):
 
     def function(self, function: FunctionType) -> None:
         code = function.__code__
-        rewritten = None if original(code) else twin(code, function.__globals__)
+        if original(code):
+            return
+        rewritten = twin(code, function.__globals__)
         if rewritten is not None:
             self.codes[function] = code
             function.__code__ = rewritten
+            return
+        for name in names_in(code):  # without its source, the next best place for the hook is what it calls
+            if _is_numerical(value := function.__globals__.get(name)):
+                function.__globals__[name] = _Hooked(value)
+                self._placed.append((function.__globals__, name, value, None))
 
     def place(self, root: Any, path: Path, value: Any) -> None:
         """Put `value` at one path."""

@@ -1,10 +1,13 @@
 """What differs between arrays on the host and on a device."""
 
+import importlib
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+
+from diffmagic.findings import DiffmagicError
 
 # Each kind of array that can be traced, and the module that makes more of it.
 MODULES: dict[type, Any] = {np.ndarray: np, np.memmap: np}
@@ -15,6 +18,28 @@ def notice_cupy() -> None:
     cupy = sys.modules.get("cupy")
     if cupy is not None:
         MODULES[cupy.ndarray] = cupy
+
+
+def named(name: str | None) -> Any:
+    """The array module for `--device`, or None if there is nothing to move."""
+    if name != "gpu":
+        return np if name == "cpu" and len(MODULES) > 2 else None
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError as error:
+        raise DiffmagicError(
+            f"--device gpu needs CuPy, which can't be imported ({error}). Install the build for your CUDA version: "
+            "pip install cupy-cuda12x, or cupy-cuda13x."
+        ) from None
+    try:
+        cupy.zeros(1)
+    except RuntimeError as error:
+        raise DiffmagicError(
+            f"CuPy can't reach a GPU ({error}). Check that nvidia-smi shows one, and that the driver is no older "
+            "than CuPy's CUDA version; or drop --device gpu."
+        ) from None
+    notice_cupy()
+    return cupy
 
 
 def module_of(*values: Any) -> Any:
@@ -82,3 +107,34 @@ def add_at(array: Any, key: Any, values: Any) -> None:
         module.add.at(array.imag, key, values.imag)
     else:
         module.add.at(array, key, values)
+
+
+def fetch_all(arrays: Sequence[Any]) -> list[np.ndarray]:
+    """Flat float arrays on the host, with one transfer for all those on the device."""
+    remote = [i for i, array in enumerate(arrays) if module_of(array) is not np]
+    fetched = list(arrays)
+    if remote:
+        ends = np.cumsum([arrays[i].size for i in remote])[:-1]
+        for i, array in zip(remote, np.split(np.concatenate([arrays[i] for i in remote]).get(), ends), strict=True):
+            fetched[i] = array
+    return fetched
+
+
+def explain(error: BaseException) -> str | None:
+    """What to do about one of CuPy's errors."""
+    if len(MODULES) == 2:
+        return None
+    if type(error).__name__ == "OutOfMemoryError":
+        return (
+            "The GPU is out of memory: a gradient keeps the run's intermediate arrays until it is done. "
+            "Use float32, split the data into batches with --over, or run on the host with --device cpu."
+        )
+    if type(error).__name__ in ("CUDARuntimeError", "CUDADriverError"):
+        return "CuPy can't use the GPU. Check that nvidia-smi shows one, and that its driver suits CuPy's CUDA version."
+    mixed = ("Unsupported type <class 'numpy.ndarray'>", "Implicit conversion to a NumPy array", "non-scalar numpy")
+    if isinstance(error, TypeError | ValueError) and any(text in str(error) for text in mixed):
+        return (
+            "This step mixes host (NumPy) and device (CuPy) arrays. Add --device gpu to move all that the cell reads, "
+            "or move one array with cupy.asarray(x) or x.get()."
+        )
+    return None

@@ -1,5 +1,6 @@
 """Routing a library call: to its rule, to finite differences, or out of the tape."""
 
+import contextlib
 import functools
 import inspect
 import math
@@ -12,7 +13,7 @@ from autograd.tracer import Box, trace_primitives_map
 
 from diffmagic.core import device
 from diffmagic.core.device import MODULES, module_of
-from diffmagic.core.foreign import answering, call_foreign, gather
+from diffmagic.core.foreign import answering, call_foreign, gather, is_pure
 from diffmagic.core.indexing import setitem
 from diffmagic.core.numeric import call_numeric, is_candidate
 from diffmagic.core.op import Op, Unsupported, asarray, fresh, is_live
@@ -71,9 +72,10 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if state.tape is None:
         return func(*plain(tuple(args)), **plain(kwargs))
     key, receiver = identify(func)
-    if not kwargs and _hashable(key) and key in UFUNCS and all(type(x) in OPERANDS or is_array(x) for x in args):
-        if len(args) == key.nin:
-            return UFUNCS[key].run(func, args)
+    if not kwargs and type(key) is np.ufunc and len(args) == key.nin and OPERANDS.issuperset(map(type, args)):
+        with contextlib.suppress(Unsupported):
+            if key in UFUNCS:
+                return UFUNCS[key].run(func, args)
     load_families()
     inputs = tuple(args) if receiver is None else (receiver, *args)
     active, odd = False, []
@@ -94,9 +96,9 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     args, kwargs, out = _without_out(func, args, kwargs)
     if out is not None:
         return _into(out, dispatch(func, args, kwargs))
-    handler = _handler(key)
+    handler = handler_of(key)
     why = ""
-    if handler is not None and (active or handler.always) and not any(map(_has_own_meaning, odd)):
+    if handler is not None and (active or handler.always) and not any(map(_has_own_meaning, (receiver, *odd))):
         try:
             return _handle(handler, func, tuple(args) if receiver is None else (receiver, *args), args, kwargs)
         except Unsupported as reason:
@@ -114,7 +116,7 @@ def _hashable(key: Any) -> bool:
     return type(key).__hash__ is not None
 
 
-def _handler(key: Any) -> Handler | None:
+def handler_of(key: Any) -> Handler | None:
     if not _hashable(key):
         return None
     return Handler(UFUNCS[key], False, False) if key in UFUNCS else HANDLERS.get(key)
@@ -123,7 +125,9 @@ def _handler(key: Any) -> Handler | None:
 def _has_own_meaning(item: Any) -> bool:
     """Whether NumPy would treat `item` differently from the plain array of its entries."""
     kind = type(item)
-    if issubclass(kind, Counterpart):
+    if id(item) in state.tape.marked:  # it was made from traced values that no rule can see in it
+        return True
+    if issubclass(kind, Counterpart) or kind in INTERPOSERS or kind in MODULES:
         return False
     return issubclass(kind, np.ndarray) or hasattr(kind, "__array_ufunc__") or hasattr(kind, "__array_function__")
 
@@ -148,6 +152,8 @@ def _handle(handler: Handler, func: Any, inputs: tuple[Any, ...], args: Sequence
     function = handler.function
     if not handler.checked:
         return _call(function, inputs, kwargs)
+    if kwargs and not is_pure(func, kwargs):
+        _require_fit(function, inputs, kwargs)  # before the library writes where the tape can't see
     with using(None):
         value = func(*plain(tuple(args)), **plain(kwargs))
     with np.errstate(all="ignore"), warnings.catch_warnings():  # the library has had its say
@@ -162,11 +168,15 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     try:
         return function(*args, **kwargs)
     except TypeError:
-        try:
-            inspect.signature(function).bind(*args, **kwargs)
-        except TypeError:
-            raise Unsupported("its rule doesn't cover these arguments") from None
+        _require_fit(function, args, kwargs)
         raise
+
+
+def _require_fit(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        raise Unsupported("its rule doesn't cover these arguments") from None
 
 
 def agree(formula: Any, value: Any) -> bool:

@@ -16,7 +16,7 @@ from diffmagic.core.device import MODULES
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import Op, decide, fresh, step_of
 from diffmagic.core.positions import USER_FILES
-from diffmagic.core.registry import home, identify, name_of
+from diffmagic.core.registry import home, identify, name_of, words
 from diffmagic.core.tape import SCALAR_LIKES, Kind, Step, Tape, state
 from diffmagic.core.values import (
     Array,
@@ -35,9 +35,10 @@ from diffmagic.core.values import (
 )
 
 # Libraries that show or log values. What they keep doesn't come back into a loss.
-DISPLAYS = frozenset(
-    ["IPython", "altair", "bokeh", "ipykernel", "ipywidgets", "logging", "matplotlib", "mlflow", "mpl_toolkits", "plotly", "pprint", "pylab", "rich", "seaborn", "tabulate", "tensorboardX", "tqdm", "traceback", "wandb", "warnings"]
-)
+DISPLAYS = words("""
+    IPython altair bokeh ipykernel ipywidgets logging matplotlib mlflow mpl_toolkits plotly pprint pylab rich seaborn
+    tabulate tensorboardX tqdm traceback wandb warnings
+""")
 _NUMERICAL = frozenset(["numpy", "scipy", "math", "cmath", "cupy", "cupyx"])
 _WRITING_KEYWORDS = ("out", "overwrite", "copy", "inplace")
 _IMPURE = re.compile(r"random|ctypes|\.io\b|inplace|\.(set|nditer|from(buffer|_dlpack)|resize|partition|byteswap|rvs)")

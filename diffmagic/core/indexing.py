@@ -9,7 +9,7 @@ from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.layout import path_of
 from diffmagic.core.op import KEEP_BELOW, LEAF, READ, Op, asarray, decide, fresh, is_live, source, step_of
 from diffmagic.core.tape import Step, Tape, ancestors, state
-from diffmagic.core.values import STALE, UNREAD, Array, Memory, adopt, is_active, plain, view, wrap
+from diffmagic.core.values import STALE, UNREAD, Array, Counterpart, Memory, adopt, is_active, plain, view, wrap
 from diffmagic.findings import Finding, MutationError, listed
 
 _BASIC = frozenset(
@@ -76,6 +76,8 @@ def getitem(array: Array, key: Any) -> Any:
 
 def setitem(array: Any, key: Any, value: Any, add: bool = False) -> None:
     """`array[key] = value`, or with `add`, `np.add.at(array, key, value)`."""
+    if type(value) is not Array and isinstance(value, list | tuple | Counterpart):
+        value = asarray(value)
     if type(array) is not Array or array._tape is not state.tape:
         array = _joined(array, value)
         if type(array) is not Array:
@@ -87,8 +89,6 @@ def setitem(array: Any, key: Any, value: Any, add: bool = False) -> None:
     if type(value) is Array:
         if basic and not add and value._memory is memory and _same_view(target[key], value._value):
             return None  # the second half of `a[i:j] += b`
-    elif isinstance(value, list | tuple):
-        value = asarray(value)
     parent, raw = step_of(value), plain(value)
     if memory.guards:
         _protect(array, target[key] if basic and type(target[key]) in MODULES else target, key)

@@ -51,7 +51,7 @@ def call_numeric(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result:
     size = sum(np.size(plain(x)) for x in inputs if is_live(x))
     if size > LIMITS.numeric and not pointwise:
         raise Unsupported(f"its {size:,} inputs are more than the {LIMITS.numeric:,} allowed for finite differences")
-    return _numeric_op(name_of(func), function, pointwise).run(lambda *_: result, inputs)
+    return numeric_op(name_of(func), function, pointwise).run(lambda *_: result, inputs)
 
 
 def _only_whole(function: Callable[..., Any], inputs: list[Any], i: int) -> bool:
@@ -68,7 +68,7 @@ def _only_whole(function: Callable[..., Any], inputs: list[Any], i: int) -> bool
         return True
 
 
-def _numeric_op(name: str, function: Callable[..., Any], pointwise: bool) -> Op:
+def numeric_op(name: str, function: Callable[..., Any], pointwise: bool) -> Op:
     def rule(g: Any, out: Any, args: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
         gradients = []
         for i in wanted:
@@ -77,7 +77,7 @@ def _numeric_op(name: str, function: Callable[..., Any], pointwise: bool) -> Op:
                 for k, part in enumerate(g if type(g) is tuple else [g]):
                     if part is not None:
                         picked = function if type(g) is not tuple else lambda *x, k=k: function(*x)[k]
-                        slopes = _numeric_op(name, _slopes(picked, i, unit, pointwise), pointwise)(*args)
+                        slopes = numeric_op(name, _slopes(picked, i, unit, pointwise), pointwise)(*args)
                         change = part * slopes if pointwise else np.tensordot(slopes, part, np.ndim(part))
                         total = total + np.real(change) / unit
             gradients.append(total)

@@ -10,7 +10,18 @@ import numpy as np
 from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.layout import path_of
 from diffmagic.core.tape import SCALAR_LIKES, Kind, Step, Tape, like, state
-from diffmagic.core.values import ATOMS, Array, Scalar, is_active, nested_items, nested_map, plain, rebuild, wrap
+from diffmagic.core.values import (
+    ATOMS,
+    Array,
+    Counterpart,
+    Scalar,
+    is_active,
+    nested_items,
+    nested_map,
+    plain,
+    rebuild,
+    wrap,
+)
 
 Rule = Callable[..., Any]
 KEEP_BELOW = 4096  # smaller arrays are kept whether or not a rule reads them
@@ -283,7 +294,7 @@ def asarray(value: Any) -> Any:
     if kind in MODULES:
         return asarray(value.tolist()) if value.dtype == object else value
     if not isinstance(value, list | tuple):
-        return np.asarray(value)
+        return value._array() if isinstance(value, Counterpart) else np.asarray(value)
     parts: list[Any] = []
     places: list[tuple[int, ...]] = []
     pending: list[tuple[tuple[int, ...], Any]] = [((), value)]

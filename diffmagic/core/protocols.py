@@ -13,9 +13,9 @@ from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.dispatch import OPERANDS, dispatch, store
 from diffmagic.core.foreign import as_text, leak
 from diffmagic.core.indexing import getitem, log_overwrite, setitem
-from diffmagic.core.op import COPY, Op, decide
+from diffmagic.core.op import COPY, Op, Unsupported, asarray, decide
 from diffmagic.core.positions import is_user_class
-from diffmagic.core.registry import UFUNCS, method
+from diffmagic.core.registry import UFUNCS, method, words
 from diffmagic.core.tape import LIMITS, SCALAR_LIKES, Kind, Step, state
 from diffmagic.core.values import STALE, Array, Counterpart, Scalar, Traced, adopt, is_array, plain
 
@@ -46,10 +46,11 @@ _COMPARISONS = {
 _UNARY = {"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert}
 OPERATORS = {getattr(operator, f"__{name}__"): ufunc for name, ufunc in (_ARITHMETIC | _COMPARISONS | _UNARY).items()}
 # Methods that take the same arguments as NumPy's function of that name.
-_LIKE_FUNCTIONS = frozenset(
-    ["all", "any", "argmax", "argmin", "argpartition", "argsort", "choose", "cumprod", "cumsum", "diagonal", "dot", "max", "mean", "min", "nonzero", "prod", "ravel", "repeat", "round", "searchsorted", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var", "put"]
-)
-_FACTS = frozenset(["base", "device", "flags", "itemsize", "nbytes", "strides", "setflags", "is_integer"])
+_LIKE_FUNCTIONS = words("""
+    all any argmax argmin argpartition argsort choose cumprod cumsum diagonal dot max mean min nonzero prod put ravel
+    repeat round searchsorted squeeze std sum swapaxes take trace var
+""")
+_FACTS = words("base device flags is_integer itemsize nbytes setflags strides")
 
 TRUTH = Op("a condition", bool, kind=Kind.FLAT)
 WHOLE = {func: Op(func.__name__, func, kind=Kind.FLAT) for func in (int, round, math.floor, math.ceil, math.trunc)}
@@ -128,7 +129,7 @@ def _in_place(name: str, ufunc: Any) -> Callable[..., Any]:
     def update(self: Any, other: Any) -> Any:
         if state.tape is None and not self._tape.running:
             return func(self._value, plain(other))
-        result = operate(self, other)
+        result = operate(self, asarray(other) if hasattr(type(other), "__array__") else other)
         if result is NotImplemented:
             return result
         return store(ufunc, self, result if type(result) in OPERANDS else dispatch(np.asarray, (result,), {}))
@@ -148,7 +149,10 @@ def _outranked(values: Any) -> bool:
 
 def _array_ufunc(self: Any, ufunc: Any, how: str, *inputs: Any, **kwargs: Any) -> Any:
     if how == "__call__" and not kwargs and ufunc in UFUNCS and all(type(x) in OPERANDS or is_array(x) for x in inputs):
-        return UFUNCS[ufunc].run(ufunc, inputs)
+        try:
+            return UFUNCS[ufunc].run(ufunc, inputs)
+        except Unsupported:
+            return dispatch(ufunc, inputs, kwargs)
     if _outranked(inputs):
         return NotImplemented
     return dispatch(ufunc if how == "__call__" else getattr(ufunc, how), inputs, kwargs)
@@ -212,34 +216,42 @@ class Flat(Counterpart):
     """`array.flat`."""
 
     def __init__(self, array: Array) -> None:
-        self._array = array
+        self._source = array
 
     def _plain(self) -> Any:
-        return self._array._value.flat
+        return self._source._value.flat
 
     def _parts(self) -> Any:
-        return self._array
+        return self._source
+
+    def _array(self) -> Any:
+        return self._source.flatten()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(self._array(), dtype)
 
     def _index(self, key: Any) -> Any:
-        size, module = len(self), module_of(self._array)
+        size, module = len(self), module_of(self._source)
         single = isinstance(key, int | np.integer)
         flat = range(size)[key] if single else module.arange(size)[decide(key) if type(key) is not list else key]
-        return (np if single else module).unravel_index(flat, self._array.shape)
+        return (np if single else module).unravel_index(flat, self._source.shape)
 
     def __len__(self) -> int:
-        return int(self._array._value.size)
+        return int(self._source._value.size)
 
     def __getitem__(self, key: Any) -> Any:
-        return getitem(self._array, self._index(key))
+        return getitem(self._source, self._index(key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         index = self._index(key)
         setitem(
-            self._array, index, dispatch(np.resize, (value, np.shape(index[0])), {}) if np.ndim(plain(value)) else value
+            self._source,
+            index,
+            dispatch(np.resize, (value, np.shape(index[0])), {}) if np.ndim(plain(value)) else value,
         )
 
     def __iter__(self) -> Iterator[Any]:
-        return (getitem(self._array, index) for index in np.ndindex(self._array.shape))
+        return (getitem(self._source, index) for index in np.ndindex(self._source.shape))
 
 
 _BOTH: dict[str, Any] = {

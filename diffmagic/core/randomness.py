@@ -5,7 +5,10 @@ from typing import Any
 
 import numpy as np
 
-GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+def is_generator(value: Any) -> bool:
+    kinds = (np.random.Generator, np.random.RandomState, random.Random)
+    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
 
 
 def shared_generators() -> list[Any]:
@@ -24,3 +27,11 @@ def set_state(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
     else:
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
+def reseed(generator: Any, seed: np.random.SeedSequence) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        words = seed.generate_state(4)
+        generator.seed(words.tobytes() if isinstance(generator, random.Random) else words)

@@ -28,6 +28,10 @@ INTERPOSERS: dict[type, Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]] =
 WAITING: dict[str, str] = {}
 
 
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 def load_families() -> None:
     device.notice_cupy()
     for module, library in list(WAITING.items()):

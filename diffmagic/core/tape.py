@@ -39,6 +39,7 @@ class Limits:
     depth: int = 200
     jacobian: int = 100_000_000
     numeric: int = 2_000
+    outcomes: int = 4_096
 
 
 LIMITS = Limits()

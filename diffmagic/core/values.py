@@ -83,6 +83,10 @@ class Counterpart:
         """The traced values inside, in any nest of lists, tuples and dicts."""
         raise NotImplementedError
 
+    def _array(self) -> Any:
+        """The object as NumPy would read it, as a plain or traced array."""
+        return np.asarray(self)
+
 
 # Library types whose instances are wrapped on sight, as arrays are, and the function that wraps each.
 ADOPTERS: dict[type, Callable[[Any], Any]] = {}

@@ -1,1 +1,20 @@
+"""Results as text, HTML and plots. Each result is described once as parts, which two renderers then draw."""
 
+from typing import Any
+
+from diffmagic import results
+from diffmagic.display import describe, html, text
+
+
+def _render(result: Any, form: str) -> str:
+    return (html if form == "html" else text).render(describe.parts(result))
+
+
+def _draw(result: Any) -> Any:
+    from diffmagic.display import plots  # Matplotlib is slow to import
+
+    return plots.figure(result)
+
+
+results.render.register(results.Shown, _render)
+results.draw.register(results.Shown, _draw)

@@ -1,0 +1,39 @@
+"""The parts that a result is described in."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from diffmagic.findings import Finding
+
+
+@dataclass
+class Picture:
+    """A few values to draw: bars for one axis, a heat map for two, or a `curve`."""
+
+    values: np.ndarray
+    curve: bool = False
+
+
+@dataclass
+class Text:
+    """`tone` is "", "title", "code", "source", "muted", "warning" or "good"."""
+
+    text: str
+    tone: str = ""
+    picture: Picture | None = None
+
+
+@dataclass
+class Table:
+    header: list[str]
+    rows: list[list[Text]]
+    right: tuple[str, ...] = field(default=())  # the columns that hold numbers
+
+    def trimmed(self) -> "Table":
+        """Without the columns that are empty."""
+        kept = [i for i in range(len(self.header)) if any(row[i].text or row[i].picture for row in self.rows)]
+        return Table([self.header[i] for i in kept], [[row[i] for i in kept] for row in self.rows], self.right)
+
+
+Part = Text | Table | Finding

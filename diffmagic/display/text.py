@@ -1,0 +1,45 @@
+"""Parts as plain text."""
+
+import numpy as np
+
+from diffmagic.display.parts import Part, Picture, Table, Text
+from diffmagic.findings import width
+
+_LEVELS = "▁▂▃▄▅▆▇█"
+
+
+def render(parts: list[Part]) -> str:
+    blocks = []
+    for part in parts:
+        gap = (
+            "\n" if blocks and not isinstance(part, Text) and not (isinstance(part, Table) and len(blocks) == 1) else ""
+        )
+        blocks.append(
+            gap + (_table(part) if isinstance(part, Table) else _cell(part) if isinstance(part, Text) else str(part))
+        )
+    return "\n".join(blocks)
+
+
+def _cell(cell: Text) -> str:
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in cell.text)
+    return f"{text} {_sparkline(cell.picture)}".rstrip() if cell.picture else text
+
+
+def _sparkline(picture: Picture) -> str:
+    if picture.values.ndim != 1 or not np.isfinite(picture.values).all() or np.ptp(picture.values) == 0:
+        return ""
+    values = picture.values[np.linspace(0, len(picture.values) - 1, min(len(picture.values), 12)).round().astype(int)]
+    levels = np.interp(values, [picture.values.min(), picture.values.max()], [0, len(_LEVELS) - 1])
+    return "".join(_LEVELS[round(level)] for level in levels)
+
+
+def _table(table: Table) -> str:
+    rows = [table.header, *([_cell(cell) for cell in row] for row in table.rows)]
+    widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * n for n in widths])
+
+    def padded(text: str, n: int, heading: str) -> str:
+        space = " " * (n - width(text))
+        return space + text if heading in table.right else text + space
+
+    return "\n".join("  ".join(map(padded, row, widths, table.header)).rstrip() for row in rows)

@@ -1,0 +1,218 @@
+"""The magics' lines: paths and flags. Whatever is typed, the only failure is a usage error."""
+
+import difflib
+import keyword
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from IPython.core.error import UsageError
+
+from diffmagic import paths
+from diffmagic.findings import DiffmagicError
+from diffmagic.paths import Path
+
+
+class Flag(NamedTuple):
+    """`read` turns the flag's word into its value, and raises ValueError with what was expected."""
+
+    meaning: str
+    placeholder: str = ""
+    read: Callable[[str], Any] | None = None
+    choices: tuple[str, ...] = ()
+
+
+def _name(text: str) -> str:
+    if not text.isidentifier() or keyword.iskeyword(text):
+        raise ValueError("a variable name")
+    return paths.identifier(text)
+
+
+def _number(text: str, expected: str = "a number") -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if math.isnan(value):
+        raise ValueError(expected)
+    return value
+
+
+def _positive(text: str) -> float:
+    if not 0 < _number(text, "a positive number") < math.inf:
+        raise ValueError("a positive number")
+    return float(text)
+
+
+def _whole(least: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        expected = f"a whole number of at least {least}"
+        value = _number(text.replace(",", "") if re.fullmatch(r"\d{1,3}(,\d{3})+", text) else text, expected)
+        if not (least <= value < 2**53 and value.is_integer()):
+            raise ValueError(expected)
+        return int(value)
+
+    return read
+
+
+def _bounds(text: str) -> tuple[Path, float, float]:
+    path, _, limits = text.rpartition("=")
+    low, colon, high = limits.partition(":")
+    expected = "PATH=LOW:HIGH with LOW below HIGH, such as rate=0:1 or rate=0:"
+    ends = _number(low or "-inf", expected), _number(high or "inf", expected)
+    if not path or not colon or ends[0] >= ends[1]:
+        raise ValueError(expected)
+    return paths.parse(path), *ends
+
+
+def _over(text: str) -> tuple[tuple[str, ...], str]:
+    names, _, iterable = text.partition("=")
+    if not iterable:
+        raise ValueError("NAMES=ITERABLE, such as X,y=batches")
+    return tuple(_name(name.strip()) for name in names.strip("() ").split(",")), iterable
+
+
+def _choice(meaning: str, *choices: str) -> Flag:
+    def read(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return text.lower()
+
+    return Flag(meaning, "|".join(choices), read, choices)
+
+
+_SHARED = {
+    "-o": Flag("bind the result to this name", "NAME", _name),
+    "--function": Flag("also bind the cell as a CellFunction", "NAME", _name),
+    "--quiet": Flag("show no table; warnings still show"),
+    "--strict": Flag("make warnings errors"),
+    "--plot": Flag("draw the result with Matplotlib"),
+    "--device": _choice("run the cell there", "cpu", "gpu"),
+    "--estimator": _choice("differentiate the expected or the smoothed loss", "exact", "score", "smooth"),
+    "--samples": Flag("how many runs an estimate takes", "N", _whole(4)),
+    "--seed": Flag("make an estimate repeatable", "N", _whole(0)),
+    "--sigma": Flag("the width of the smoothing", "S", _positive),
+    "--bounds": Flag("keep a parameter in a range; repeatable; an end may be empty", "PATH=LOW:HIGH", _bounds),
+    "--over": Flag("run once for each item, and sum", "NAMES=ITERABLE", _over),
+    "--cluster": Flag("spread the items or samples over a Dask client", "CLIENT", str),
+}
+FLAGS = {
+    "params": {
+        "--add": Flag("add the paths to those declared"),
+        "--remove": Flag("remove the paths from those declared"),
+        "--clear": Flag("declare nothing"),
+    },
+    "grad": _SHARED
+    | {
+        "--jacobian": Flag("the result may be an array"),
+        "--lines": Flag("show each line's value and the gradient that reaches it"),
+        "--check": Flag("compare with finite differences of the untraced cell"),
+    },
+    "fit": _SHARED
+    | {
+        "--method": _choice("the optimiser; by default it suits the cell", "lbfgs", "adam", "lsq"),
+        "--steps": Flag("the most steps to take", "N", _whole(1)),
+        "--lr": Flag("Adam's learning rate", "X", _positive),
+        "--maximize": Flag("look for the greatest value"),
+        "--errors": Flag("the cell is a negative log-likelihood: give standard errors"),
+    },
+}
+_CLOSERS = {"(": ")", "[": "]", "{": "}"}
+
+
+def _words(line: str) -> Iterator[tuple[str, int]]:
+    """Each word and where it starts. Spaces inside brackets or quotes don't count, and `#` starts a comment."""
+    start, quote, closers = None, "", []
+    for i, char in enumerate(line + " "):
+        if quote:
+            quote = "" if char == quote and line[i - 1] != "\\" else quote
+        elif not closers and (char.isspace() or char == "#"):
+            if start is not None:
+                yield line[start:i], start
+            if char == "#":
+                return
+            start = None
+            continue
+        elif char in "'\"":
+            quote = char
+        elif char in _CLOSERS:
+            closers.append(_CLOSERS[char])
+        elif closers and char == closers[-1]:
+            closers.pop()
+        start = i if start is None else start
+    if start is not None:
+        yield line[start:], start
+
+
+def _split_commas(word: str) -> list[str]:
+    """Commas separate paths, but not inside a subscript."""
+    return re.findall(r"""(?:\[(?:'[^']*'|"[^"]*"|[^\]'"])*\]|[^,])+""", word) if "," in word else [word]
+
+
+class Arguments:
+    """A parsed line. With `expression`, flags come first and the rest of the line is left as it is."""
+
+    def __init__(self, magic: str, line: str, expression: bool = False) -> None:
+        self.magic, self._flags = magic, FLAGS[magic]
+        self.paths: list[Path] = []
+        self.rest = ""
+        self._values: dict[str, Any] = {}
+        words = list(_words(line))
+        try:
+            while words:
+                word, start = words.pop(0)
+                if word in ("-h", "--help"):
+                    raise UsageError(usage(magic))
+                if word == "-o" or re.match("--[a-zA-Z]", word) or (word[0] in "-–—" and not expression):
+                    self._flag(word, words)
+                elif expression:
+                    self.rest = line[start:]
+                    break
+                else:
+                    self.paths += map(paths.parse, _split_commas(word))
+        except DiffmagicError as error:
+            raise UsageError(str(error)) from None
+
+    def _flag(self, word: str, words: list[tuple[str, int]]) -> None:
+        name, equals, text = word.partition("=")
+        name = name.rstrip(",")
+        if name not in self._flags:
+            close = difflib.get_close_matches("--" + name.lstrip("-–—"), self._flags, 1, 0.7)
+            advice = f"Did you mean {close[0]}?" if close else f"The flags are {', '.join(self._flags)}."
+            raise UsageError(f"%{self.magic} has no flag {name[:40]}. {advice}")
+        flag = self._flags[name]
+        if flag.read is None:
+            if equals:
+                raise UsageError(f"{name} takes no value.")
+            self._values[name] = True
+            return
+        if not equals and words and not words[0][0].startswith("--"):
+            text = words.pop(0)[0]
+        while "=" in flag.placeholder and words and not words[0][0].startswith("--") and _unfinished(text, words[0][0]):
+            text += words.pop(0)[0]  # spaces around its punctuation
+        try:
+            if not text:
+                raise ValueError(flag.placeholder)
+            if name == "--bounds":
+                self._values[name] = [*self._values.get(name, ()), *map(flag.read, _split_commas(text))]
+            else:
+                self._values[name] = flag.read(text.rstrip(","))
+        except ValueError as error:
+            raise UsageError(f"{name} needs {error}" + (f", not {text[:40]!r}." if text else ".")) from None
+
+    def __getitem__(self, flag: str) -> Any:
+        return self._values.get(flag)
+
+
+def _unfinished(text: str, following: str) -> bool:
+    return (
+        text.endswith(("=", ","))
+        or following.startswith(("=", ":"))
+        or (text.endswith(":") and following[0] in "-.0123456789")
+    )
+
+
+def usage(magic: str) -> str:
+    lines = [f"{name} {flag.placeholder}".ljust(34) + flag.meaning for name, flag in FLAGS[magic].items()]
+    return "\n".join([f"The flags of %{magic} are:", *(f"    {line}" for line in lines)])

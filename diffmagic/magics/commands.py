@@ -1,0 +1,200 @@
+"""`%params`, `%%grad`, `%grad` and `%%fit`."""
+
+import contextlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, no_var_expand
+from IPython.display import display
+from traitlets import Int, List, Unicode, observe
+
+from diffmagic import paths
+from diffmagic.capture.parameters import Parameters
+from diffmagic.check import checked
+from diffmagic.core.positions import USER_FILES
+from diffmagic.core.tape import LIMITS, Limits
+from diffmagic.display.describe import SETTINGS, Settings
+from diffmagic.findings import DiffmagicError
+from diffmagic.function import CellFunction
+from diffmagic.magics.arguments import Arguments, usage
+from diffmagic.magics.cells import Sources, ends_in_semicolon
+from diffmagic.magics.errors import presented
+from diffmagic.magics.plans import fit_plan, objective_for
+from diffmagic.magics.progress import Meter
+from diffmagic.objective import Objective
+from diffmagic.paths import Path
+from diffmagic.results import Fit, Gradients, Listing, Remarks
+
+
+def _limit(default: int, meaning: str) -> Any:
+    return Int(default, min=1, help=meaning).tag(config=True)
+
+
+@magics_class
+class DiffMagics(Magics):
+    max_steps = _limit(Limits.steps, "The most steps that one run may record.")
+    max_tape_bytes = _limit(Limits.tape_bytes, "About the most memory that one run may keep for its gradient.")
+    max_depth = _limit(Limits.depth, "The deepest nesting of containers in a parameter.")
+    max_jacobian = _limit(Limits.jacobian, "The most entries in a Jacobian or a Hessian.")
+    max_numeric = _limit(Limits.numeric, "The most input entries of a call that gets finite differences.")
+    max_outcomes = _limit(Limits.outcomes, "The most outcomes that --estimator exact goes through.")
+    max_rows = _limit(Settings.rows, "The most rows in a table.")
+    follow = List(Unicode(), help="Installed packages to trace like your own code.").tag(config=True)
+
+    def __init__(self, shell: Any, declared: list[Path]) -> None:
+        super().__init__(shell)
+        self.declared, self.sources = declared, Sources(shell)
+        self._apply_settings()
+
+    @observe(
+        "max_steps", "max_tape_bytes", "max_depth", "max_jacobian", "max_numeric", "max_outcomes", "max_rows", "follow"
+    )
+    def _apply_settings(self, change: Any = None) -> None:
+        for name in vars(LIMITS):
+            setattr(LIMITS, name, getattr(self, f"max_{name}"))
+        SETTINGS.rows = self.max_rows
+        specs = filter(None, map(importlib.util.find_spec, self.follow))
+        USER_FILES.follow(
+            tuple(
+                os.path.join(p, "") if s.submodule_search_locations else p
+                for s in specs
+                for p in s.submodule_search_locations or [s.origin or s.name]
+            )
+        )
+
+    @property
+    def _namespace(self) -> dict[str, Any]:
+        namespace: dict[str, Any] = self.shell.user_ns  # type: ignore[union-attr]
+        return namespace
+
+    @no_var_expand
+    @line_magic
+    def params(self, line: str) -> Listing:
+        """Declare the parameters that %%grad and %%fit use, and show them.
+
+            %params W b model.K p['w'] bs[-1]
+
+        Containers and objects are walked to their arrays and numbers. Alone, %params shows what is declared.
+        """
+        given = Arguments("params", line)
+        if sum(bool(given[flag]) for flag in ("--add", "--remove", "--clear")) > 1:
+            raise UsageError("Give only one of --add, --remove and --clear.")
+        if (given["--add"] or given["--remove"]) and not given.paths:
+            raise UsageError("Name the paths to add or remove.")
+        declared = given.paths if given.paths or given["--clear"] else self.declared
+        with presented(self.shell):
+            if given["--remove"]:
+                declared = self._without(given.paths)
+            elif given["--add"]:
+                declared = [*self.declared, *(path for path in given.paths if path not in self.declared)]
+            parameters = Parameters(self._namespace, declared)
+        self.declared[:] = declared
+        return Listing(parameters.values(), parameters.skipped)
+
+    def _without(self, removed: list[Path]) -> list[Path]:
+        """The declared paths less some. Removing part of a container leaves its other leaves declared."""
+        declared = list(self.declared)
+        for path in removed:
+            kept = [each for each in declared if each[: len(path)] != path]
+            if len(kept) == len(declared):
+                gone = set(Parameters(self._namespace, [path]).values())
+                kept = []
+                for each in declared:
+                    leaves = Parameters(self._namespace, [each]).leaves
+                    others = [leaf.path for leaf in leaves if leaf.name not in gone]
+                    kept += [each] if len(others) == len(leaves) else others
+                if kept == declared:
+                    raise DiffmagicError(f"{paths.spell(path)} is not declared, so it can't be removed.")
+            declared = kept
+        return declared
+
+    @no_var_expand
+    @line_cell_magic
+    def grad(self, line: str, cell: str | None = None) -> Gradients | None:
+        """Run a cell, and give the gradient of its last expression for each parameter.
+
+            %%grad [PATH...] [flags]
+            %grad [flags] EXPRESSION
+
+        Paths replace those declared by %params. With neither, the parameters are the floats that the cell reads.
+        The result is bound to `grads`.
+        """
+        given = Arguments("grad", line, expression=cell is None)
+        if cell is None and not given.rest:
+            raise UsageError("%grad needs an expression. For a whole cell, put %%grad on its first line.")
+        with self._running(given, given.rest if cell is None else cell, cell is None) as (objective, _):
+            as_jacobian = bool(given["--jacobian"])
+            result = checked(objective, as_jacobian) if given["--check"] else objective.gradients(True, as_jacobian)
+            return self._deliver(given, objective, result, "grads")  # type: ignore[no-any-return]
+
+    @no_var_expand
+    @line_cell_magic
+    def fit(self, line: str, cell: str | None = None) -> Fit | None:
+        """Minimise a scalar cell, or the sum of squares of an array cell, and keep the best parameters.
+
+            %%fit [PATH...] [flags]
+
+        The result is bound to `fit`, and `fit.undo()` restores the starting values.
+        """
+        from diffmagic.fit import run_fit  # SciPy's optimisers are slow to import
+
+        given = Arguments("fit", line)
+        if cell is None:
+            raise UsageError("%%fit is a cell magic: put it on the first line of the cell that computes the loss.")
+        if not given.paths and not self.declared:
+            raise UsageError(
+                "%%fit changes its parameters, so name them: %%fit a b, or %params a b in an earlier cell."
+            )
+        with self._running(given, cell, False) as (objective, meter):
+            outcome, interrupt = run_fit(objective, fit_plan(given), meter)
+            meter.close()
+            shown = self._deliver(given, objective, outcome, "fit")
+            if interrupt is not None:
+                display(outcome)
+                raise interrupt
+            return shown  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def _running(self, given: Arguments, body: str, inline: bool) -> Iterator[tuple[Objective, Meter]]:
+        declared = given.paths or list(self.declared) or None
+        for flag in ("-o", "--function"):
+            if any(path[0] == given[flag] for path in declared or ()):
+                raise UsageError(f"{flag} {given[flag]} would overwrite that parameter. Choose another name.")
+        with presented(self.shell), contextlib.closing(Meter(self.shell)) as meter:
+            cell = self.sources.cell(given.magic, body, bool(given["--lines"]), inline)
+            yield objective_for(given, cell, declared, meter), meter
+
+    def _deliver(self, given: Arguments, objective: Objective, result: Any, default: str) -> Any:
+        warnings = tuple(finding for finding in result.findings if finding.severity == "warning")
+        if given["--strict"] and warnings:
+            if isinstance(result, Fit):
+                result.undo()
+            raise DiffmagicError(warnings[0])
+        held = self._namespace.get(default, result)
+        if given["-o"] or type(held).__name__ == type(result).__name__:
+            self._namespace[given["-o"] or default] = result
+        else:
+            print(
+                f"note: `{default}` holds something else, so it was left alone. Name the result with -o NAME.",
+                file=sys.stderr,
+            )
+        if given["--function"]:
+            function = CellFunction(objective, bool(given["--jacobian"]), bool(given["--strict"]))
+            self._namespace[given["--function"]] = function
+        if given["--plot"]:
+            display(result.plot())
+        if not (given["--quiet"] or ends_in_semicolon(objective.cell.source)):
+            return result
+        if warnings:
+            display(Remarks(warnings))
+        return None
+
+
+for _name in ("params", "grad", "fit"):
+    _method = getattr(DiffMagics, _name)
+    _method.__doc__ = f"{inspect.cleandoc(_method.__doc__)}\n\n{usage(_name)}"

@@ -1,0 +1,100 @@
+"""A cell with its declared parameters: the thing that can be evaluated and differentiated again and again."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from diffmagic.capture.parameters import Parameters
+from diffmagic.capture.programs import Cell
+from diffmagic.capture.recording import turn
+from diffmagic.capture.snapshot import Snapshot
+from diffmagic.core.op import asarray, step_of
+from diffmagic.core.values import is_array, plain
+from diffmagic.diagnose.analysis import Analysis
+from diffmagic.diagnose.graph import Graph
+from diffmagic.diagnose.jacobian import jacobian
+from diffmagic.evaluate import Run, gradients_of, pull_all, require_scalar, traced_run
+from diffmagic.findings import DiffmagicError, Finding
+from diffmagic.flattening import Flattening
+from diffmagic.paths import Path
+from diffmagic.results import Gradients
+
+
+class Objective:
+    """Runs the cell once for each answer. Subclasses run it over batches or samples, or replay it.
+
+    Only a `real` run leaves its mark on the notebook. Any other is taken back, but for its random draws.
+    """
+
+    noisy = False  # two runs at one point give different answers by design
+
+    def __init__(self, cell: Cell, declared: Sequence[Path] | None, device: str | None = None) -> None:
+        self.cell, self.declared, self.device = cell, declared, device
+        self.skipped: dict[str, str] = {}  # leaves that a run has shown to be no parameters
+
+    def parameters(self) -> Parameters:
+        namespace = self.cell.namespace
+        if self.declared is not None:
+            found = Parameters(namespace, self.declared)
+        else:
+            found = Parameters(namespace, [(name,) for name in self.cell.inputs()], automatic=True)
+        for leaf in [leaf for leaf in found.leaves if leaf.name in self.skipped]:
+            found.skip(leaf, self.skipped[leaf.name])
+        if not found.leaves:
+            raise DiffmagicError(
+                "There are no parameters: the cell reads no float variable from an earlier cell. "
+                "Define the parameters there, and name them with %params."
+            )
+        return found
+
+    @contextlib.contextmanager
+    def run(self, real: bool = False, parameters: Parameters | None = None, **hooks: Any) -> Iterator[Run]:
+        """One traced run, which can be differentiated inside the block."""
+        with turn():
+            parameters, snapshot = parameters or self.parameters(), Snapshot()
+            if not real:
+                self.cell.walk(snapshot)
+            try:
+                with traced_run(self.cell, parameters, not real, self.device, **hooks) as run:
+                    yield run
+            finally:
+                snapshot.restore()
+
+    def gradients(self, real: bool = False, as_jacobian: bool = False) -> Gradients:
+        with self.run(real) as run:
+            gradients = gradients_of(run, as_jacobian, self.cell)
+        if real:
+            self.skipped |= run.parameters.skipped
+        return gradients
+
+    def value(self) -> Any:
+        with self.run(parameters=Parameters(self.cell.namespace, [])) as run:
+            value = plain(run.result)
+            return value.copy() if is_array(value) else value
+
+    def untraced(self) -> Any:
+        """The result of a plain run, which is not taken back."""
+        return self.cell.run(traced=False)
+
+    def second(self, direction: Any = None) -> tuple[np.ndarray, list[Finding]]:
+        """The Hessian in the flat layout, or its product with a flat `direction`; and the findings."""
+        found: dict[str, Any] = {}
+
+        def first(run: Run) -> None:
+            require_scalar(plain(run.result), "since a Hessian is that of a scalar")
+            analysis = run.analysis()
+            gradients = pull_all(analysis, False)
+            found["findings"] = analysis.conclude(gradients)
+            found["layout"] = layout = Flattening(run.parameters.values())
+            flat = layout.join(gradients, traced=True)
+            found["value"] = flat if direction is None else flat @ layout.check(direction)
+            found["step"] = step_of(asarray(found["value"]))
+
+        with self.run(after=first) as run:
+            analysis = Analysis(Graph(run.tape, 0, run.leaves, found["step"]), plain(found["value"]), set())
+            rows = {name: np.conj(block) for name, block in jacobian(analysis).items()}
+            findings = [x for x in analysis.conclude(rows) if x.kind in ("nonfinite", "escaped", "kink", "numeric")]
+            matrix = found["layout"].join(rows, np.shape(plain(found["value"])))
+        return matrix, list(dict.fromkeys(found["findings"] + findings))
