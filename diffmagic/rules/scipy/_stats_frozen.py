@@ -1,0 +1,142 @@
+"""Frozen distributions. Each method becomes the same method of the unfrozen one, with the parameters as keywords."""
+
+import functools
+import inspect
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from diffmagic.core.dispatch import agree, dispatch, tie
+from diffmagic.core.foreign import marks_on
+from diffmagic.core.op import Unsupported, asarray
+from diffmagic.core.registry import implements
+from diffmagic.core.tape import state
+from diffmagic.core.values import Counterpart, adopt, is_active, is_traced, nested_items, nested_map, plain
+
+_BUILTIN = {type(dist) for dist in vars(stats).values() if isinstance(dist, stats.rv_continuous | stats.rv_discrete)}
+_METHODS = """
+    pdf logpdf pmf logpmf cdf logcdf sf logsf ppf isf rvs
+    mean median mode var std cov entropy interval moment stats support
+""".split()  # noqa: SIM905
+_signature = functools.cache(inspect.signature)
+
+
+def is_builtin(dist: Any) -> bool:
+    """Whether a distribution is one of SciPy's own, and so depends on nothing but the arguments of its methods."""
+    return type(dist) in _BUILTIN
+
+
+def parameter_names(dist: Any) -> list[str]:
+    shapes = (dist.shapes or "").replace(",", " ").split()
+    return [*shapes, "loc"] if isinstance(dist, stats.rv_discrete) else [*shapes, "loc", "scale"]
+
+
+def require_constant(value: Any) -> None:
+    """Refuse a library's object that was made from traced values out of the tape's sight."""
+    if marks_on(state.tape, value):
+        raise Unsupported
+
+
+def _unfrozen(frozen: Any, dist: Any, parameters: dict[str, Any], method: str, /, *args: Any, **kwargs: Any) -> Any:
+    bound = _signature(getattr(type(frozen), method)).bind(frozen, *args, **kwargs)
+    bound.apply_defaults()
+    given = dict(list(bound.arguments.items())[1:])
+    if method == "rvs" and given["random_state"] is None:
+        given["random_state"] = frozen.random_state
+    if "allow_singular" not in _signature(getattr(type(dist), method)).parameters:
+        parameters = {name: value for name, value in parameters.items() if name != "allow_singular"}
+    return dispatch(getattr(dist, method), (), given | parameters)
+
+
+class Frozen(Counterpart):
+    """A frozen distribution with traced parameters."""
+
+    def __init__(self, frozen: Any, dist: Any, parameters: dict[str, Any], **attributes: Any) -> None:
+        vars(self).update(attributes, _frozen=frozen, _dist=dist, _parameters=parameters)
+
+    __class__ = property(lambda self: type(self._frozen))
+
+    def _plain(self) -> Any:
+        return self._frozen
+
+    def _parts(self) -> Any:
+        return self._parameters
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = getattr(self._frozen, name)
+        if name in ("dist", "dim", "random_state"):
+            return found
+        if inspect.ismethod(found):
+            if name in _METHODS:
+                return functools.partial(_unfrozen, self._frozen, self._dist, self._parameters, name)
+            return lambda *args, **kwargs: dispatch(found.__func__, (self, *args), kwargs)
+        if name in self._parameters and not hasattr(self._frozen, "args"):
+            given = asarray(self._parameters[name])
+            if agree(plain(given), found):
+                return tie(given, np.copy(found)[()] if isinstance(found, np.ndarray) else found)
+        return dispatch(getattr, (self, name), {})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "random_state":
+            raise AttributeError(f"diffmagic can't follow a change to .{name} of a frozen distribution: make a new one")
+        self._frozen.random_state = plain(value)
+
+    def __repr__(self) -> str:
+        return repr(self._frozen)
+
+
+def _keywords(dist: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(parameter_names(dist), args, strict=False)) | kwargs
+
+
+@implements(stats.rv_continuous.__call__, stats.rv_continuous.freeze, always=True)
+def freeze(dist: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Arrays that are still constant count too: a frozen distribution sees later writes to them."""
+    if not is_builtin(dist) or not any(map(is_traced, nested_items((args, kwargs)))):
+        raise Unsupported
+    frozen = dist.freeze(*plain(args), **plain(kwargs))
+    return Frozen(frozen, frozen.dist, _keywords(dist, args, kwargs), args=args, kwds=kwargs)
+
+
+def _of_plain(method: str, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A method of SciPy's own frozen distribution, whose arrays may be parameters all the same."""
+    require_constant(frozen)
+    if type(frozen) is Frozen or not is_builtin(frozen.dist):
+        raise Unsupported
+    parameters = nested_map(adopt, _keywords(frozen.dist, frozen.args, frozen.kwds))
+    if method != "rvs" and not any(map(is_active, nested_items((args, kwargs, parameters)))):
+        raise Unsupported
+    return _unfrozen(frozen, frozen.dist, parameters, method, *args, **kwargs)
+
+
+for _cls in (type(stats.norm()), type(stats.poisson(1))):
+    for _method in _METHODS:
+        implements(getattr(_cls, _method, None), always=True)(functools.partial(_of_plain, _method))
+
+
+def _multivariate(name: str, names: str, copied: str = "") -> None:
+    """`copied` is a parameter that freezing uses up, so that later writes to it change nothing."""
+    dist = getattr(stats, name)
+
+    @implements(type(dist).__call__)
+    def freeze(dist: Any, /, *args: Any, **kwargs: Any) -> Any:
+        frozen = dist(*plain(args), **plain(kwargs))
+        parameters = dict(list(_signature(type(dist).__call__).bind(dist, *args, **kwargs).arguments.items())[1:])
+        parameters.pop("seed", None)
+        if not set(parameters) <= set(names.split()):
+            raise Unsupported("a frozen distribution with these options has no rule")
+        if isinstance(parameters.get(copied), np.ndarray | list):
+            parameters[copied] = np.copy(asarray(parameters[copied]))
+        return Frozen(frozen, dist, parameters)
+
+
+_multivariate("multivariate_normal", "mean cov allow_singular", "cov")
+_multivariate("multivariate_t", "loc shape df", "shape")
+_multivariate("dirichlet", "alpha")
+_multivariate("multinomial", "n p", "p")
+_multivariate("dirichlet_multinomial", "alpha n")
+_multivariate("wishart", "df scale", "scale")
+_multivariate("invwishart", "df scale", "scale")

@@ -1,0 +1,206 @@
+"""scipy.stats' distributions of one variable: `loc`, `scale` and the support around a standard form, and draws."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from diffmagic.core.dispatch import tie, traced
+from diffmagic.core.numeric import numeric_op
+from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, is_live
+from diffmagic.core.registry import defines, flat, implements
+from diffmagic.core.values import is_active, plain
+from diffmagic.rules.draws import draw, noise
+from diffmagic.rules.scipy import _stats_multivariate, _stats_samples  # noqa: F401  (they register their rules)
+from diffmagic.rules.scipy._special_pieces import Formula, only
+from diffmagic.rules.scipy._stats_frozen import is_builtin, parameter_names
+from diffmagic.rules.scipy._stats_tables import FORMULAS, LOG_DENSITIES, MOMENTS, WARPS
+
+_DENSITIES = ("pdf", "logpdf", "pmf", "logpmf")
+_TAILS = ("cdf", "sf", "logcdf", "logsf")
+_QUANTILES = ("ppf", "isf")
+
+
+def _real(value: Any) -> Any:
+    """`value` in NumPy's floats, which neither wrap around nor raise at a division by zero."""
+    value = asarray(value)
+    return value if getattr(plain(value), "dtype", np.dtype(int)).kind == "f" else np.add(value, 0.0)
+
+
+def _bind(dist: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, list[Any]]:
+    """The location, the scale and the shapes."""
+    if not is_builtin(dist):
+        raise Unsupported("the distribution isn't one of SciPy's own")
+    names = parameter_names(dist)
+    given = {"loc": 0.0, "scale": 1.0, **dict(zip(names, args, strict=False)), **kwargs}
+    shapes = [_real(given.get(name, np.nan)) for name in names if name not in ("loc", "scale")]
+    return _real(given["loc"]), _real(given["scale"]), shapes
+
+
+def _integral_rule(g: Any, out: Any, args: Any, wanted: Any, *, dist: Any, method: str) -> Any:
+    """The slope of a distribution function is the density, and that of its inverse is the reciprocal."""
+    log_density = traced(dist.logpdf)(out if method in _QUANTILES else args[0], *args[1:])
+    slope = np.exp(-log_density if method in _QUANTILES else log_density - out if "log" in method else log_density)
+    return [-g * slope if method.endswith("sf") else g * slope]
+
+
+def _standard(dist: Any, method: str, z: Any, *shapes: Any) -> Any:
+    """A method of the standard form. What the tables lack gets finite differences, at one cost for all entries."""
+    name, exponential = dist.name, method.removeprefix("log")
+    if (name, method) in FORMULAS:
+        return FORMULAS[name, method](z, *shapes)
+    if method in _DENSITIES and name in LOG_DENSITIES:
+        log_density = LOG_DENSITIES[name](z, *shapes)
+        return np.exp(log_density) if method == exponential else log_density
+    if isinstance(dist, stats.rv_discrete):
+        if (name, exponential) in FORMULAS:
+            return np.log(FORMULAS[name, exponential](z, *shapes))
+    elif name in WARPS:
+        base, there, back = getattr(stats, WARPS[name][0]), *WARPS[name][1:]
+        if method in _QUANTILES:
+            return back(_standard(base, method, z), *shapes)
+        return _standard(base, method, there(z, *shapes))
+    elif method not in _DENSITIES and not is_live(shapes):
+        rule = partial(_integral_rule, dist=dist, method=method)
+        return Op(f"{name}.{method}", getattr(dist, method), joint=rule, elementwise=True)(z, *shapes)
+    return _by_differences(dist, method, z, *shapes)
+
+
+def _by_differences(dist: Any, method: str, *args: Any) -> Any:
+    return numeric_op(f"{dist.name}.{method}", getattr(dist, method), True)(*args)
+
+
+def _continuous(method: str, dist: Any, /, x: Any, *args: Any, **kwargs: Any) -> Any:
+    loc, scale, shapes = _bind(dist, args, kwargs)
+    x = _real(x)
+    z = (x - loc) / scale
+    low, high = dist.support(*plain(shapes))
+    outside = (z <= low) | (z >= high)
+    if np.any(outside):
+        fixed = [decide(value) for value in (z, *shapes)]
+        edge = plain(outside) & np.isfinite(dist.logpdf(*fixed))  # the density ends with a step: use the inner slope
+        if np.any(edge) and dist.name not in LOG_DENSITIES:
+            raise Unsupported("a value lies at the end of the support")
+
+        def inside(x: Any, loc: Any, scale: Any, *shapes: Any) -> Any:
+            return _standard(dist, method, (x - loc) / scale, *shapes)
+
+        result = only(~plain(outside) | edge, inside, x, loc, scale, *shapes, otherwise=getattr(dist, method)(*fixed))
+    else:
+        result = _standard(dist, method, z, *shapes)
+    return result / scale if method == "pdf" else result - np.log(scale) if method == "logpdf" else result
+
+
+def _discrete(method: str, dist: Any, /, k: Any, *args: Any, **kwargs: Any) -> Any:
+    loc, _, shapes = _bind(dist, args, kwargs)
+    k = _real(k) - loc
+    whole = np.floor(k)
+    low, high = dist.support(*plain(shapes))
+    outside = (whole < low) | ((whole > high) | (whole < k) if method in _DENSITIES else whole >= high)
+    if not np.any(outside):
+        return _standard(dist, method, whole, *shapes)
+    otherwise = getattr(dist, method)(*map(decide, (k, *shapes)))
+    return only(~outside, partial(_standard, dist, method), whole, *shapes, otherwise=otherwise)
+
+
+def _quantile(method: str, dist: Any, /, q: Any, *args: Any, **kwargs: Any) -> Any:
+    loc, scale, shapes = _bind(dist, args, kwargs)
+    return loc + scale * _standard(dist, method, _real(q), *shapes)
+
+
+def _interval(dist: Any, /, confidence: Any, *args: Any, **kwargs: Any) -> Any:
+    return tuple(traced(dist.ppf)((1 + sign * _real(confidence)) / 2, *args, **kwargs) for sign in (-1, 1))
+
+
+def _summary(method: str, dist: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if method == "median":
+        return traced(dist.ppf)(0.5, *args, **kwargs)
+    if method == "std":
+        return np.sqrt(_summary("var", dist, *args, **kwargs))
+    loc, scale, shapes = _bind(dist, args, kwargs)
+    if not is_live(shapes):
+        standard = getattr(dist, method)(*constant(shapes))
+    elif dist.name in MOMENTS and method != "entropy":
+        standard = MOMENTS[dist.name][method == "var"](*shapes)
+    else:
+        standard = _by_differences(dist, method, *shapes)
+    if method == "mean":
+        return loc + scale * standard
+    return (standard * scale**2 if method == "var" else standard + np.log(scale)) + 0 * loc
+
+
+def _stats(dist: Any, /, *args: Any, moments: str = "mv", **kwargs: Any) -> Any:
+    if set(moments) - set("mv"):
+        raise Unsupported
+    found = tuple(_summary(method, dist, *args, **kwargs) for method in ("mean", "var") if method[0] in moments)
+    return found if len(found) > 1 else found[0]
+
+
+for _method in ("pdf", "logpdf", *_TAILS):
+    defines(getattr(stats.rv_continuous, _method))(partial(_continuous, _method))
+for _method in ("pmf", "logpmf", *_TAILS):
+    defines(getattr(stats.rv_discrete, _method))(partial(_discrete, _method))
+for _method in _QUANTILES:
+    defines(getattr(stats.rv_continuous, _method))(partial(_quantile, _method))
+    flat(getattr(stats.rv_discrete, _method))
+for _method in ("mean", "var", "std", "median", "entropy"):
+    defines(getattr(stats.rv_continuous, _method))(partial(_summary, _method))  # rv_discrete shares these
+defines(stats.rv_continuous.interval)(_interval)
+defines(stats.rv_continuous.stats)(_stats)
+
+# The same draws under NumPy's names, by which an estimator knows them, and their arguments before the size.
+_DRAWS: dict[str, tuple[str, Formula]] = {
+    "bernoulli": ("binomial", lambda p: (1, p)),
+    "binom": ("binomial", lambda n, p: (n, p)),
+    "geom": ("geometric", lambda p: (p,)),
+    "nbinom": ("negative_binomial", lambda n, p: (n, p)),
+    "poisson": ("poisson", lambda mu: (mu,)),
+}
+_NOISES = {"norm": "normal", "expon": "exponential", "gumbel_r": "gumbel"}
+
+
+def _is(value: Any, number: int) -> bool:
+    return not is_active(value) and np.ndim(value) == 0 and bool(value == number)
+
+
+@implements(stats.rv_discrete.rvs, always=True)
+def discrete_draw(dist: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def sample() -> Any:
+        return dist.rvs(*plain(args), **plain(kwargs))
+
+    names = parameter_names(dist)
+    given = dict(zip([*names, "size"], args, strict=False)) | kwargs
+    if not is_builtin(dist) or dist.name not in _DRAWS or not _is(given.get("loc", 0), 0):
+        return draw(f"{dist.name} draw", sample, dist, args, kwargs)
+    name, arguments = _DRAWS[dist.name]
+    return draw(name, sample, *arguments(*map(given.get, names[:-1])), given.get("size"))
+
+
+@implements(stats.rv_continuous.rvs, always=True)
+def continuous_draw(dist: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def sample() -> Any:
+        return dist.rvs(*plain(args), **plain(kwargs))
+
+    loc, scale, shapes = _bind(dist, args, kwargs)
+    if is_live(shapes) and dist.name not in WARPS:
+        if dist.name == "gamma" and _is(loc, 0):
+            return draw("gamma", sample, *shapes, scale)
+        if dist.name == "beta" and _is(loc, 0) and _is(scale, 1):
+            return draw("beta", sample, *shapes)
+        return draw(f"{dist.name} draw", sample, loc, scale, shapes)
+    value = sample()
+    base, there, back = WARPS[dist.name] if is_live(shapes) else (dist.name, None, None)
+    fixed = [] if there else constant(shapes)
+    again = partial(getattr(stats, base).rvs, *fixed, size=np.shape(value), random_state=_generator(dist, kwargs))
+    if not there and _is(loc, 0) and _is(scale, 1):
+        return noise(_NOISES.get(base, base), again, value)
+    with np.errstate(all="ignore"):  # with no scale, SciPy draws nothing, and the slope in it is NaN
+        z = (value - plain(loc)) / plain(scale)
+        z = noise(_NOISES.get(base, base), again, there(z, *plain(shapes)) if there else z)
+        return tie(loc + scale * (back(z, *shapes) if back else z), value)
+
+
+def _generator(dist: Any, kwargs: dict[str, Any]) -> Any:
+    given = constant(kwargs.get("random_state"))
+    return dist.random_state if given is None else given
