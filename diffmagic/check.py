@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from diffmagic.capture.assign import Assignment
-from diffmagic.capture.recording import turn
 from diffmagic.capture.repeats import Start
 from diffmagic.core import device
 from diffmagic.findings import Finding, listed
@@ -19,7 +18,7 @@ _DIRECTIONS = 3
 
 def checked(objective: Objective, as_jacobian: bool) -> Gradients:
     """The gradients of a real run, with a finding for each that finite differences don't confirm."""
-    with turn():
+    with objective.exclusive():
         start = Start(objective.cell)
         gradients = objective.gradients(real=True, as_jacobian=as_jacobian)
         if start.snapshot.iterators:

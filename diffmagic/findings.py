@@ -2,8 +2,8 @@
 
 import textwrap
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,9 @@ class DiffmagicError(Exception):
         super().__init__(reason)
         self.finding = reason if isinstance(reason, Finding) else None
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self.args, {"__notes__": getattr(self, "__notes__", [])}
+
 
 class MutationError(DiffmagicError):
     """A write can't be differentiated, and did not happen."""
@@ -91,3 +94,21 @@ class MutationError(DiffmagicError):
 
 class GradientWarning(UserWarning):
     """A gradient from `grad` or its relatives is missing, incomplete or not finite."""
+
+
+# These say that a gradient is missing or zero, so one run's is overruled by another's gradient.
+ABSENCES = ("unused", "discrete", "integer", "stopped", "zero")
+
+
+def merged(findings: Iterable[Finding], present: Collection[str], nonzero: Collection[str]) -> list[Finding]:
+    """The findings of several runs as one list, given the parameters whose total gradient exists, and isn't zero."""
+    kept: dict[object, Finding] = {}
+    for finding in findings:
+        overruled = () if finding.kind not in ABSENCES else nonzero if finding.kind == "zero" else present
+        key = (finding.kind, finding.severity, finding._spans[:1])
+        first = kept.get(key, finding)
+        names = tuple(name for name in dict.fromkeys(first.params + finding.params) if name not in overruled)
+        if names:
+            message = first.message.replace(f"for {listed(first.params)}", f"for {listed(names)}", 1)
+            kept[key] = first if names == first.params else replace(first, params=names, message=message)
+    return list(kept.values())

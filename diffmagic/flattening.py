@@ -58,6 +58,14 @@ class Flattening:
             )
         return parts
 
+    def scales(self) -> np.ndarray:
+        """For each entry, the size of its leaf's values: their root mean square, or 1 if they are zero."""
+        flat, sizes = self.join(self.values), np.ones(self.size)
+        for span in self.spans.values():
+            if flat[span].any():
+                sizes[span] = np.sqrt(np.mean(flat[span] ** 2))
+        return sizes
+
     def labels(self) -> list[str]:
         """A name for each entry of the flat vector."""
         names = []

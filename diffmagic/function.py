@@ -10,7 +10,6 @@ import numpy as np
 from diffmagic import paths, tree
 from diffmagic.capture.assign import assigned
 from diffmagic.capture.parameters import Parameters, number_kind
-from diffmagic.capture.recording import turn
 from diffmagic.core import device
 from diffmagic.core.values import is_array
 from diffmagic.findings import DiffmagicError, Finding, GradientWarning, listed
@@ -63,7 +62,7 @@ class CellFunction:
 
     def flat(self, x: Any) -> tuple[float, np.ndarray]:
         """The loss and its gradient at `x`, both in the layout of `x0`."""
-        with turn():
+        with self._objective.exclusive():
             parameters = self._objective.parameters()
             layout = Flattening(parameters.values())
             with assigned(self._objective.cell, parameters, layout.split(x)):
@@ -107,7 +106,7 @@ class CellFunction:
         if not values:
             yield {}
             return
-        with turn():
+        with self._objective.exclusive():
             parameters = self._objective.parameters()
             given = _by_leaf(parameters, values)
             with assigned(self._objective.cell, parameters, given):

@@ -28,18 +28,34 @@ class Objective:
     Only a `real` run leaves its mark on the notebook. Any other is taken back, but for its random draws.
     """
 
-    noisy = False  # two runs at one point give different answers by design
+    estimated = False  # the gradient is an estimate, with a standard error
+    inputs: tuple[str, ...] = ()  # names that are bound anew for each batch
+    stream = 0  # the number of that batch
+    steady = False  # the caller vouches that only the parameters change between runs
 
     def __init__(self, cell: Cell, declared: Sequence[Path] | None, device: str | None = None) -> None:
         self.cell, self.declared, self.device = cell, declared, device
         self.skipped: dict[str, str] = {}  # leaves that a run has shown to be no parameters
+
+    def exclusive(self) -> contextlib.AbstractContextManager[None]:
+        """A span in which no other thread sees the parameters at trial values."""
+        return turn()
+
+    def hold(self, steady: bool) -> None:
+        self.steady = steady
+
+    def single(self) -> "Objective":
+        """The objective of one batch."""
+        return self
 
     def parameters(self) -> Parameters:
         namespace = self.cell.namespace
         if self.declared is not None:
             found = Parameters(namespace, self.declared)
         else:
-            found = Parameters(namespace, [(name,) for name in self.cell.inputs()], automatic=True)
+            found = Parameters(
+                namespace, [(name,) for name in self.cell.inputs() if name not in self.inputs], automatic=True
+            )
         for leaf in [leaf for leaf in found.leaves if leaf.name in self.skipped]:
             found.skip(leaf, self.skipped[leaf.name])
         if not found.leaves:
@@ -59,17 +75,21 @@ class Objective:
             try:
                 with traced_run(self.cell, parameters, not real, self.device, **hooks) as run:
                     yield run
+                if parameters.leaves:
+                    self.skipped |= parameters.skipped
             finally:
                 snapshot.restore()
 
     def gradients(self, real: bool = False, as_jacobian: bool = False) -> Gradients:
         with self.run(real) as run:
             gradients = gradients_of(run, as_jacobian, self.cell)
-        if real:
-            self.skipped |= run.parameters.skipped
         return gradients
 
     def value(self) -> Any:
+        return self.one_value()
+
+    def one_value(self) -> Any:
+        """The result of a single run."""
         with self.run(parameters=Parameters(self.cell.namespace, [])) as run:
             value = plain(run.result)
             return value.copy() if is_array(value) else value

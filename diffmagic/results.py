@@ -185,6 +185,7 @@ class Fit(Shown):
     _labels: list[str]
     _residuals: Any
     _undo: Callable[[], None]
+    _announced: tuple[Finding, ...]  # the findings that were shown before the fit began
 
     def undo(self) -> None:
         """Give the parameters the values that they had before the fit."""

@@ -26,12 +26,11 @@ from diffmagic.core.values import is_active, is_array, is_traced, nested_map, pl
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
 from diffmagic.evaluate import as_result, finished, gradients_of, pull_all, require_scalar, traced_run
-from diffmagic.findings import DiffmagicError, Finding, GradientWarning
+from diffmagic.findings import ABSENCES, DiffmagicError, Finding, GradientWarning, merged
 from diffmagic.results import Gradients
 
 Function = Callable[..., Any]
 ArgNum = int | Sequence[int]
-_ABSENT = ("unused", "zero", "discrete", "integer", "stopped")
 
 
 def grad(f: Function, argnum: ArgNum = 0) -> Function:
@@ -59,7 +58,7 @@ def hessian(f: Function, argnum: ArgNum = 0) -> Function:
         return _differentiate(f, argnum, args, kwargs, as_jacobian=True, kinks=True)[1]
 
     # A gradient that is constant is no fault: the first pass has reported what is.
-    return _transformed(f, lambda args, kwargs: _differentiate(first, argnum, args, kwargs, True, _ABSENT)[1])
+    return _transformed(f, lambda args, kwargs: _differentiate(first, argnum, args, kwargs, True, ABSENCES)[1])
 
 
 def gradient(thunk: Callable[[], Any], params: Any) -> Gradients:
@@ -226,7 +225,7 @@ def _pull(
         if state.tape is tape and any(x.kind == "escaped" for x in concluded):  # the outer gradient lacks it too
             graph = graphs[output]
             tape.loose += [step for step in graph.events if step.op.kind is Kind.ESCAPE and step in graph.feeding]
-        moved |= set(leaves).difference(*(x.params for x in concluded if x.kind in _ABSENT))
+        moved |= set(leaves).difference(*(x.params for x in concluded if x.kind in ABSENCES))
         found[output] = {}
         for leaf in inputs.leaves:
             raw, g = plain(leaf.value), gradients.get(leaf.name)
@@ -234,8 +233,7 @@ def _pull(
                 shape, dtype, module = like(raw)
                 g = module.zeros((np.shape(value) if as_jacobian else ()) + shape, dtype)
             found[output][leaf.name] = COPY(g) if is_active(g) else fresh(finished(plain(g), raw))
-    # With several outputs, a parameter need only move one.
-    return found, list(dict.fromkeys(x for x in findings if x.kind not in _ABSENT or not moved.issuperset(x.params)))
+    return found, merged(findings, moved, moved)  # a parameter need only move one of the outputs
 
 
 def _warn(findings: Sequence[Finding], kinks: bool = False) -> None:

@@ -72,6 +72,8 @@ def _route(tape: Any, func: Any) -> Any:
         return func
     if type(receiver) in MODULES and type(adopt(receiver)) is Array:
         return getattr(adopt(receiver), func.__name__)
+    if type(receiver) is np.ndarray and func.__name__ == "astype":  # an object array may hold traced numbers
+        return lambda dtype, *args, **kwargs: dispatch(np.array, (receiver, dtype), {})
     if hasattr(func, "cache_info") and type(getattr(func, "__wrapped__", None)) is FunctionType:
         return functools.partial(_call_cached, func)
     if any(key is starter for starter in _STARTERS):
@@ -85,7 +87,7 @@ def _route(tape: Any, func: Any) -> Any:
     else:
         route = _library(target)
     module = sys.modules.get(getattr(func, "__module__", None) or "")
-    lasting = isinstance(func, np.ufunc) or getattr(module, getattr(func, "__name__", ""), None) is func
+    lasting = type(func) is np.ufunc or getattr(module, getattr(func, "__name__", ""), None) is func
     if type(func) in _ROUTED and receiver is None and lasting:
         _routes[func] = route
     return route

@@ -43,6 +43,7 @@ class Cell:
         self, source: str, filename: str, namespace: dict[str, Any], lines: bool = False, first_line: int = 1
     ) -> None:
         self.watching, self.first_line = lines, first_line
+        self.finish: Callable[[Any], Any] | None = None  # applied to the result
         self.source, self.filename, self.namespace = source, filename, namespace
         if not linecache.getlines(filename):
             linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
@@ -67,7 +68,8 @@ class Cell:
     def run(self, traced: bool) -> Any:
         body, result = self._traced if traced else self._plain
         exec(body, self.namespace)
-        return eval(result, self.namespace)
+        value = eval(result, self.namespace)
+        return value if self.finish is None else self.finish(value)
 
     def inputs(self) -> list[str]:
         """The variables that the cell and its functions read, and never assign."""

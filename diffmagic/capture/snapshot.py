@@ -12,7 +12,8 @@ from diffmagic.capture.walk import Walk
 from diffmagic.core import device
 from diffmagic.core.interrupts import uninterrupted
 from diffmagic.core.randomness import get_state, is_generator, set_state, shared_generators
-from diffmagic.core.values import is_array
+from diffmagic.core.registry import load_families
+from diffmagic.core.values import SAVERS, is_array
 
 _ABSENT = object()
 
@@ -22,6 +23,8 @@ class Snapshot(Walk):
 
     def __init__(self, arrays: bool = False) -> None:
         super().__init__()
+        load_families()
+        self._saved: dict[int, tuple[Any, Any]] = {}
         self.generators: list[Any] = shared_generators()
         self.iterators: list[Any] = []  # these can't be put back
         self._copy_arrays = arrays
@@ -32,6 +35,8 @@ class Snapshot(Walk):
     def convert(self, value: Any) -> Any:
         if self._copy_arrays and is_array(value) and device.writeable(value) and id(value) not in self._arrays:
             self._arrays[id(value)] = value, value.copy()
+        elif type(value) in SAVERS and id(value) not in self._saved:
+            self._saved[id(value)] = value, SAVERS[type(value)](value)
         return value
 
     def holder(self, holder: Any) -> None:
@@ -53,6 +58,8 @@ class Snapshot(Walk):
     def other(self, value: Any) -> None:
         if isinstance(value, set):
             self.holder(value)
+        elif type(value) in SAVERS:
+            self.convert(value)
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.iterators.append(value)
         elif is_generator(value) and all(value is not known for known in self.generators):
@@ -71,6 +78,8 @@ class Snapshot(Walk):
             for array, before in self._arrays.values():
                 if not (array == before).all():  # a write might go to disk
                     array[...] = before
+            for _, put_back in self._saved.values():
+                put_back()
             for (scope, name), value in self._names_before.items():
                 namespace = self.scopes[scope][0]
                 if value is _ABSENT:
@@ -79,6 +88,23 @@ class Snapshot(Walk):
                     namespace[name] = value
             for holder, items, attributes in self._holders:
                 _refill(holder, items, attributes)
+
+    def changes(self) -> Iterator[tuple[Any, Any, Any]]:
+        """Each holder, key and value that differs from what was remembered. A list that changed has the key None."""
+        for (scope, name), value in self._names_before.items():
+            namespace = self.scopes[scope][0]
+            if namespace.get(name, value) is not value:
+                yield namespace, name, namespace[name]
+        for holder, items, attributes in self._holders:
+            if type(holder) is CellType:
+                if holder.cell_contents is not items:
+                    yield holder, tree.Attr("cell_contents"), holder.cell_contents
+            elif type(holder) is list:
+                if len(holder) != len(items) or any(a is not b for a, b in zip(holder, items, strict=True)):
+                    yield holder, None, list(holder)
+            else:
+                before = dict(attributes) | (items if type(items) is dict else {})
+                yield from ((holder, k, v) for k, v in tree.slots(holder) if before.get(k, _ABSENT) is not v)
 
     def random_states(self) -> list[Any]:
         return [get_state(generator) for generator in self.generators]

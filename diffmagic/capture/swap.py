@@ -1,14 +1,17 @@
 """Swapping what a run can reach for traced values and twins, and swapping it all back."""
 
 import contextlib
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Iterator
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from diffmagic import tree
 from diffmagic.capture import hooks
 from diffmagic.capture.rewrite import original
+from diffmagic.capture.snapshot import Snapshot
 from diffmagic.capture.twins import twin
 from diffmagic.capture.walk import Walk, names_in
+from diffmagic.core.op import is_live
 from diffmagic.core.registry import home
 from diffmagic.core.values import Counterpart, adopt, plain
 from diffmagic.paths import Path
@@ -68,6 +71,33 @@ class Swap(Walk):
             if _is_numerical(value := function.__globals__.get(name)):
                 function.__globals__[name] = _Hooked(value)
                 self._placed.append((function.__globals__, name, value, None))
+
+    def callable(self, func: Any) -> Any:
+        return hooks.call(self.reach(func))
+
+    @contextlib.contextmanager
+    def aside(self, roots: Any, lost: Callable[[Any], Any]) -> Iterator[None]:
+        """Take back what a rule's extra calls of a callback do to the state that `roots` reach.
+
+        Where they stored a moving value, the library's own calls had stored a plain one, which `lost` marks.
+        """
+        snapshot = Snapshot()
+        snapshot.reach(roots)
+        states = snapshot.random_states()
+        try:
+            yield
+        finally:
+            moving = [(holder, key) for holder, key, value in snapshot.changes() if is_live(value)]
+            snapshot.restore()
+            snapshot.set_random_states(states)
+        for holder, key in moving:
+            with contextlib.suppress(LookupError, AttributeError):
+                if key is None:
+                    holder[:] = lost(holder)
+                elif type(holder) is CellType:
+                    holder.cell_contents = lost(holder.cell_contents)
+                else:
+                    tree.put(holder, key, lost(tree.get(holder, key)))
 
     def place(self, root: Any, path: Path, value: Any) -> None:
         """Put `value` at one path."""

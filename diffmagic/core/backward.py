@@ -293,7 +293,7 @@ def _fit(g: Any, like: Like, giver: Step | None) -> Any:
             g = g.reshape(shape)
         raw = plain(g)
     if not hasattr(raw, "dtype"):
-        g = g * _float64(1)
+        g = _float64(1) * g
         raw = plain(g)
     if raw.dtype != dtype:
         if raw.dtype.kind == "c" and dtype.kind != "c":

@@ -67,6 +67,11 @@ def traced(func: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: dispatch(func, args, kwargs)
 
 
+def callback(func: Any) -> Any:
+    """A function that the user passed to a library, to be called as the user's own code would call it."""
+    return func if state.tape is None else state.tape.hooks.callable(func)
+
+
 def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a library's function on values that may be traced."""
     if state.tape is None:
@@ -113,7 +118,11 @@ def _for_autograd(func: Any) -> Any:
 
 
 def _hashable(key: Any) -> bool:
-    return type(key).__hash__ is not None
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True
 
 
 def handler_of(key: Any) -> Handler | None:
@@ -134,15 +143,19 @@ def _has_own_meaning(item: Any) -> bool:
 
 def fall_back(func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str = "") -> Any:
     """A call with active arguments that no rule covers."""
-    tape = state.tape
-    if not is_live((args, kwargs)) or not is_candidate(func, args, kwargs) or gather(tape, identify(func)[1])[0]:
+    items = list(nested_items((args, kwargs)))
+    objects = [item for item in items if not is_traced(item) and type(item) not in MODULES]
+    hidden = gather(state.tape, (identify(func)[1], objects))[0]
+    if hidden or not is_live(items) or not is_candidate(func, args, kwargs):
         return call_foreign(func, args, kwargs, why)
     with using(None):
         result = func(*plain(tuple(args)), **plain(kwargs))
-    inputs = {id(device.owner(x)) for x in plain(list(nested_items((args, kwargs)))) if type(x) in MODULES}
-    if not any(id(device.owner(part)) in inputs for part in nested_items(result) if type(part) in MODULES):
+    moving = {id(device.owner(x._value)) for x in items if type(x) is Array and is_active(x)}
+    given = {id(device.owner(x)) for x in plain(items) if type(x) in MODULES}
+    if not any(id(device.owner(part)) in moving for part in nested_items(result) if type(part) in MODULES):
+        own = nested_map(lambda x: x.copy() if type(x) in MODULES and id(device.owner(x)) in given else x, result)
         try:
-            return call_numeric(func, args, kwargs, result)
+            return call_numeric(func, args, kwargs, own)
         except Unsupported as reason:
             why = str(reason)
     return call_foreign(answering(func, result), args, kwargs, why)
@@ -161,6 +174,8 @@ def _handle(handler: Handler, func: Any, inputs: tuple[Any, ...], args: Sequence
         formula = _call(function, inputs, kwargs)
         if not agree(plain(formula), value):
             raise Unsupported
+    if getattr(value, "__dict__", None):
+        raise Unsupported("its result has parts that the rule doesn't cover")
     return tie(formula, value)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.foreign import is_pure
 from diffmagic.core.op import Op, Unsupported, decide, is_live, lift
-from diffmagic.core.registry import home, identify, name_of
+from diffmagic.core.registry import home, identify, name_of, wraps_callback
 from diffmagic.core.tape import LIMITS, like, using
 from diffmagic.core.values import Counterpart, is_traced, nested_items, plain
 
@@ -23,18 +23,19 @@ def is_candidate(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool
     """Whether a library call may be run again and again on other values."""
     if not (isinstance(func, np.ufunc) or is_pure(func, kwargs)) or _ACTS.search(f"{home(func)}.{name_of(func)}"):
         return False
-    items = list(nested_items((args, kwargs, getattr(identify(func)[1], "__dict__", None))))
+    receiver = identify(func)[1]
+    items = list(nested_items((args, kwargs, getattr(receiver, "__dict__", None))))
+    if wraps_callback(receiver):
+        return False
     opaque = (item for item in items if not is_traced(item) and type(item) not in MODULES)
     return not any(isinstance(item, Counterpart | np.random.Generator) or _is_users(item) for item in opaque)
 
 
 def _is_users(item: Any) -> bool:
     """Whether `item` may be a callback, which could read parameters that aren't among the arguments."""
-    return (
-        callable(item)
-        and not isinstance(item, type | np.ufunc)
-        and home(item).partition(".")[0] not in ("numpy", "scipy")
-    )
+    if not callable(item) or isinstance(item, type):
+        return False
+    return wraps_callback(item) or not (isinstance(item, np.ufunc) or home(item).startswith(("numpy", "scipy")))
 
 
 def call_numeric(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:

@@ -52,11 +52,13 @@ USER_FILES = _UserFiles()
 def is_user_module(module: object) -> bool:
     """Whether a module is a notebook's namespace or one of the user's files."""
     file = getattr(module, "__dict__", {}).get("__file__")
-    return USER_FILES[file] if isinstance(file, str) else getattr(module, "__name__", "") == "__main__"
+    return getattr(module, "__name__", "") == "__main__" or (isinstance(file, str) and USER_FILES[file])
 
 
 def is_user_class(cls: type) -> bool:
     name = getattr(cls, "__module__", None)
+    if name == "__main__":
+        return True
     module = sys.modules.get(name) if isinstance(name, str) else None
     if module is not None and name != "builtins":
         return is_user_module(module)
@@ -94,3 +96,14 @@ def spans(context: Context | None, offset: int) -> tuple[Span, ...]:
     for each in itertools.starmap(span, places):  # a comprehension is called from its own line
         found.setdefault((each.place, each.line), each)
     return tuple(found.values())
+
+
+def raised_at(error: BaseException) -> tuple[Span, ...]:
+    """The user's line that raised `error`, and the calls that led to it."""
+    context, offset, traceback = None, 0, error.__traceback__
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        if USER_FILES[code.co_filename]:
+            context, offset = Context(code, context, offset), traceback.tb_lasti
+        traceback = traceback.tb_next
+    return spans(context, offset)

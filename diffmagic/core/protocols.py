@@ -17,7 +17,7 @@ from diffmagic.core.op import COPY, Op, Unsupported, asarray, decide
 from diffmagic.core.positions import is_user_class
 from diffmagic.core.registry import UFUNCS, method, words
 from diffmagic.core.tape import LIMITS, SCALAR_LIKES, Kind, Step, state
-from diffmagic.core.values import STALE, Array, Counterpart, Scalar, Traced, adopt, is_array, plain
+from diffmagic.core.values import STALE, Array, Counterpart, Scalar, Traced, adopt, is_array, is_traced, plain
 
 _getframe = sys._getframe
 _ARITHMETIC = {
@@ -184,7 +184,7 @@ def _array(self: Any, dtype: Any = None, copy: bool | None = None) -> Any:
 
 
 def _deepcopy(self: Any, memo: dict[int, Any]) -> Any:
-    if id(self._value) not in memo:  # several wrappers may stand for one array
+    if not is_traced(memo.get(id(self._value))):  # several wrappers may stand for one array
         memo[id(self._value)] = COPY(self)
     return memo[id(self._value)]
 

@@ -7,6 +7,8 @@ from functools import cache, partial
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from diffmagic.core import device
 from diffmagic.core.op import Op, Rule, lift
 from diffmagic.core.tape import Kind
@@ -99,8 +101,15 @@ def method(name: str) -> Callable[..., Any]:
     return call
 
 
+def wraps_callback(func: Any) -> bool:
+    """Whether `func` came from np.vectorize or np.frompyfunc, and so only looks like a library's function."""
+    return isinstance(func, np.vectorize) or (type(func) is np.ufunc and func.__name__.endswith("(vectorized)"))
+
+
 def identify(func: Any) -> tuple[Any, Any]:
     """The key of a callable in `HANDLERS`, and the object that it is a method of, if any."""
+    if wraps_callback(func):
+        return type(func).__call__, func
     receiver = getattr(func, "__self__", None)
     if receiver is None or isinstance(receiver, ModuleType | type):
         if isinstance(func, type) or hasattr(func, "__name__"):

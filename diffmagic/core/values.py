@@ -90,6 +90,8 @@ class Counterpart:
 
 # Library types whose instances are wrapped on sight, as arrays are, and the function that wraps each.
 ADOPTERS: dict[type, Callable[[Any], Any]] = {}
+# For such a type that can be changed in place: given an instance, the function that puts it back as it is now.
+SAVERS: dict[type, Callable[[Any], Callable[[], None]]] = {}
 ATOMS = frozenset([*SCALAR_LIKES, str, bytes, type(None), range, type(Ellipsis), type, np.str_])
 
 

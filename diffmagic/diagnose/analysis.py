@@ -1,7 +1,7 @@
 """One result's gradients and the findings about their values."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -95,17 +95,19 @@ class Analysis:
             self.report.add(words.NAN_SLOPE._replace(label="its sum overflows"), overflowed)
         return found
 
-    def conclude(self, gradients: dict[str, Any]) -> list[Finding]:
-        """The findings, given the final gradient of each leaf that has one."""
+    def conclude(self, gradients: dict[str, Any], present: Collection[str] = ()) -> list[Finding]:
+        """The findings, given the final gradient of each leaf that has one. Those `present` have one by other means."""
         graph, report = self.graph, self.report
         with using(None), np.errstate(all="ignore"):
             connection.lost_paths(graph, report, self.estimated)
-            connection.missing(graph, report, [name for name in graph.leaves if name not in gradients], self.whole)
+            connection.missing(
+                graph, report, [n for n in graph.leaves if n not in gradients and n not in present], self.whole
+            )
             if not self._finite_value:
                 self._blame_value(list(gradients) or list(graph.leaves))
             self._special_cases(set(gradients))
             norms = squared_norms(list(gradients.values()))
-            zero = [name for name, norm in zip(gradients, norms, strict=True) if norm == 0]
+            zero = [name for name, norm in zip(gradients, norms, strict=True) if norm == 0 and name not in present]
             zero = [name for name in zero if np.size(plain(gradients[name])) and not np.any(plain(gradients[name]))]
             zero = [name for name in zero if not report.covers(name, "escaped", "sampled", "nonfinite")]
             if zero:

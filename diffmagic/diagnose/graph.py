@@ -26,6 +26,7 @@ class Graph:
     def __init__(self, tape: Tape, start: int, leaves: dict[str, Step], result: Step | None) -> None:
         self.tape, self.start, self.leaves, self.result = tape, start, leaves, result
         self.end = len(tape.steps)
+        self.others: list[Step] = []  # further steps whose gradient counts
         self._names = list(leaves)
 
     @cached_property
@@ -49,7 +50,7 @@ class Graph:
     @cached_property
     def feeding(self) -> set[Step]:
         """The steps that a gradient from the result would reach, if escapes let it through."""
-        return upstream([self.result, *self.loose], lambda step: step.live)
+        return upstream([self.result, *self.others, *self.loose], lambda step: step.live)
 
     @cached_property
     def computing(self) -> set[Step]:

@@ -205,4 +205,4 @@ def _fit(result: Fit) -> list[Part]:
             if strengths[i, j] > 0.7
         ]
         found += [Text(f"strongest correlations: {'; '.join(strong)}", "muted")] if strong else []
-    return found + _findings(result.findings)
+    return found + _findings([finding for finding in result.findings if finding not in result._announced])

@@ -19,7 +19,7 @@ from diffmagic.check import checked
 from diffmagic.core.positions import USER_FILES
 from diffmagic.core.tape import LIMITS, Limits
 from diffmagic.display.describe import SETTINGS, Settings
-from diffmagic.findings import DiffmagicError
+from diffmagic.findings import DiffmagicError, Finding
 from diffmagic.function import CellFunction
 from diffmagic.magics.arguments import Arguments, usage
 from diffmagic.magics.cells import Sources, ends_in_semicolon
@@ -150,8 +150,15 @@ class DiffMagics(Magics):
             raise UsageError(
                 "%%fit changes its parameters, so name them: %%fit a b, or %params a b in an earlier cell."
             )
+
+        def announce(warnings: tuple[Finding, ...]) -> None:
+            if warnings and given["--strict"]:
+                raise DiffmagicError(warnings[0])
+            if warnings:
+                display(Remarks(warnings))
+
         with self._running(given, cell, False) as (objective, meter):
-            outcome, interrupt = run_fit(objective, fit_plan(given), meter)
+            outcome, interrupt = run_fit(objective, fit_plan(given, announce), meter)
             meter.close()
             shown = self._deliver(given, objective, outcome, "fit")
             if interrupt is not None:
@@ -190,8 +197,8 @@ class DiffMagics(Magics):
             display(result.plot())
         if not (given["--quiet"] or ends_in_semicolon(objective.cell.source)):
             return result
-        if warnings:
-            display(Remarks(warnings))
+        if unseen := tuple(finding for finding in warnings if finding not in getattr(result, "_announced", ())):
+            display(Remarks(unseen))
         return None
 
 

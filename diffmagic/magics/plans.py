@@ -1,4 +1,4 @@
-"""From a magic's flags to the objects that carry them out."""
+"""From a magic's flags to the objects that carry them out. Each is imported when asked for, since some are slow to."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,14 +9,79 @@ from diffmagic.capture.programs import Cell
 from diffmagic.magics.arguments import Arguments
 from diffmagic.objective import Objective
 from diffmagic.paths import Path
-from diffmagic.results import Progress
+from diffmagic.workers import Meter, Repeated
+
+_FIT_SAMPLES = 32  # for each step: the steps average the noise too
+# A flag, and those of which it needs one.
+_NEEDS = {"--samples": ("--estimator",), "--seed": ("--estimator",), "--cluster": ("--over", "--estimator")}
+_CLASHES = [("--estimator", flag) for flag in ("--jacobian", "--lines", "--check", "--errors")] + [
+    ("--over", "--lines")
+]
 
 
-def objective_for(
-    given: Arguments, cell: Cell, declared: Sequence[Path] | None, meter: Callable[[Progress], None]
-) -> Objective:
-    return Objective(cell, declared, given["--device"])
+def _check_flags(given: Arguments) -> None:
+    for flag, needed in _NEEDS.items():
+        if given[flag] is not None and not any(given[other] for other in needed):
+            raise UsageError(f"{flag} has no effect without {' or '.join(needed)}.")
+    for a, b in _CLASHES:
+        if given[a] and given[b]:
+            raise UsageError(f"{a} and {b} don't go together.")
+    if given["--estimator"] != "smooth" and (given["--sigma"] or (given["--bounds"] and given.magic == "grad")):
+        raise UsageError(f"{'--sigma' if given['--sigma'] else '--bounds'} has no effect without --estimator smooth.")
+    if given["--estimator"] == "exact" and (given["--samples"] or (given["--cluster"] and not given["--over"])):
+        raise UsageError("--estimator exact takes no samples, so it has no use for --samples or --cluster.")
+    if given["--lr"] and given["--method"] not in (None, "adam"):
+        raise UsageError("--lr is Adam's learning rate, and the other methods choose their own steps.")
 
 
-def fit_plan(given: Arguments) -> Any:
-    raise UsageError
+def objective_for(given: Arguments, cell: Cell, declared: Sequence[Path] | None, meter: Meter) -> Objective:
+    _check_flags(given)
+    objective = (
+        _estimator(given, cell, declared) if given["--estimator"] else Objective(cell, declared, given["--device"])
+    )
+    if given["--over"]:
+        from diffmagic.batches import Batched
+
+        if clash := {path[0] for path in declared or ()}.intersection(given["--over"][0]):
+            raise UsageError(f"{min(clash)} can't be both a parameter and a name of --over.")
+        objective = Batched(objective, *given["--over"])
+    if isinstance(objective, Repeated):
+        objective.meter = meter
+        if given["--cluster"]:
+            objective.workers = _cluster(given["--cluster"], cell.namespace)
+    return objective
+
+
+def _estimator(given: Arguments, cell: Cell, declared: Sequence[Path] | None) -> Objective:
+    from diffmagic.estimate import Exact, Score, Smooth
+
+    estimator = {"exact": Exact, "score": Score, "smooth": Smooth}[given["--estimator"]](
+        cell, declared, given["--device"]
+    )
+    estimator.seed = given["--seed"]
+    estimator.samples = given["--samples"] or (_FIT_SAMPLES if given.magic == "fit" else estimator.samples)
+    if isinstance(estimator, Smooth):
+        estimator.sigma, estimator.bounds = given["--sigma"], given["--bounds"] or ()
+    return estimator
+
+
+def _cluster(text: str, namespace: dict[str, Any]) -> Any:
+    try:
+        client = eval(text, namespace)
+    except (NameError, SyntaxError, AttributeError):
+        client = None
+    if not all(hasattr(client, name) for name in ("scatter", "nthreads")):
+        raise UsageError(
+            f"--cluster needs a dask.distributed.Client, and {text} isn't one. In an earlier cell: "
+            "from dask.distributed import Client; client = Client(). For Dask, pip install 'dask[distributed]'."
+        )
+    from diffmagic.batches.cluster import Cluster
+
+    return Cluster(client)
+
+
+def fit_plan(given: Arguments, announce: Callable[..., None]) -> Any:
+    from diffmagic.fit import Plan
+
+    flags = (given["--method"], given["--steps"], given["--lr"], bool(given["--maximize"]), bool(given["--errors"]))
+    return Plan(announce, *flags, given["--bounds"] or ())

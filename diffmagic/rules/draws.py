@@ -64,16 +64,18 @@ def noise(name: str, sample: Callable[[], Any], value: Any = None) -> Any:
     if like(value) is None:
         return value
     step = tape.add(Op(_FAMILIES.get(name, name), sample, kind=Kind.NOISE), (), (), value, False)
-    return wrap(tape, value, step)
+    if tape.sampler is not None:
+        step.out = tape.sampler.noise(step)
+    return wrap(tape, step.out, step)
 
 
 def draw(name: str, sample: Callable[[], Any], *arguments: Any) -> Any:
     """A draw without a gradient. `arguments` are what an estimator needs to know its distribution."""
     tape = state.tape
-    value, accounted = (sample(), False) if tape.sampler is None else tape.sampler.draw(name, sample, *arguments)
+    value = sample()
     step = tape.add(Op(name, sample, kind=Kind.DRAW), (), gather(tape, arguments)[0], value, False)
-    if accounted:
-        tape.sampler.accounted.add(step)
+    if tape.sampler is not None:
+        value = step.out = tape.sampler.draw(step, *arguments)
     if is_array(value) or isinstance(value, float):
         return wrap(tape, value, step)
     tape.decisions.append(step)
@@ -91,6 +93,8 @@ def _along_path(rng: Any, name: str, call: Callable[[], Any], standard: Any, for
         path = formula(noise(family, sample))
     finally:
         set_state(rng, after)
+    if state.tape.sampler is not None and state.tape.sampler.forcing:
+        return path
     return tie(path, value) if agree(plain(path), value) else draw(name, lambda: value, *arguments)
 
 
@@ -288,3 +292,24 @@ def sample(rng: Any, population: Any, k: int, *, counts: Any = None) -> Any:
 
     order = draw("choice" if counts is None else "sample draw", indices, len(population), None, decide(k), False)
     return [population[i] for i in decide(order).tolist()]
+
+
+def _seeding(func: Any, is_method: bool) -> None:
+    """An estimator has to know when the cell fixes its own random numbers. A generator made without a seed
+    takes one from the sample's stream, so that the estimate can be repeated."""
+
+    @implements(func, always=True)
+    def seed(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs, sampler = constant(args), constant(kwargs), state.tape.sampler
+        given = [value for value in (*args[is_method:], *kwargs.values()) if value is not None]
+        if sampler is not None and not given:
+            return func(*args[:is_method], int(np.random.randint(2**32, dtype=np.uint32)))
+        if sampler is not None and isinstance(given[0], int | np.integer):
+            sampler.seeded()
+        return func(*args, **kwargs)
+
+
+for _func in (np.random.default_rng, np.random.RandomState, np.random.seed, random.Random):
+    _seeding(_func, False)
+for _func in (np.random.RandomState.seed, random.Random.seed):
+    _seeding(_func, True)

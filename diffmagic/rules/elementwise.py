@@ -37,6 +37,11 @@ def _sign_rule(g: Any, out: Any, x: Any) -> Any:
     return (g - np.real(g * out) * np.conj(out)) / np.abs(x)
 
 
+def _cosine(x: Any, by_result: Any) -> Any:
+    """The root of 1 - x². On a branch cut only the result knows its sign; at ±1 only x knows that it is zero."""
+    return by_result if np.iscomplexobj(plain(x)) else np.sqrt((1 - x) * (1 + x))
+
+
 def _share(g: Any, chosen: Any, other: Any) -> Any:
     """The gradient of one of two candidates: all of it if only that was chosen, and half in a tie."""
     return np.where(chosen, np.where(other, g * 0.5, g), 0)
@@ -69,8 +74,8 @@ elementwise(np.log1p, lambda g, out, x: g / (1 + x))
 elementwise(np.sin, lambda g, out, x: g * np.cos(x))
 elementwise(np.cos, lambda g, out, x: -g * np.sin(x))
 elementwise(np.tan, lambda g, out, x: g * (1 + out * out))
-elementwise(np.arcsin, lambda g, out, x: g / (np.sqrt(1 - x) * np.sqrt(1 + x)), root=_always)
-elementwise(np.arccos, lambda g, out, x: -g / (np.sqrt(1 - x) * np.sqrt(1 + x)), root=_always)
+elementwise(np.arcsin, lambda g, out, x: g / _cosine(x, np.cos(out)), root=_always)
+elementwise(np.arccos, lambda g, out, x: -g / _cosine(x, np.sin(out)), root=_always)
 elementwise(np.arctan, lambda g, out, x: g / (1 + x * x))
 elementwise(np.sinh, lambda g, out, x: g * np.cosh(x))
 elementwise(np.cosh, lambda g, out, x: g * np.sinh(x))

@@ -1,0 +1,133 @@
+"""An objective that is the sum of a cell over items, in their order, with one item's tape in memory at a time."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import numpy as np
+
+from diffmagic.batches.items import bindings, fetched, items_of
+from diffmagic.capture.parameters import Parameters
+from diffmagic.capture.recording import turn
+from diffmagic.findings import ABSENCES, DiffmagicError, Finding, merged
+from diffmagic.objective import Objective
+from diffmagic.results import Details, Gradients
+from diffmagic.workers import Repeated
+
+_ABSENT = object()
+
+
+class Batched(Repeated):
+    """`source` is evaluated anew for each pass, so it may be a call that makes a generator."""
+
+    def __init__(self, inner: Objective, names: tuple[str, ...], source: str) -> None:
+        super().__init__(inner.cell, inner.declared, inner.device)
+        self.inner, self.names, self.source, self.estimated = inner, names, source, inner.estimated
+        inner.inputs = names
+        self.skipped = inner.skipped
+
+    def parameters(self) -> Parameters:
+        return self.inner.parameters()
+
+    def single(self) -> Objective:
+        return self.inner
+
+    def hold(self, steady: bool) -> None:
+        self.steady = self.inner.steady = steady
+
+    def _items(self) -> tuple[Iterator[Any], int | None]:
+        try:
+            source = eval(self.source, self.cell.namespace)
+        except (NameError, SyntaxError) as error:
+            raise DiffmagicError(f"--over can't read {self.source}: {error}") from None
+        items, total = items_of(source, self.names, self.source)
+        first = next(items, _ABSENT)
+        if first is _ABSENT:
+            advice = " A generator can be used only once: give --over the call that makes it, or a list."
+            raise DiffmagicError(f"{self.source} has no items, so there is nothing to sum.{advice * (total is None)}")
+        return itertools.chain([first], items), total
+
+    def _each(self, what: str, argument: Any = None) -> Iterator[Any]:
+        items, total = self._items()
+        tasks = ((what, argument, number, item) for number, item in enumerate(items))
+        for done, result in enumerate(self.workers.map(_on_item, self, tasks), 1):
+            self.report("batch", done, total)
+            yield result
+
+    def gradients(self, real: bool = False, as_jacobian: bool = False) -> Gradients:
+        return self._summed(self._each("gradients", as_jacobian))
+
+    def one_by_one(self) -> Generator[Gradients, None, None]:
+        """The gradients of one item after another, round and round."""
+        while True:
+            for number, item in enumerate(self._items()[0]):
+                yield self._summed(self.workers.map(_on_item, self, [("gradients", False, number, item)]))
+
+    def value(self) -> Any:
+        return sum(self._each("value"))
+
+    def one_value(self) -> Any:
+        return next(iter(self.workers.map(_on_item, self, [("one_value", None, 0, next(self._items()[0]))])))
+
+    def untraced(self) -> Any:
+        return sum(self._each("untraced"))
+
+    def second(self, direction: Any = None) -> tuple[np.ndarray, list[Finding]]:
+        total: Any = 0
+        findings: list[Finding] = []
+        for matrix, found in self._each("second", direction):
+            total, findings = total + matrix, merged([*findings, *found], (), ())
+        return total, [finding for finding in findings if finding.kind not in ABSENCES]
+
+    def _summed(self, results: Iterator[Any]) -> Gradients:
+        value: Any = 0
+        sums: dict[str, Any] = {}
+        variances: dict[str, Any] = {}
+        findings: list[Finding] = []
+        count = 0
+        for part, gradients, errors, found, skipped in results:
+            value, count = value + part, count + 1
+            self.skipped |= {name: why for name, why in skipped.items() if "depend" not in why}
+            sums |= {name: sums[name] + g if name in sums else g for name, g in gradients.items() if g is not None}
+            variances |= {name: variances.get(name, 0) + e**2 for name, e in errors.items() if e is not None}
+            findings = merged([*findings, *(f for f in found if f.kind != "noisy")], (), ())
+        parameters = self.parameters()
+        names = parameters.values()
+        findings = merged(findings, sums, [name for name, g in sums.items() if np.any(g)])
+        details = Details(names, parameters.tree, parameters.skipped, f"summed over {count:,} batches")
+        stderr = {name: variances[name] ** 0.5 if name in variances else None for name in names}
+        return Gradients({name: sums.get(name) for name in names}, value, findings, details, stderr)
+
+
+@contextlib.contextmanager
+def _bound(namespace: dict[str, Any], values: dict[str, Any]) -> Iterator[None]:
+    before = {name: namespace.get(name, _ABSENT) for name in values}
+    try:
+        namespace.update(values)
+        yield
+    finally:
+        for name, value in before.items():
+            namespace.pop(name, None)
+            if value is not _ABSENT:
+                namespace[name] = value
+
+
+def _on_item(objective: Batched, task: tuple[str, Any, int, Any]) -> Any:
+    what, argument, number, item = task
+    inner, values = objective.inner, bindings(fetched(item), objective.names)
+    try:
+        with turn(), _bound(objective.cell.namespace, values):
+            inner.stream = number
+            if what != "gradients":
+                return getattr(inner, what)(*([argument] if what == "second" else []))
+            found = inner.gradients(as_jacobian=argument)
+    except Exception as error:
+        error.add_note(f"This happened in batch {number} of {objective.source}, counting from 0.")
+        raise
+    findings = [
+        f if f.kind in ABSENCES else dataclasses.replace(f, message=f"{f.message}, first in batch {number}")
+        for f in found.findings
+    ]
+    return found.value, dict(found), dict(found.stderr), findings, found._details.skipped

@@ -1,0 +1,112 @@
+"""Packing an objective for another process: the cell, what it reaches, and the source of the notebook's functions."""
+
+import io
+import linecache
+import pickle
+from collections import Counter
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from diffmagic.capture.programs import Cell
+from diffmagic.capture.walk import Walk
+from diffmagic.core import device
+from diffmagic.core.positions import NAMERS
+from diffmagic.core.tape import LIMITS
+from diffmagic.findings import DiffmagicError
+from diffmagic.objective import Objective
+
+_labels: dict[str, tuple[str, int]] = {}  # on a worker: the names of the notebook's cells
+
+
+class _Survey(Walk):
+    def __init__(self, cell: Cell) -> None:
+        super().__init__()
+        self.files = {cell.filename}
+        self.arrays: dict[int, Any] = {}
+        cell.walk(self)
+
+    def convert(self, value: Any) -> Any:
+        if type(value) is np.ndarray:
+            self.arrays[id(value)] = value
+        return value
+
+    def function(self, function: FunctionType) -> None:
+        self.files.add(function.__code__.co_filename)
+
+
+class _Packer(cloudpickle.Pickler):
+    """Keeps views attached to the arrays that they share memory with, which pickle would not."""
+
+    def __init__(self, file: Any, shared: set[int], variables: dict[str, Any]) -> None:
+        super().__init__(file)
+        self._shared, self._variables = shared, variables
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Cell):
+            anchor = eval("lambda: None", value.namespace)  # its globals become those of the notebook's functions
+            return _cell, (value.source, value.filename, value.first_line, value.finish, anchor, self._variables)
+        if type(value) is np.ndarray and (root := device.owner(value)) is not value and id(root) in self._shared:
+            return _view, (root, device.address(value) - device.address(root), value.shape, value.strides, value.dtype)
+        return super().reducer_override(value)
+
+
+def _view(root: np.ndarray, offset: int, shape: Any, strides: Any, dtype: Any) -> np.ndarray:
+    return np.ndarray(shape, dtype, root.ravel("K"), offset, strides)
+
+
+def _cell(source: str, filename: str, first_line: int, finish: Any, anchor: Any, variables: dict[str, Any]) -> Cell:
+    anchor.__globals__.update(variables)
+    cell = Cell(source, filename, anchor.__globals__, first_line=first_line)
+    cell.finish = finish
+    return cell
+
+
+def pack(objective: Objective) -> bytes:
+    cell, survey = objective.cell, _Survey(objective.cell)
+    names = [*survey.scopes[id(cell.namespace)][1], *(path[0] for path in objective.declared or ())]
+    variables = {name: cell.namespace[name] for name in names if name in cell.namespace and not name.startswith("__")}
+    variables = {name: value for name, value in variables.items() if name not in objective.single().inputs}
+    owners = {id(root): root for root in map(device.owner, survey.arrays.values())}
+    counts = Counter(id(device.owner(array)) for array in survey.arrays.values())
+    shared = {
+        key for key, root in owners.items() if counts[key] > 1 and (root.flags.c_contiguous or root.flags.f_contiguous)
+    }
+    sources = {
+        file: (linecache.getlines(file), next(filter(None, (namer(file) for namer in NAMERS)), None))
+        for file in sorted(survey.files)
+    }
+    packed = io.BytesIO()
+    try:
+        _Packer(packed, shared, variables).dump((objective, sources, vars(LIMITS)))
+    except Exception as error:
+        culprits = [name for name, value in variables.items() if not callable(value) and not _packs(value)]
+        culprits = culprits or [name for name, value in variables.items() if not _packs(value)]
+        raise DiffmagicError(
+            f"The cell reads {culprits[0] if culprits else 'something'}, which can't be sent to the workers: {error}. "
+            "Create it inside the cell, or keep it out of the loss."
+        ) from None
+    return packed.getvalue()
+
+
+def _packs(value: Any) -> bool:
+    try:
+        cloudpickle.dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+def unpack(packed: bytes) -> Objective:
+    objective, sources, limits = pickle.loads(packed)
+    vars(LIMITS).update(limits)
+    for file, (lines, label) in sources.items():
+        if label is not None or not linecache.getlines(file):
+            linecache.cache[file] = (0, None, lines, file)
+        if label is not None:
+            _labels[file] = label
+    if _labels.get not in NAMERS:
+        NAMERS.append(_labels.get)
+    return objective  # type: ignore[no-any-return]

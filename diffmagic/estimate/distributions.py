@@ -1,0 +1,130 @@
+"""The log-probabilities of draws, as traced formulas, and the outcomes of those that have finitely many."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from diffmagic.core.op import Unsupported, asarray, is_live
+from diffmagic.core.values import plain
+
+
+class Distribution(NamedTuple):
+    """`count` is the number of outcomes, or infinite. `outcomes` gives them in any shape with the value's size."""
+
+    log_probability: Callable[[Any], Any]
+    count: float = math.inf
+    outcomes: Callable[[], Iterable[Any]] = tuple
+
+
+def _weighted_log(count: Any, p: Any) -> Any:
+    """The sum of count * log(p), in which 0 * log(0) is 0."""
+    return np.sum(count * np.log(np.where(np.equal(plain(count), 0), 1.0, p)))
+
+
+def _log_choose(n: Any, k: Any) -> Any:
+    return np.sum(special.gammaln(n + 1.0) - special.gammaln(k + 1.0) - special.gammaln(n - k + 1.0))
+
+
+def _independent(log_probability: Any, lows: Any, highs: Any, value: Any) -> Distribution:
+    """Entries that each range over whole numbers from a low to a high."""
+    lows, highs = (np.broadcast_to(plain(end), np.shape(value)).ravel().astype(object) for end in (lows, highs))
+    count = math.exp(min(700.0, float(np.sum(np.log((highs - lows + 1).astype(float))))))
+    return Distribution(log_probability, round(count), lambda: itertools.product(*map(range, lows, highs + 1)))
+
+
+def _fixed(value: Any) -> Any:
+    if is_live(value):
+        raise Unsupported("its count or range depends on a parameter")
+    return np.asarray(plain(value))
+
+
+def choice(value: Any, count: int, p: Any, size: Any, replace: bool) -> Distribution:
+    drawn = np.size(value)
+
+    def log_probability(index: Any) -> Any:
+        weights = np.ones(count) if p is None else p
+        chosen = weights[np.ravel(index)]
+        left = np.sum(weights) if replace else np.sum(weights) - (np.cumsum(chosen) - chosen)
+        return np.sum(np.log(chosen / left))
+
+    if replace:
+        return _independent(log_probability, 0, count - 1, value)
+    total = math.perm(count, drawn) if drawn < 100 else math.inf
+    return Distribution(log_probability, total, lambda: itertools.permutations(range(count), drawn))
+
+
+def permutation(value: Any, count: int) -> Distribution:
+    return choice(value, count, None, count, False)
+
+
+def integers(value: Any, low: Any, high: Any, size: Any, dtype: Any = None, endpoint: Any = None) -> Distribution:
+    low, high = (0, _fixed(low)) if high is None else (_fixed(low), _fixed(high))
+    high = high - (not endpoint)
+    return _independent(lambda k: -np.sum(np.log(np.broadcast_to(high - low + 1.0, np.shape(k)))), low, high, value)
+
+
+def binomial(value: Any, n: Any, p: Any, size: Any = None) -> Distribution:
+    n, p = _fixed(n), asarray(p)
+    return _independent(lambda k: _log_choose(n, k) + _weighted_log(k, p) + _weighted_log(n - k, 1 - p), 0, n, value)
+
+
+def multinomial(value: Any, n: Any, pvals: Any, size: Any = None) -> Distribution:
+    n, p = _fixed(n), asarray(pvals)
+    kinds = p.shape[-1]
+    p = np.concatenate([p[..., :-1], 1 - np.sum(p[..., :-1], -1, keepdims=True)], -1)  # as NumPy reads the last one
+    totals = np.broadcast_to(n, np.shape(value)[:-1]).ravel().tolist()
+
+    def log_probability(k: Any) -> Any:
+        return np.sum(special.gammaln(np.sum(k, -1) + 1.0)) - np.sum(special.gammaln(k + 1.0)) + _weighted_log(k, p)
+
+    def splits(total: int) -> list[Any]:
+        picks = itertools.combinations_with_replacement(range(kinds), total)
+        return [np.bincount(np.array(pick, int), minlength=kinds) for pick in picks]
+
+    count = math.prod(math.comb(total + kinds - 1, total) for total in totals) if len(totals) < 100 else math.inf
+    return Distribution(log_probability, count, lambda: itertools.product(*map(splits, totals)))
+
+
+# The rest have no finite set of outcomes, so their formulas leave out the terms that no parameter moves.
+
+
+def poisson(value: Any, lam: Any, size: Any = None) -> Distribution:
+    lam = asarray(1.0 if lam is None else lam)
+    return Distribution(lambda k: _weighted_log(k, lam) - np.sum(np.broadcast_to(lam, np.shape(k))))
+
+
+def geometric(value: Any, p: Any, size: Any = None) -> Distribution:
+    return Distribution(lambda k: _weighted_log(np.ones_like(k), asarray(p)) + _weighted_log(k - 1, 1 - asarray(p)))
+
+
+def negative_binomial(value: Any, n: Any, p: Any, size: Any = None) -> Distribution:
+    n, p = asarray(n), asarray(p)
+    return Distribution(
+        lambda k: np.sum(special.gammaln(k + n) - special.gammaln(n) + n * np.log(p)) + _weighted_log(k, 1 - p)
+    )
+
+
+def gamma(value: Any, shape: Any, scale: Any = None) -> Distribution:
+    k, scale = asarray(shape), asarray(1.0 if scale is None else scale)
+    return Distribution(lambda x: np.sum(k * np.log(x / scale) - x / scale - special.gammaln(k)))
+
+
+def beta(value: Any, a: Any, b: Any) -> Distribution:
+    a, b = asarray(a), asarray(b)
+    return Distribution(lambda x: np.sum(a * np.log(x) + b * np.log1p(-x) - special.betaln(a, b)))
+
+
+def dirichlet(value: Any, alpha: Any) -> Distribution:
+    alpha = asarray(alpha)
+    return Distribution(
+        lambda x: np.sum(np.sum(alpha * np.log(x) - special.gammaln(alpha), -1) + special.gammaln(np.sum(alpha)))
+    )
+
+
+_KNOWN = (choice, permutation, integers, binomial, multinomial, poisson, geometric, negative_binomial)
+BY_NAME: dict[str, Callable[..., Distribution]] = {each.__name__: each for each in (*_KNOWN, gamma, beta, dirichlet)}
+BY_NAME |= {"randint": integers, "standard_gamma": gamma}

@@ -1,0 +1,126 @@
+"""What the estimators share: the cell's one real run, streams of random numbers, and putting the answer together."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from diffmagic.capture.parameters import Parameters
+from diffmagic.capture.recording import turn
+from diffmagic.capture.repeats import Start, silenced
+from diffmagic.capture.snapshot import Snapshot
+from diffmagic.core.randomness import reseed
+from diffmagic.findings import DiffmagicError, Finding, listed, merged
+from diffmagic.flattening import Flattening
+from diffmagic.results import Details, Gradients
+from diffmagic.workers import Repeated
+
+_CHUNKS = 64  # the samples are summed in these, so that the total doesn't depend on who ran which
+
+
+@dataclass
+class Estimate:
+    """Flat results. The errors are None where the answer is exact."""
+
+    title: str
+    value: float
+    gradient: np.ndarray
+    reached: set[str]
+    findings: list[Finding] = field(default_factory=list)
+    value_error: float | None = None
+    error: np.ndarray | None = None
+
+
+class Estimator(Repeated):
+    estimated = True
+    samples = 1000
+    seed: int | None = None
+    _calls = 0
+
+    def estimate(self, parameters: Parameters) -> Estimate:
+        raise NotImplementedError
+
+    def gradients(self, real: bool = False, as_jacobian: bool = False) -> Gradients:
+        if as_jacobian:
+            raise DiffmagicError("An estimator gives the gradient of a scalar loss, not a Jacobian.")
+        if not real:
+            return self._gradients()
+        start = Start(self.cell)
+        self.first_run()
+        with start.revisited():
+            return self._gradients()
+
+    def first_run(self) -> None:
+        """The run that prints, and that leaves its variables. It also shows which leaves are only state."""
+        with self.run(real=True):
+            pass
+
+    def value(self) -> Any:
+        return self._gradients().value
+
+    def second(self, direction: Any = None) -> Any:
+        raise DiffmagicError("There are no second derivatives of an estimate.")
+
+    def entropy(self) -> int:
+        """A seed for one estimate. With `--seed` it is always the same, but for the steps of a fit."""
+        self._calls += self.steady
+        sequence = np.random.SeedSequence(self.seed, spawn_key=(self._calls, self.stream))
+        return int(sequence.generate_state(1, np.uint64)[0])
+
+    def chunks(self, count: int) -> list[range]:
+        size = max(-(-count // _CHUNKS), min(count, 8))
+        return [range(at, min(at + size, count)) for at in range(0, count, size)]
+
+    @contextlib.contextmanager
+    def streams(self) -> Iterator[Any]:
+        """A silent span, and a function that gives the cell's generators the stream of one sample."""
+        with turn(), silenced():
+            snapshot = Snapshot()
+            self.cell.walk(snapshot)
+            if snapshot.iterators:
+                raise DiffmagicError(
+                    f"The cell reads a {type(snapshot.iterators[0]).__name__}, which can't be rewound for each run of "
+                    "an estimate. Put its items in a list."
+                )
+            states = snapshot.random_states()
+
+            def stream(entropy: int, index: int) -> None:
+                for i, generator in enumerate(snapshot.generators):
+                    reseed(generator, np.random.SeedSequence(entropy, spawn_key=(index, i)))
+
+            try:
+                yield stream
+            finally:
+                snapshot.set_random_states(states)
+
+    def _gradients(self) -> Gradients:
+        parameters = self.parameters()
+        found = self.estimate(parameters)
+        layout = Flattening(parameters.values())
+        entries = {k: g if k in found.reached else None for k, g in layout.split(found.gradient).items()}
+        nonzero = [name for name, span in layout.spans.items() if found.gradient[span].any()]
+        findings, stderr = merged(found.findings, found.reached, nonzero), None
+        if found.error is not None:
+            stderr = {k: e if k in found.reached else None for k, e in layout.split(found.error, real=True).items()}
+            noisy = [name for name, span in layout.spans.items() if _is_noise(found.gradient[span], found.error[span])]
+            if noisy and not self.steady:
+                message = f"the estimate for {listed(noisy)} can't be told from zero"
+                hint = f"four times the samples halve the error: try --samples {4 * self.samples}"
+                findings.append(
+                    Finding("noisy", "note", tuple(noisy), message, hint, "it is within two standard errors")
+                )
+        details = Details(parameters.values(), parameters.tree, parameters.skipped, found.title)
+        return Gradients(
+            entries, found.value, findings, dataclasses.replace(details, value_stderr=found.value_error), stderr
+        )
+
+
+def _is_noise(mean: np.ndarray, error: np.ndarray) -> bool:
+    """Whether the entries' squared scores are no more than two standard deviations above their mean under chance."""
+    scores = (mean[error > 0] / error[error > 0]) ** 2
+    return bool(
+        scores.size and not mean[error == 0].any() and scores.sum() < scores.size + 2 * np.sqrt(2 * scores.size)
+    )

@@ -1,0 +1,177 @@
+"""One run of a cell that draws: its loss, its gradient along the path, and the gradient of its log-probability."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core import device
+from diffmagic.core.op import Unsupported, is_live, step_of
+from diffmagic.core.tape import Kind, Step, Tape, state
+from diffmagic.core.values import is_array, plain
+from diffmagic.diagnose.careful import Finite
+from diffmagic.diagnose.graph import Graph
+from diffmagic.diagnose.recompute import revisit
+from diffmagic.diagnose.report import SAMPLED
+from diffmagic.estimate.distributions import BY_NAME, Distribution
+from diffmagic.estimate.thresholds import FAMILIES, Thresholds
+from diffmagic.evaluate import pull_all, require_scalar
+from diffmagic.findings import DiffmagicError, Finding
+from diffmagic.flattening import Flattening
+from diffmagic.objective import Objective
+
+_UNHANDLED = SAMPLED._replace(
+    label="the estimator can't account for this random decision",
+    hint="compare a plain uniform or normal draw with a threshold and use that draw for nothing else; or write the "
+    "choice with np.maximum or np.minimum if the loss doesn't jump here; or use --estimator smooth",
+)
+
+
+class Impossible(BaseException):
+    """Ends a run that was forced to an outcome of probability zero: the draw, and whether that probability moves."""
+
+
+@dataclass
+class Sampler:
+    """Is told each draw of a run, and may replace its value. Draws are numbered in the order that they are made."""
+
+    forcing: bool = False
+    outcomes: dict[int, Any] = field(default_factory=dict)  # forced values of discrete draws
+    intervals: dict[tuple[int, int], tuple[float, float]] = field(default_factory=dict)  # forced ranges of quantiles
+    numbers: dict[Step, int] = field(default_factory=dict)
+    discrete: dict[Step, tuple[Distribution, Any, Step | None]] = field(default_factory=dict)
+    quantiles: dict[Step, Any] = field(default_factory=dict)
+    log_probability: float = 0.0
+
+    def attach(self, tape: Tape) -> None:
+        tape.sampler = self
+
+    def seeded(self) -> None:
+        """The cell has given a generator a fixed seed."""
+        if not self.forcing:
+            message = "the cell seeds a generator, so every sample would draw the same numbers"
+            hint = "create or seed the generator in an earlier cell, and add --seed to make the estimate repeatable"
+            raise DiffmagicError(Finding("sampled", "error", (), message, hint, "seeded here", state.tape.here()))
+
+    def draw(self, step: Step, *arguments: Any) -> Any:
+        number = self.numbers[step] = len(self.numbers)
+        value = step.out
+        if step.op.name not in BY_NAME or not (self.forcing or any(p and p.live for p in step.parents)):
+            return value
+        try:
+            distribution = BY_NAME[step.op.name](value, *arguments)
+        except Unsupported:
+            return value
+        if number in self.outcomes:
+            forced = np.reshape(self.outcomes[number], np.shape(value))
+            value = forced.astype(value.dtype) if is_array(value) else type(value)(forced)
+        with np.errstate(all="ignore"):
+            log_probability = distribution.log_probability(np.array(value))
+        if self.forcing and not plain(log_probability) > -np.inf:
+            raise Impossible(step, is_live(log_probability))
+        self.discrete[step] = distribution, np.array(value), step_of(log_probability)
+        self.log_probability += float(plain(log_probability))
+        return value
+
+    def noise(self, step: Step) -> Any:
+        number = self.numbers[step] = len(self.numbers)
+        value = step.out
+        if step.op.name not in FAMILIES or device.module_of(value) is not np:
+            return value
+        cdf, _, inverse = FAMILIES[step.op.name]
+        self.quantiles[step] = quantiles = np.array(cdf(value), float)
+        if not self.forcing:
+            return value
+        for entry in range(quantiles.size):
+            low, high = self.intervals.get((number, entry), (0.0, 1.0))
+            quantiles.flat[entry] = low + (high - low) * (math.sqrt(2) - 1)  # not at a round threshold
+        return inverse(quantiles).astype(value.dtype) if is_array(value) else type(value)(inverse(quantiles))
+
+
+@dataclass
+class Sample:
+    """The gradients are flat. `reached` are the leaves that either reached."""
+
+    loss: float
+    path: np.ndarray
+    score: np.ndarray
+    log_probability: float
+    reached: set[str]
+    findings: list[Finding]
+    thresholds: Thresholds
+    events: list[Step]  # each draw and comparison that was accounted for, in order
+    unlisted: list[Step]  # draws that matter and whose outcomes can't be listed
+
+
+def sample(objective: Objective, sampler: Sampler) -> Sample:
+    with objective.run(before=sampler.attach) as run:
+        require_scalar(plain(run.result), "since an estimator needs a scalar")
+        analysis, thresholds = run.analysis(), Thresholds(sampler.quantiles)
+        graph, report = analysis.graph, analysis.report
+        if sampler.quantiles:
+            revisit(run.tape, thresholds.visit)
+        thresholds.cuts = {
+            s: cuts for s, cuts in thresholds.cuts.items() if cuts and cuts[0].noise not in thresholds.used
+        }
+        seeds, log_probability = _threshold_seeds(thresholds)
+        seeds += [
+            (step, np.ones((), step.like[1])[()]) for _, _, step in sampler.discrete.values() if step and step.live
+        ]
+        scores = Finite(run.tape).run(seeds) if seeds else {}
+        score = {name: np.conj(scores[leaf]) for name, leaf in run.leaves.items() if leaf in scores}
+        graph.others = [step for step, _ in seeds]
+        path = pull_all(analysis, False)
+        accounted = {*sampler.discrete, *thresholds.cuts}
+        noises = {step for step in graph.events if step.op.kind is Kind.NOISE}
+        for step in _random_decisions(graph, noises) - accounted:
+            report.add(_UNHANDLED, graph.moving(step.parents), step)
+        for step in graph.events:
+            if step.op.kind is Kind.DRAW and step not in accounted and step in graph.steering:
+                report.add(_UNHANDLED._replace(hint="use --estimator smooth"), graph.influencing(step.parents), step)
+        analysis.estimated = set(graph.events)
+        findings = analysis.conclude(path, present=set(score))
+        unlisted = [
+            step
+            for step in sampler.numbers
+            if sampler.forcing and step not in accounted and (step not in sampler.quantiles or step in thresholds.used)
+            if step in graph.steering
+        ]
+        layout = Flattening(run.parameters.values())
+        return Sample(
+            float(np.asarray(device.to_host(plain(run.result))).item()),
+            layout.join(path),
+            layout.join(score),
+            sampler.log_probability + log_probability,
+            {*path, *score},
+            findings,
+            thresholds,
+            [step for step in graph.events if step in accounted],
+            unlisted,
+        )
+
+
+def _threshold_seeds(thresholds: Thresholds) -> tuple[list[tuple[Step, Any]], float]:
+    """The gradient of the log-probability at each threshold's step, and that log-probability."""
+    seeds: dict[Step, Any] = {}
+    total = 0.0
+    for low, high in thresholds.bounds():
+        width = (high.quantile if high else 1.0) - (low.quantile if low else 0.0)
+        total += math.log(width)
+        for cut, sign in ((low, -1), (high, 1)):
+            if cut is not None and cut.threshold is not None and cut.threshold.live:
+                seed = seeds.setdefault(cut.threshold, np.zeros(*cut.threshold.like[:2]))
+                seed[cut.index] += sign * cut.slope / width
+    return [(step, seed[()]) for step, seed in seeds.items()], total
+
+
+def _random_decisions(graph: Graph, noises: set[Step]) -> set[Step]:
+    """The flat steps that matter, and that both noise and a parameter move. Their jumps have a gradient on average."""
+    if not noises:
+        return set()
+    noisy = set(noises)
+    for step in graph.steps:
+        if step.op.kind is Kind.SMOOTH and not noisy.isdisjoint(step.parents):
+            noisy.add(step)
+    flat = [step for step in graph.events if step.op.kind is Kind.FLAT and not noisy.isdisjoint(step.parents)]
+    return {step for step in flat if any(p and p.live for p in step.parents) and step in graph.steering}

@@ -1,0 +1,139 @@
+"""The optimisers. Each leaves its answer in `problem.best`, and returns why it didn't converge, or None."""
+
+import math
+from collections.abc import Callable
+
+from typing import Any
+
+import numpy as np
+from scipy import optimize
+
+from diffmagic.fit.problem import Problem
+from diffmagic.results import Gradients
+
+_RESTARTS = 5
+_MOST_FAILURES = 10
+
+
+def least_squares(problem: Problem, count: int, steps: int | None) -> str | None:
+    def jacobian(x: np.ndarray) -> np.ndarray:
+        problem.step_done(problem.best_loss)
+        return problem.jacobian(x)
+
+    tolerance = max(1e-14, 10 * problem.eps)
+    try:
+        found = optimize.least_squares(
+            lambda x: problem.residuals(x, count),
+            problem.x0,
+            jacobian,
+            (problem.low, problem.high),
+            x_scale="jac",
+            ftol=tolerance,
+            xtol=tolerance,
+            gtol=None,
+            max_nfev=20000 if steps is None else steps + 1,
+        )
+    except FloatingPointError as error:
+        return str(error)
+    if found.status == 0:
+        return "it ran out of steps"
+    return "the loss is not finite just beyond these values" if problem.failed else None
+
+
+def lbfgs(problem: Problem, steps: int | None) -> str | None:
+    """In units of each leaf's size and of the first loss, so that SciPy's tolerances mean the same for any cell."""
+    scales, steps = problem.scales, steps or 2000
+    first, slope = problem.loss_and_gradient(problem.x0)
+    unit = min(abs(first) or 1.0, 1.0)
+    gradients = {first: slope}
+
+    def scaled(z: np.ndarray) -> tuple[float, np.ndarray]:
+        loss, gradient = problem.loss_and_gradient(np.clip(z * scales, problem.low, problem.high))
+        if not math.isfinite(loss):  # a wall, from which the line search backs off
+            walls.append(len(problem.history))
+            return (problem.best_loss + abs(first) + unit) / unit, np.zeros(z.size)
+        if loss == problem.best_loss:
+            gradients.clear()
+            gradients[loss] = gradient
+        return loss / unit, gradient * scales / unit
+
+    problem.step_done(first)
+    for _ in range(_RESTARTS):
+        walls: list[int] = []
+        before = problem.best_loss
+        found = optimize.minimize(
+            scaled,
+            problem.best / scales,
+            method="L-BFGS-B",
+            jac=True,
+            bounds=optimize.Bounds(problem.low / scales, problem.high / scales),
+            callback=lambda _: problem.step_done(problem.best_loss),
+            options={
+                "maxiter": steps + 1 - len(problem.history),
+                "maxfun": 20 * steps,
+                "ftol": 50 * problem.eps,
+                "gtol": 1e-10,
+                "maxls": 40,
+            },
+        )
+        left = np.max(abs(problem.projected(problem.best, gradients.get(problem.best_loss, slope)) * scales))
+        level = left <= problem.eps**0.35 * np.max(abs(slope * scales))
+        if len(problem.history) > steps:
+            return None if level else "it ran out of steps"
+        if level:
+            return None
+        if not problem.best_loss < before - 50 * problem.eps * abs(before):
+            break
+    if walls:
+        return "the loss is not finite just beyond these values"
+    return None if found.success else "no step along the gradient lowers the loss, as happens at a corner or a jump"
+
+
+def adam(
+    problem: Problem, steps: int, rate: float | None, noisy: bool, compute: Callable[[], Gradients] | None = None
+) -> str | None:
+    """The rate falls to zero along a cosine, which averages the noise away. By default it suits each leaf's size."""
+    ranges = problem.high - problem.low
+    rates = rate or 0.05 * np.where(np.isfinite(ranges), ranges, np.maximum(problem.scales, 0.2))
+    x, mean, square = problem.x0, np.zeros(problem.x0.size), np.zeros(problem.x0.size)
+    problem.steps, failures, largest, safe = steps, 0, 0.0, x
+    tail = _Tail(steps)
+    for step in range(steps):
+        loss, gradient = problem.loss_and_gradient(x, compute)
+        if not math.isfinite(loss):
+            failures += 1
+            if failures == _MOST_FAILURES:
+                return "the loss or its gradient kept becoming NaN or infinite"
+            x, rates, mean = safe, rates / 2, mean * 0
+            continue
+        safe = x
+        if noisy:  # the lowest noisy loss is only the luckiest
+            problem.best, problem.best_loss = x, -math.inf
+        problem.step_done(loss)
+        tail.add(step, problem.projected(x, gradient) * rates)
+        largest = max(largest, float(np.linalg.norm(gradient * rates))) if step < steps // 4 + 1 else largest
+        taken = len(problem.history)
+        mean, square = 0.9 * mean + 0.1 * gradient, 0.99 * square + 0.01 * gradient**2
+        size = np.sqrt(square / (1 - 0.99**taken))
+        direction = mean / (1 - 0.9**taken) / (size + 1e-8 * size.max() + 1e-300)
+        x = np.clip(x - rates * (1 + math.cos(math.pi * step / steps)) / 2 * direction, problem.low, problem.high)
+    return None if tail.is_level(largest) else "the loss was still falling at the last step"
+
+
+class _Tail:
+    """The gradients of the last quarter of the steps."""
+
+    def __init__(self, steps: int) -> None:
+        self.first, self.count = steps - max(steps // 4, 1), 0
+        self.sum: Any = 0.0
+        self.squares: Any = 0.0
+
+    def add(self, step: int, gradient: np.ndarray) -> None:
+        if step >= self.first:
+            self.count, self.sum, self.squares = self.count + 1, self.sum + gradient, self.squares + gradient @ gradient
+
+    def is_level(self, largest: float) -> bool:
+        """Whether their mean is noise, or small beside the `largest` at the start."""
+        mean = float(np.linalg.norm(self.sum)) / max(self.count, 1)
+        error = math.sqrt(max(self.squares / max(self.count, 1) - mean**2, 0) / max(self.count - 1, 1))
+        return mean <= max(3 * error, 0.01 * largest)

@@ -1,0 +1,107 @@
+"""A cell as a function of a flat vector to be minimised, which remembers the best point that it has seen."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from diffmagic.bounds import Bounds, limits
+from diffmagic.capture.assign import Assignment
+from diffmagic.capture.parameters import Parameters
+from diffmagic.core import device
+from diffmagic.findings import ABSENCES, DiffmagicError, Finding
+from diffmagic.flattening import Flattening
+from diffmagic.objective import Objective
+from diffmagic.results import Gradients, Progress
+from diffmagic.workers import Meter
+
+_OFF_DOMAIN = (ArithmeticError, ValueError, AssertionError, np.linalg.LinAlgError)
+
+
+class Problem:
+    """Only the `free` leaves move. `sign` is -1 to maximise."""
+
+    def __init__(
+        self, objective: Objective, parameters: Parameters, free: list[str], bounds: Bounds, sign: int, meter: Meter
+    ) -> None:
+        self.objective, self.sign, self._meter = objective, sign, meter
+        self.layout = Flattening({name: value for name, value in parameters.values().items() if name in free})
+        self.assignment = Assignment(objective.cell, parameters)
+        self.low, self.high = limits(bounds, parameters, self.layout)
+        self.x0 = self.best = self.layout.join(self.layout.values)
+        for label, x, low, high in zip(
+            self.layout.labels() if bounds else (), self.x0, self.low, self.high, strict=False
+        ):
+            if not low <= x <= high:
+                raise DiffmagicError(f"{label} starts at {x:g}, outside its bounds {low:g}:{high:g}. Start it inside.")
+        self.scales = self.layout.scales()
+        self.eps = max(np.finfo(np.result_type(v, 1.0)).eps for v in self.layout.values.values())
+        self.best_loss = math.inf
+        self.history: list[float] = []
+        self.steps: int | None = None
+        self.findings: dict[Finding, None] = {}  # about wrong or partial gradients along the way
+        self.failure: Exception | None = None  # the latest from a trial point
+        self.failed = False  # whether the latest trial point failed
+
+    def move(self, x: np.ndarray) -> None:
+        self.assignment.set(self.layout.split(x))
+
+    def _trial(self, x: np.ndarray, compute: Callable[[], Any]) -> Any:
+        """An optimiser may try a point where the cell raises, and then needs to be sent back, not stopped."""
+        self.move(x)
+        try:
+            return compute()
+        except _OFF_DOMAIN as error:
+            self.failure = error
+            return None
+
+    def _seen(self, x: np.ndarray, loss: float) -> None:
+        self.failed = not math.isfinite(loss)
+        if loss <= self.best_loss and not self.failed:
+            self.best, self.best_loss = x.copy(), loss
+
+    def _keep_findings(self, gradients: Gradients) -> None:
+        self.findings |= {f: None for f in gradients.findings if f.kind not in (*ABSENCES, "nonfinite", "kink")}
+
+    def loss_and_gradient(
+        self, x: np.ndarray, compute: Callable[[], Gradients] | None = None
+    ) -> tuple[float, np.ndarray]:
+        """The loss is NaN where it or the gradient can't be had."""
+        found = self._trial(x, compute or self.objective.gradients)
+        loss, gradient = math.nan, np.zeros(x.size)
+        if found is not None:
+            self._keep_findings(found)
+            loss, gradient = (
+                self.sign * np.asarray(device.to_host(found.value), float).item(),
+                self.sign * self.layout.join(found),
+            )
+        if compute is None and not self.objective.estimated:
+            self._seen(x, loss)
+        return loss if np.isfinite(gradient).all() else math.nan, gradient
+
+    def residuals(self, x: np.ndarray, count: int) -> np.ndarray:
+        found = self._trial(x, self.objective.value)
+        flat = np.full(count, np.nan) if found is None else np.ravel(np.asarray(device.to_host(found), float))
+        if flat.size != count:
+            raise DiffmagicError(f"The number of residuals changed from {count} to {flat.size} during the fit.")
+        self._seen(x, float(flat @ flat))
+        return flat
+
+    def jacobian(self, x: np.ndarray) -> np.ndarray:
+        self.move(x)
+        found = self.objective.gradients(as_jacobian=True)
+        self._keep_findings(found)
+        matrix: np.ndarray = self.layout.join(found, np.shape(found.value)).reshape(-1, x.size)
+        if not np.isfinite(matrix).all():
+            self.findings |= dict.fromkeys(f for f in found.findings if f.kind == "nonfinite")
+            raise FloatingPointError("the Jacobian is not finite")
+        return matrix
+
+    def step_done(self, loss: float) -> None:
+        self.history.append(self.sign * loss)
+        self._meter(Progress("step", len(self.history), self.steps, self.history))
+
+    def projected(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """The part of a gradient that the bounds leave room to follow."""
+        return np.where(((x <= self.low) & (gradient > 0)) | ((x >= self.high) & (gradient < 0)), 0, gradient)

@@ -1,0 +1,43 @@
+"""Where the many runs of an estimate or of a sum over batches take place."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from diffmagic.capture.programs import Cell
+from diffmagic.objective import Objective
+from diffmagic.paths import Path
+from diffmagic.results import Progress
+
+Task = Callable[[Any, Any], Any]  # of an objective and an item
+Meter = Callable[[Progress], None]
+
+
+class Workers:
+    """This kernel, one run after another. A cluster is a subclass."""
+
+    remote = False
+
+    def map(self, task: Task, objective: Objective, items: Iterable[Any]) -> Iterator[Any]:
+        """The task's result for each item, in order."""
+        return (task(objective, item) for item in items)
+
+
+class Repeated(Objective):
+    """An objective whose every answer takes many runs."""
+
+    def __init__(self, cell: Cell, declared: Sequence[Path] | None, device: str | None = None) -> None:
+        super().__init__(cell, declared, device)
+        self.workers = Workers()
+        self.meter: Meter | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"workers": Workers(), "meter": None}
+
+    def exclusive(self) -> contextlib.AbstractContextManager[None]:
+        # A cluster's workers may be threads of this process, which need their turns.
+        return contextlib.nullcontext() if self.workers.remote else super().exclusive()
+
+    def report(self, label: str, done: int, total: int | None) -> None:
+        if self.meter is not None:
+            self.meter(Progress(label, done, total))
