@@ -1,0 +1,125 @@
+"""Registering a formula for a SciPy function, whose signature varies between versions and may allow writes."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core.dispatch import agree, tie
+from diffmagic.core.indexing import setitem
+from diffmagic.core.op import Unsupported, asarray, constant
+from diffmagic.core.registry import F, implements
+from diffmagic.core.tape import using
+from diffmagic.core.values import Counterpart, is_active, is_array, nested_items, plain
+
+# Arguments that choose how a result is computed or checked, and not what it is.
+_INCIDENTAL = frozenset(
+    ["balanced", "blocksize", "check_finite", "checks", "driver", "lapack_driver", "lwork", "quiet", "workers"]
+)
+_signature = cache(inspect.signature)
+
+
+def formula_for(*funcs: Any) -> Callable[[F], F]:
+    """Like `defines`, but the formula takes its arguments by name, and the library's result as `value` if it asks.
+
+    An `overwrite_*` argument only gives permission, which isn't used. An array given as `output` or `out` is filled
+    by a write that the tape knows of. A formula may return a `Counterpart`, which then is the result.
+    """
+
+    def register(formula: F) -> F:
+        for func in filter(None, funcs):
+            implements(func)(partial(_call, func, formula))
+        return formula
+
+    return register
+
+
+def _call(func: Any, formula: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if any(type(item) is FunctionType for item in nested_items((args, kwargs))):
+        raise Unsupported  # a callback hides what it depends on
+    try:
+        bound = _signature(func).bind(*args, **kwargs)
+    except TypeError:
+        raise Unsupported from None
+    known, given, target = _signature(formula).parameters, {}, None
+    for name, argument in bound.arguments.items():
+        parameter = bound.signature.parameters[name]
+        if name in ("out", "output"):
+            if is_array(plain(argument)):
+                target, bound.arguments[name] = argument, argument.dtype if name == "output" else None
+        elif name.startswith("overwrite_"):
+            bound.arguments[name] = False
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            given.update(argument)
+        elif name in known or not (name in _INCIDENTAL or argument is parameter.default):
+            given[name] = argument
+    if unknown := [name for name in given if name not in known and "options" not in known]:
+        raise Unsupported(f"its rule doesn't cover `{unknown[0]}`")
+    with using(None):
+        value = func(*plain(bound.args), **plain(bound.kwargs))
+    with np.errstate(all="ignore"), warnings.catch_warnings():  # the library has had its say
+        warnings.simplefilter("ignore")
+        try:
+            result = formula(**given, **({"value": value} if "value" in known else {}))
+        except np.linalg.LinAlgError as error:
+            raise Unsupported(str(error)) from None
+        result = result if isinstance(result, Counterpart) else checked(result, value)
+    if target is None:
+        return result
+    if target.shape != result.shape or target.dtype != result.dtype:
+        raise Unsupported
+    setitem(target, ..., result)
+    return target
+
+
+def checked(formula: Any, value: Any) -> Any:
+    """`value` with the gradient of `formula`, provided that the two agree."""
+    truncated = is_array(value) and value.dtype.kind not in "fc" and is_active(formula)
+    if truncated or not agree(plain(formula), value):
+        raise Unsupported
+    return tie(formula, value)
+
+
+def array(x: Any, ndim: int = 0) -> Any:
+    """An argument as a plain or traced array of reals or complex numbers, with at least `ndim` axes."""
+    x = asarray(x)
+    raw = plain(x)
+    if not is_array(raw) or raw.ndim < ndim:
+        x = np.reshape(x, (1,) * (ndim - np.ndim(raw)) + np.shape(raw))
+    return x if x.dtype.kind in "fc" else x * 1.0
+
+
+def along(vector: Any, axis: int, ndim: int) -> Any:
+    """`vector`, shaped to broadcast along one of `ndim` axes."""
+    return np.reshape(vector, [-1 if i == axis % ndim else 1 for i in range(ndim)])
+
+
+def each_axis(setting: Any, count: int) -> list[Any]:
+    """A setting that is given once, or once for each axis."""
+    return [setting] * count if np.ndim(plain(setting)) == 0 else list(setting)
+
+
+def chosen_axes(axes: Any, ndim: int) -> list[int]:
+    return list(range(ndim)) if axes is None else [int(axis) % ndim for axis in np.ravel(constant(axes))]
+
+
+def padded(x: Any, before: int, after: int, axis: int = -1, fill: Any = 0) -> Any:
+    """`x` with more entries at the ends of an axis. A negative count removes entries."""
+    axis %= x.ndim
+    n = x.shape[axis]
+    size = before + n + after
+    before, after, x = max(before, 0), max(after, 0), cut(x, max(-before, 0), max(n + min(after, 0), 0), axis)
+    if not before and not after:
+        return x
+    before = min(before, size)
+    counts = before, size - before - x.shape[axis]
+    ends = [np.zeros((*x.shape[:axis], count, *x.shape[axis + 1 :]), x.dtype) + fill for count in counts]
+    return np.concatenate([ends[0], x, ends[1]], axis)
+
+
+def cut(x: Any, start: int | None, stop: int | None, axis: int) -> Any:
+    return x[(slice(None),) * (axis % x.ndim) + (slice(start, stop),)]

@@ -1,0 +1,74 @@
+"""The counterpart of SciPy's splines and interpolators."""
+
+from functools import partial
+from types import MethodType
+from typing import Any
+
+from diffmagic.core import device
+from diffmagic.core.dispatch import traced
+from diffmagic.core.foreign import answering, call_foreign
+from diffmagic.core.op import Unsupported
+from diffmagic.core.tape import state
+from diffmagic.core.values import ATOMS, Array, Counterpart, adopt, is_array, nested_map, plain, subview
+from diffmagic.rules.scipy._formulas import checked
+
+
+class Interpolant(Counterpart):
+    """SciPy's own object, which gives every value, and formulas for those of its attributes that can move."""
+
+    _library: Any
+    _held: dict[str, Any]
+
+    def __init__(self, library: Any, **formulas: Any) -> None:
+        vars(self).update(_library=library, _held={})
+        for name, formula in formulas.items():
+            value = getattr(library, name)
+            if type(formula) is Array and is_array(value) and device.owner(value) is device.owner(plain(formula)):
+                self._held[name] = subview(formula, value)  # SciPy kept the caller's array
+            else:
+                self._held[name] = checked(formula, value)
+
+    __class__ = property(lambda self: type(self._library))  # type: ignore[assignment]
+
+    def _plain(self) -> Any:
+        return self._library
+
+    def _parts(self) -> Any:
+        return self._held
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return traced(type(self._library).__call__)(self, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_held" not in vars(self):
+            raise AttributeError(name)
+        if name in self._held:
+            return self._held[name]
+        if name == "tck" and "c" in self._held:
+            return self.t, self.c, self.k
+        found = getattr(self._library, name)
+        if type(found) is MethodType and found.__self__ is self._library:
+            return partial(traced(found.__func__), self)
+        if state.tape is None or (type(found) in ATOMS and not isinstance(found, float)):
+            return found
+        return call_foreign(answering(type(self._library), found), (self,), {}, f"`.{name}` has no rule")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._library, name, plain(value))
+        self._held[name] = value
+
+    def __repr__(self) -> str:
+        return repr(self._library)
+
+
+def held(holder: Any, name: str) -> Any:
+    """An attribute of a counterpart or of SciPy's own object, which may share an array with the run."""
+    if type(holder) is Interpolant and name in holder._held:
+        return holder._held[name]
+    if not hasattr(plain(holder), name):
+        raise Unsupported("its rule doesn't know this version of SciPy")
+    return nested_map(_recognised, getattr(plain(holder), name))
+
+
+def _recognised(value: Any) -> Any:
+    return adopt(value) if is_array(value) and id(device.owner(value)) in state.tape.owners else value

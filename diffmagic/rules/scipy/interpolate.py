@@ -1,0 +1,335 @@
+"""B-splines and interpolators, whether they are built from traced values, called at traced points, or both."""
+
+from typing import Any
+
+import numpy as np
+from scipy import interpolate
+
+from diffmagic.core.op import Unsupported, constant
+from diffmagic.core.values import plain
+from diffmagic.rules.scipy import _piecewise  # noqa: F401  (it registers the piecewise polynomials)
+from diffmagic.rules.scipy._formulas import along, array, formula_for, padded
+from diffmagic.rules.scipy._interpolants import Interpolant, held
+from diffmagic.rules.scipy._probing import linear
+from diffmagic.rules.scipy._splines import (
+    Taps,
+    across,
+    basis,
+    collocate,
+    combine,
+    differentiated,
+    evaluated,
+    interval,
+    moving_knots,
+)
+
+_ENDS = {"natural": [(2, 0)], "clamped": [(1, 0)], "not-a-knot": []}
+_DEGREES = {"slinear": 1, "cubic": 3, "quintic": 5}
+
+
+def _tck(spline: Any) -> tuple[Any, Any, int]:
+    if isinstance(spline, interpolate.BSpline):
+        return held(spline, "t"), held(spline, "c"), spline.k
+    if isinstance(spline, interpolate.UnivariateSpline):
+        return _tck(held(spline, "_eval_args"))
+    return array(spline[0]), array(spline[1]).T, constant(spline[2])
+
+
+def _at(tck: tuple[Any, Any, int], x: Any, nu: Any = 0, extrapolate: Any = True, axis: int = 0) -> Any:
+    t, c, k = tck
+    return evaluated(lambda p: combine(c, [basis(t, k, p, constant(nu))]), x, (t[k], t[-k - 1]), extrapolate, axis)
+
+
+def _through(x: Any, y: Any, t: Any, k: int, left: Any = (), right: Any = ()) -> Any:
+    """The coefficients of the spline through points. `left` and `right` list derivatives at the ends, with values."""
+    rows = [*(basis(t, k, x[:1], nu) for nu, _ in left), basis(t, k, x), *(basis(t, k, x[-1:], nu) for nu, _ in right)]
+    given = [[array(slope) + np.zeros((1, *y.shape[1:])) for _, slope in end] for end in (left, right)]
+    return collocate(rows, np.concatenate([*given[0], y, *given[1]]))
+
+
+@formula_for(interpolate.BSpline)
+def bspline(value: Any, t: Any, c: Any, k: Any, extrapolate: Any = True, axis: Any = 0) -> Any:
+    return Interpolant(value, t=array(t), c=np.moveaxis(array(c), axis, 0))
+
+
+def _coefficients(y: Any, maker: Any, **options: Any) -> Any:
+    spline = maker(y=y, **options)
+    return spline[1] if type(spline) is tuple else spline.c
+
+
+@formula_for(interpolate.make_interp_spline)
+def make_interp_spline(
+    value: Any, x: Any, y: Any, k: Any = 3, t: Any = None, bc_type: Any = None, axis: Any = 0
+) -> Any:
+    x, y, k = array(x), np.moveaxis(array(y), axis, 0), constant(k)
+    if isinstance(bc_type, str) and bc_type == "periodic":
+        c = linear(_periodic_coefficients, y[:-1], 0, x=x, k=k)
+        return Interpolant(value, t=value.t, c=c)
+    ends = [
+        _ENDS[end] if isinstance(end, str) else end or ()
+        for end in (bc_type if type(bc_type) in (tuple, list) else [bc_type] * 2)
+    ]
+    t = moving_knots(value.t, x) if t is None else array(t)
+    return Interpolant(value, t=t, c=y if k == 0 else _through(x, y, t, k, *ends))
+
+
+def _periodic_coefficients(y: Any, x: Any, k: int) -> Any:
+    return interpolate.make_interp_spline(x, np.append(y, y[0]), k, bc_type="periodic").c
+
+
+@formula_for(interpolate.make_lsq_spline, getattr(interpolate, "make_smoothing_spline", None))
+def fitted(value: Any, y: Any, axis: Any = 0, **options: Any) -> Any:
+    if "t" not in options and options.get("lam") is None:
+        raise Unsupported("its rule needs `lam`")
+    maker = interpolate.make_lsq_spline if "t" in options else interpolate.make_smoothing_spline
+    return Interpolant(
+        value, t=value.t, c=linear(_coefficients, np.moveaxis(array(y), axis, 0), 0, maker=maker, **options)
+    )
+
+
+@formula_for(interpolate.BSpline.__call__)
+def call(self: Any, x: Any, nu: Any = 0, extrapolate: Any = None) -> Any:
+    return _at(_tck(self), x, nu, self.extrapolate if extrapolate is None else extrapolate, self.axis)
+
+
+@formula_for(interpolate.splder)
+def splder(value: Any, tck: Any, n: Any = 1) -> Any:
+    t, c, _ = differentiated(*_tck(tck), constant(n))
+    if isinstance(value, interpolate.BSpline):
+        return Interpolant(value, t=t, c=padded(c, 0, len(value.c) - len(c), 0))
+    length = len(_tck(value)[1])
+    tck = t, padded(c, 0, length - len(c), 0), None
+    return tck if type(value) is tuple else Interpolant(value, _eval_args=tck)
+
+
+@formula_for(interpolate.splantider)
+def splantider(value: Any, tck: Any, n: Any = 1) -> Any:
+    return splder(value, tck, -n)
+
+
+def _derivative_method(method: Any, sign: int) -> None:
+    @formula_for(method)
+    def formula(value: Any, self: Any, nu: Any = 1, n: Any = None) -> Any:
+        return splder(value, self, sign * (nu if n is None else n))
+
+
+for _class in (interpolate.BSpline, interpolate.UnivariateSpline):
+    _derivative_method(_class.derivative, 1)
+    _derivative_method(_class.antiderivative, -1)
+
+
+@formula_for(interpolate.BSpline.integrate)
+def integrate(self: Any, a: Any, b: Any, extrapolate: Any = None) -> Any:
+    (t, c, k), limits = _tck(self), array([a, b])
+    extrapolate, area = self.extrapolate if extrapolate is None else extrapolate, differentiated(t, c, k, -1)
+    low, high = t[k], t[-k - 1]
+    if not extrapolate:
+        limits = np.where(limits < low, low, np.where(limits > high, high, limits))
+    ends = _at(area, limits, 0, extrapolate or True)
+    if extrapolate != "periodic":
+        return ends[1] - ends[0]
+    return ends[1] - ends[0] + np.diff((limits - low) // (high - low))[0] * (_at(area, high) - _at(area, low))
+
+
+@formula_for(interpolate.splint)
+def splint(a: Any, b: Any, tck: Any) -> Any:
+    return integrate(tck, a, b, False)
+
+
+@formula_for(interpolate.UnivariateSpline.integral)
+def integral(self: Any, a: Any, b: Any) -> Any:
+    return integrate(self, a, b, False)
+
+
+def _fitpack(tck: Any, x: Any, y: Any, w: Any, s: Any, bounds: Any) -> Any:
+    """FITPACK's spline through the points. With smoothing it chooses knots as it goes, which no rule follows."""
+    if constant(s) != 0 or any(bound is not None for bound in bounds):
+        raise Unsupported("its rule needs s=0 and no bounds")
+    x, k = array(x), tck[2]
+    t = moving_knots(tck[0], x)
+    return t, padded(_through(x, array(y), t, k), 0, len(tck[1]) - len(x)), None
+
+
+@formula_for(interpolate.splrep)
+def splrep(value: Any, x: Any, y: Any, w: Any = None, k: Any = 3, s: Any = None, t: Any = None, per: Any = 0) -> Any:
+    s = 0 if s is None and w is None else s
+    if t is not None or (per and s == 0):  # with given knots the fit is by least squares
+        return (
+            None,
+            linear(_coefficients, array(y), 0, maker=interpolate.splrep, x=x, w=w, k=k, s=s, t=t, per=per),
+            None,
+        )
+    return _fitpack(value, x, y, w, s, ())
+
+
+def _univariate(cls: type, smoothing: Any) -> None:
+    @formula_for(cls)
+    def formula(
+        value: Any, x: Any, y: Any, w: Any = None, bbox: Any = (), k: Any = 3, s: Any = smoothing, ext: Any = 0
+    ) -> Any:
+        return Interpolant(value, _eval_args=_fitpack(held(value, "_eval_args"), x, y, w, s, bbox))
+
+
+_univariate(interpolate.UnivariateSpline, None)
+_univariate(interpolate.InterpolatedUnivariateSpline, 0)
+
+
+@formula_for(interpolate.splev)
+def splev(x: Any, tck: Any, der: Any = 0, ext: Any = 0) -> Any:
+    (t, c, k), x = _tck(tck), array(x)
+    if c.ndim > 1:
+        return [splev(x, (t, column, k), der, ext) for column in c.T]
+    low, high = t[k], t[-k - 1]
+    y = _at((t, c, k), np.where(x < low, low, np.where(x > high, high, x)) if ext in (3, "const") else x, der)
+    return np.where((x < low) | (x > high), 0, y) if ext in (1, "zeros") else y
+
+
+@formula_for(interpolate.UnivariateSpline.__call__)
+def call_univariate(self: Any, x: Any, nu: Any = 0, ext: Any = None) -> Any:
+    return splev(x, self, nu, self.ext if ext is None else ext)
+
+
+@formula_for(interpolate.interp1d)
+def interp1d(
+    value: Any,
+    x: Any,
+    y: Any,
+    kind: Any = "linear",
+    axis: Any = -1,
+    copy: bool = True,
+    bounds_error: Any = None,
+    fill_value: Any = np.nan,
+    assume_sorted: bool = False,
+) -> Any:
+    x, y = array(x), array(y)
+    if not assume_sorted:
+        order = constant(np.argsort(x, kind="stable"))
+        x, y = x[order], np.take(y, order, axis)
+    formulas = {"x": x, "y": y, **({} if isinstance(fill_value, str) else {"fill_value": fill_value})}
+    interpolant = Interpolant(value, **formulas)
+    if held(value, "_kind") == "spline":
+        spline, columns = held(value, "_spline"), np.reshape(np.moveaxis(y, axis, 0), (len(x), -1))
+        interpolant._held["_spline"] = make_interp_spline(spline, x, columns, spline.k)
+    return interpolant
+
+
+@formula_for(interpolate.interp1d.__call__)
+def call_interp1d(self: Any, x: Any) -> Any:
+    if not isinstance(self, interpolate.interp1d):
+        raise Unsupported
+    edges, y, kind = held(self, "x") * 1.0, np.moveaxis(held(self, "y"), self.axis, 0), held(self, "_kind")
+
+    def curve(points: Any) -> Any:
+        if kind == "spline":
+            found = np.reshape(_at(_tck(held(self, "_spline")), points), (len(points), *y.shape[1:]))
+        elif kind == "linear":
+            found = combine(y, [_linear_taps(edges, points)])
+        else:
+            found = y[_step(edges, points, kind)]
+        fill = held(self, "fill_value")
+        if isinstance(fill, str) or self.bounds_error:
+            return found
+        below, above = fill if type(fill) is tuple else (fill, fill)
+        points = along(points, 0, y.ndim)
+        return np.where(points < edges[0], below, np.where(points > edges[-1], above, found))
+
+    return evaluated(curve, x, (None, None), True, self.axis)
+
+
+def _linear_taps(edges: Any, points: Any) -> Taps:
+    index = interval(edges, points) + np.arange(2)[:, None]
+    low, high = edges[index]
+    share = (points - low) / (high - low)
+    return Taps(index, np.stack([1 - share, share]))
+
+
+def _step(edges: Any, points: Any, kind: str) -> Any:
+    """The entry that a piecewise constant interpolator takes at each point."""
+    borders = {"previous": edges[1:], "next": edges[:-1]}.get(kind, (edges[1:] + edges[:-1]) / 2)
+    return constant(np.searchsorted(borders, points, "right" if kind in ("previous", "nearest-up") else "left"))
+
+
+def _on_grid(grid: Any, values: Any, xi: Any, method: str, fill_value: Any, nu: Any = None) -> Any:
+    if type(xi) is tuple and len(xi) == 1:
+        xi = xi[0]
+    xi = np.stack(np.broadcast_arrays(*map(array, xi)), -1) if type(xi) is tuple else array(xi)
+    taps, outside = [], False
+    for axis, (edges, points) in enumerate(zip(map(array, grid), np.reshape(xi, (-1, len(grid))).T, strict=True)):
+        if edges[0] > edges[-1]:
+            edges, values = edges[::-1], np.flip(values, axis)
+        outside = outside | (points < edges[0]) | (points > edges[-1])
+        if method == "nearest" or len(edges) == 1:
+            taps.append(Taps(_step(edges, points, "nearest")[None], np.ones((1, len(points)))))
+        elif method == "linear":
+            taps.append(_linear_taps(edges, points))
+        elif k := _DEGREES.get(method.removesuffix("_legacy")):
+            t = moving_knots(interpolate.make_interp_spline(plain(edges), np.zeros(len(edges)), k).t, edges)
+            values = np.moveaxis(_through(edges, np.moveaxis(values, axis, 0), t, k), 0, axis)
+            taps.append(basis(t, k, points, 0 if nu is None else constant(nu)[axis]))
+        else:
+            raise Unsupported(f"its rule doesn't cover the method {method!r}")
+    found = combine(values, taps)
+    return found if fill_value is None else np.where(along(outside, 0, found.ndim), fill_value, found)
+
+
+@formula_for(interpolate.RegularGridInterpolator)
+def regular_grid(
+    value: Any,
+    points: Any,
+    values: Any,
+    method: str = "linear",
+    bounds_error: bool = True,
+    fill_value: Any = np.nan,
+    **options: Any,
+) -> Any:
+    grid, values = [array(edges) for edges in points], array(values)
+    for axis, edges in enumerate(grid):
+        if edges[0] > edges[-1]:
+            grid[axis], values = edges[::-1], np.flip(values, axis)
+    interpolant = Interpolant(value, grid=tuple(grid), values=values)
+    interpolant._held["fill_value"] = fill_value
+    return interpolant
+
+
+@formula_for(interpolate.RegularGridInterpolator.__call__)
+def call_regular_grid(value: Any, self: Any, xi: Any, method: Any = None, nu: Any = None) -> Any:
+    grid, values, fill_value = (held(self, name) for name in ("grid", "values", "fill_value"))
+    return np.reshape(_on_grid(grid, values, xi, method or self.method, fill_value, nu), value.shape)
+
+
+@formula_for(interpolate.interpn)
+def interpn(
+    value: Any,
+    points: Any,
+    values: Any,
+    xi: Any,
+    method: str = "linear",
+    bounds_error: bool = True,
+    fill_value: Any = np.nan,
+) -> Any:
+    method = "cubic" if method == "splinef2d" else method
+    return np.reshape(_on_grid(points, array(values), xi, method, fill_value), value.shape)
+
+
+@formula_for(interpolate.RectBivariateSpline)
+def rect_bivariate(value: Any, x: Any, y: Any, z: Any, kx: Any = 3, ky: Any = 3, s: Any = 0) -> Any:
+    if constant(s) != 0:
+        raise Unsupported("its rule needs s=0")
+    x, y = np.ravel(array(x)), np.ravel(array(y))
+    tx, ty = moving_knots(value.tck[0], x), moving_knots(value.tck[1], y)
+    return Interpolant(value, tck=(tx, ty, np.ravel(_through(y, _through(x, array(z), tx, kx).T, ty, ky).T)))
+
+
+@formula_for(interpolate.RectBivariateSpline.__call__)
+def call_bivariate(value: Any, self: Any, x: Any, y: Any, dx: Any = 0, dy: Any = 0, grid: bool = True) -> Any:
+    (*knots, c), taps = held(self, "tck"), []
+    points = (array(x), array(y)) if grid else np.broadcast_arrays(array(x), array(y))
+    for t, k, p, nu in zip(knots, plain(self).degrees, map(np.ravel, points), constant((dx, dy)), strict=True):
+        taps.append(basis(t, k, np.where(p < t[k], t[k], np.where(p > t[-k - 1], t[-k - 1], p)), nu))
+    c = np.reshape(c, (len(knots[0]) - len(taps[0].index), -1))
+    return np.reshape(across(across(c, taps[0], 0), taps[1], 1) if grid else combine(c, taps), value.shape)
+
+
+@formula_for(interpolate.BivariateSpline.ev)
+def ev(value: Any, self: Any, xi: Any, yi: Any, dx: Any = 0, dy: Any = 0) -> Any:
+    return call_bivariate(value, self, xi, yi, dx, dy, False)
