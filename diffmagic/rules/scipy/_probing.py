@@ -15,10 +15,12 @@ from scipy.sparse import csr_array
 
 from diffmagic.core.op import Op, Unsupported, constant
 from diffmagic.core.tape import using
+from diffmagic.core.values import ATOMS
 from diffmagic.rules.scipy._formulas import along
 
 _FIRST_SPACING = 16
 _MOST_ENTRIES = 50_000_000
+_LONGEST_REMEMBERED = 20_000
 _TOLERANCE = 1e-11
 
 _PRODUCT: Op = Op(
@@ -29,12 +31,8 @@ _PRODUCT: Op = Op(
 def linear(func: Callable[..., Any], x: Any, axis: Any, /, **options: Any) -> Any:
     """`func(vector, **options)` for each vector along an axis of `x`. It must be real, and linear plus a constant."""
     axis, settings = constant(axis), tuple(constant(options).items())
-    try:
-        hash(settings)
-    except TypeError:
-        matrix, offset = _probe(func, x.shape[axis], settings)
-    else:
-        matrix, offset = _remembered(func, x.shape[axis], settings)
+    small = x.shape[axis] <= _LONGEST_REMEMBERED and all(type(setting) in ATOMS for _, setting in settings)
+    matrix, offset = (_remembered if small else _probe)(func, x.shape[axis], settings)
     x = np.moveaxis(x, axis, 0)
     product = _PRODUCT(np.reshape(x, (len(x), math.prod(x.shape[1:]))), matrix=matrix)
     product = np.moveaxis(np.reshape(product, (-1, *x.shape[1:])), 0, axis)

@@ -63,7 +63,7 @@ def welch(
 
 @formula_for(signal.periodogram)
 def periodogram(x: Any, window: Any = "boxcar", nfft: Any = None, axis: Any = -1, **options: Any) -> Any:
-    n = min(array(x).shape[axis], nfft or np.inf)
+    n: Any = min(array(x).shape[axis], nfft or np.inf)
     x = np.take(array(x), np.arange(n), axis)
     return welch(x, None, "boxcar" if window is None else window, n, 0, axis, nfft=nfft, **options)
 
@@ -102,6 +102,7 @@ def stft(
     if boundary is not None:
         x = extended(x, [(0, 0)] * (x.ndim - 1) + [(half, half)], _BOUNDARIES.get(boundary, boundary), 0)
     options.pop("padded", None)  # it only sets the number of segments
-    options = {"detrend": False, "scaling": "spectrum"} | options
+    options.setdefault("detrend", False)
+    options.setdefault("scaling", "spectrum")
     found, _ = _transforms(padded(x, 0, len(window)), window, half if noverlap is None else noverlap, **options)
     return None, None, np.moveaxis(found[..., : len(value[1]), :], -1, axis % x.ndim)

@@ -15,7 +15,7 @@ from diffmagic.rules.scipy._systems import banded
 class Taps(NamedTuple):
     """The coefficients that each point uses, and their weights. Both have one column for each point."""
 
-    index: Any  # type: ignore[assignment]
+    index: Any
     weights: Any
 
 

@@ -12,7 +12,7 @@ from diffmagic.rules.scipy._formulas import padded
 
 
 def triangle(a: Any, lower: bool, strict: bool = False) -> Any:
-    return np.where(np.tri(*a.shape[-2:], -1 if lower == strict else 0, dtype=bool) == lower, a, 0)
+    return np.where(np.tri(a.shape[-2], a.shape[-1], -1 if lower == strict else 0, dtype=bool) == lower, a, 0)
 
 
 def _undefined(*arrays: Any) -> Any:

@@ -1,5 +1,6 @@
 """Convolution, recursive filters, and resampling."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -135,7 +136,7 @@ def filtfilt(
 ) -> Any:
     b, a = array(b, 1), array(a, 1)
     if method != "pad":
-        return linear(lambda v, **kw: signal.filtfilt(x=v, **kw), array(x), axis, b=b, a=a, method=method, irlen=irlen)
+        return linear(_as_x, array(x), axis, func=signal.filtfilt, b=b, a=a, method=method, irlen=irlen)
     return _both_ways([(b, a)], x, axis, padtype, 3 * max(len(a), len(b)) if padlen is None else padlen)
 
 
@@ -203,19 +204,39 @@ if hasattr(signal, "freqz_sos"):  # then the older name only forwards its argume
     implements(signal.sosfreqz)(traced(signal.freqz_sos))
 
 
-def _linear_in_x(func: Any, default_axis: int) -> None:
-    def apply(vector: Any, **options: Any) -> Any:
-        return func(x=vector, **options)
-
-    @formula_for(func)
-    def formula(x: Any, axis: Any = default_axis, **options: Any) -> Any:
-        return linear(apply, array(x), axis, **options)
+def _as_x(vector: Any, func: Any, **options: Any) -> Any:
+    return func(x=vector, **options)
 
 
-_linear_in_x(signal.savgol_filter, -1)
-_linear_in_x(signal.decimate, -1)
-_linear_in_x(signal.resample_poly, 0)
-_linear_in_x(signal.upfirdn, -1)
+@formula_for(signal.savgol_filter)
+def savgol_filter(x: Any, axis: Any = -1, mode: str = "interp", cval: Any = 0.0, **options: Any) -> Any:
+    x, weights = np.moveaxis(array(x), axis, -1), signal.savgol_coeffs(**constant(options))
+    m, half = len(weights), len(weights) // 2
+    widths = [(0, 0)] * (x.ndim - 1) + [(m - 1 - half, half)]
+    y = slide(extended(x, widths, "nearest" if mode == "interp" else mode, cval), along(weights[::-1], -1, x.ndim))
+    if mode == "interp":
+        first, last = (linear(signal.savgol_filter, end, -1, **options) for end in (x[..., :m], x[..., -m:]))
+        y = np.concatenate([first[..., :half], y[..., half : y.shape[-1] - half], last[..., m - half :]], -1)
+    return np.moveaxis(y, -1, axis)
+
+
+@formula_for(signal.decimate)
+def decimate(x: Any, q: Any, n: Any = None, ftype: Any = "iir", axis: Any = -1, zero_phase: bool = True) -> Any:
+    x, (q, n) = array(x), constant((q, n))
+    if ftype != "iir":
+        return linear(signal.decimate, x, axis, q=q, n=n, ftype=ftype, zero_phase=zero_phase)
+    sos = signal.cheby1(8 if n is None else n, 0.05, 0.8 / q, output="sos")
+    return np.take((sosfiltfilt if zero_phase else sosfilt)(sos, x, axis), np.arange(0, x.shape[axis], q), axis)
+
+
+@formula_for(signal.resample_poly)
+def resample_poly(x: Any, axis: Any = 0, **options: Any) -> Any:
+    return linear(signal.resample_poly, array(x), axis, **options)
+
+
+@formula_for(signal.upfirdn)
+def upfirdn(x: Any, axis: Any = -1, **options: Any) -> Any:
+    return linear(_as_x, array(x), axis, func=signal.upfirdn, **options)
 
 
 @formula_for(signal.medfilt)
@@ -228,7 +249,7 @@ def detrend(data: Any, axis: Any = -1, type: str = "linear", bp: Any = 0) -> Any
     x = np.moveaxis(array(data), axis, -1)
     sloped, n = type in ("linear", "l"), x.shape[-1]
     edges, parts = np.unique(np.r_[0, constant(bp) if sloped else 0, n]), []
-    for start, stop in zip(edges, edges[1:], strict=False):
+    for start, stop in itertools.pairwise(edges):
         part, ramp = x[..., start:stop], np.linspace(-1, 1, stop - start)
         part = part - np.mean(part, -1, keepdims=True)
         parts.append(part - (part @ ramp)[..., None] * (ramp / (ramp @ ramp)) if sloped else part)

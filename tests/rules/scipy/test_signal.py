@@ -34,6 +34,7 @@ sg.sosfilt(sos, x, zi=K[:2])
 sg.sosfiltfilt(sos, mix @ x)
 sg.freqz(v, [t, s], 5)[1], sg.freqz(v, worN=[1.0, 2.0], fs=10)[1], sg.sosfreqz(sos + x * (np.arange(6) < 3), 4)[1]
 sg.savgol_filter(mix @ x, 7, 2), sg.savgol_filter(M, 3, 2, 1, 0.5, 0, 'constant', 2.0)
+sg.savgol_filter(mix @ x, 6, 3, 1), sg.savgol_filter(x, 4, 2, mode='wrap')
 sg.decimate(mix @ x, 2), sg.decimate(mix @ x, 3, ftype='fir')
 sg.resample_poly(M, 3, 2, axis=1), sg.upfirdn([1, 2, 3], x, 2, 3)
 sg.medfilt(x), sg.medfilt(M, (1, 3))
@@ -60,7 +61,7 @@ def test_filter_design_gets_finite_differences():
     "linear",
     [
         lambda x: signal.savgol_filter(x, 31, 3),
-        lambda x: signal.savgol_filter(x, 9, 2, mode="wrap"),
+        lambda x: signal.upfirdn([1, 2, 3, 4], x, 3, 2, mode="wrap"),
         lambda x: signal.resample_poly(x, 2, 3),
         lambda x: signal.decimate(x, 2),
         lambda x: signal.convolve(x, np.hanning(500), "same"),
