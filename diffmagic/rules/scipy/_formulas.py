@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.dispatch import agree, tie
+from diffmagic.core.foreign import escape
 from diffmagic.core.indexing import setitem
-from diffmagic.core.op import Unsupported, asarray, constant
-from diffmagic.core.registry import F, implements
-from diffmagic.core.tape import using
-from diffmagic.core.values import Counterpart, is_active, is_array, nested_items, plain
+from diffmagic.core.op import Unsupported, asarray, constant, step_of
+from diffmagic.core.registry import F, implements, name_of
+from diffmagic.core.tape import state, using
+from diffmagic.core.values import Counterpart, is_active, is_array, nested_items, plain, wrap
 
 # Arguments that choose how a result is computed or checked, and not what it is.
 _INCIDENTAL = frozenset(
@@ -26,8 +27,8 @@ _signature = cache(inspect.signature)
 def formula_for(*funcs: Any) -> Callable[[F], F]:
     """Like `defines`, but the formula takes its arguments by name, and the library's result as `value` if it asks.
 
-    An `overwrite_*` argument only gives permission, which isn't used. An array given as `output` or `out` is filled
-    by a write that the tape knows of. A formula may return a `Counterpart`, which then is the result.
+    The library writes only to copies. What `output`, `out` or `overwrite_*` would have changed is then changed by a
+    write that the tape knows of. A formula may return a `Counterpart`, which then is the result.
     """
 
     def register(formula: F) -> F:
@@ -51,14 +52,15 @@ def _call(func: Any, formula: Callable[..., Any], /, *args: Any, **kwargs: Any) 
         if name in ("out", "output"):
             if is_array(plain(argument)):
                 target, bound.arguments[name] = argument, argument.dtype if name == "output" else None
-        elif name.startswith("overwrite_"):
-            bound.arguments[name] = False
         elif parameter.kind is parameter.VAR_KEYWORD:
             given.update(argument)
-        elif name in known or not (name in _INCIDENTAL or argument is parameter.default):
+        elif name in known or not (
+            name in _INCIDENTAL or name.startswith("overwrite_") or argument is parameter.default
+        ):
             given[name] = argument
     if unknown := [name for name in given if name not in known and "options" not in known]:
         raise Unsupported(f"its rule doesn't cover `{unknown[0]}`")
+    scratch = _spare_inputs(bound.arguments)
     with using(None):
         value = func(*plain(bound.args), **plain(bound.kwargs))
     with np.errstate(all="ignore"), warnings.catch_warnings():  # the library has had its say
@@ -67,13 +69,41 @@ def _call(func: Any, formula: Callable[..., Any], /, *args: Any, **kwargs: Any) 
             result = formula(**given, **({"value": value} if "value" in known else {}))
         except np.linalg.LinAlgError as error:
             raise Unsupported(str(error)) from None
-        result = result if isinstance(result, Counterpart) else checked(result, value)
+        result = result if issubclass(type(result), Counterpart) else checked(result, value)
+    for original, copy in scratch:
+        _overwrite(original, copy, result, name_of(func))
     if target is None:
         return result
     if target.shape != result.shape or target.dtype != result.dtype:
         raise Unsupported
     setitem(target, ..., result)
     return target
+
+
+def _spare_inputs(arguments: dict[str, Any]) -> list[tuple[Any, Any]]:
+    """Put a copy in the place of each array that the library may overwrite. Returns the arrays with their copies."""
+    pairs = []
+    for flag in [name for name in arguments if name.startswith("overwrite_") and arguments[name]]:
+        name = flag.removeprefix("overwrite_")
+        original = arguments.get(name)
+        if is_array(plain(original)) and plain(original).flags.forc:
+            arguments[name] = plain(original).copy("K")
+            pairs.append((original, arguments[name]))
+        else:
+            arguments[flag] = False
+    return pairs
+
+
+def _overwrite(original: Any, copy: Any, result: Any, name: str) -> None:
+    """Give `original` what the library left in its copy: a part of the result, or workings that have no gradient."""
+    if np.array_equal(plain(original), copy, equal_nan=True):
+        return
+    parts = list(nested_items(result))
+    left = next((part for part in parts if np.array_equal(plain(part), copy)), None)
+    if left is None:
+        sources = [step for step in map(step_of, parts) if step is not None]
+        left = wrap(state.tape, copy, escape(state.tape, name, sources, copy, "it overwrote its input"))
+    setitem(original, ..., left)
 
 
 def checked(formula: Any, value: Any) -> Any:

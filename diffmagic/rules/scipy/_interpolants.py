@@ -1,5 +1,7 @@
 """The counterpart of SciPy's splines and interpolators."""
 
+import contextlib
+import copy
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -27,8 +29,11 @@ class Interpolant(Counterpart):
                 self._held[name] = subview(formula, value)  # SciPy kept the caller's array
             else:
                 self._held[name] = checked(formula, value)
+                if is_array(value) and plain(self._held[name]) is not value:
+                    with contextlib.suppress(AttributeError):  # so that a write to the attribute reaches SciPy
+                        setattr(library, name, plain(self._held[name]))
 
-    __class__ = property(lambda self: type(self._library))  # type: ignore[assignment]
+    __class__ = property(lambda self: type(self._library))
 
     def _plain(self) -> Any:
         return self._library
@@ -56,6 +61,11 @@ class Interpolant(Counterpart):
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._library, name, plain(value))
         self._held[name] = value
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Interpolant":
+        twin = Interpolant(copy.deepcopy(self._library))
+        twin._held.update(copy.deepcopy(self._held))  # apart, or the plain copies would stand for the traced arrays
+        return twin
 
     def __repr__(self) -> str:
         return repr(self._library)

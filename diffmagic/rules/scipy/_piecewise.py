@@ -73,6 +73,17 @@ def integrate(self: Any, a: Any, b: Any, extrapolate: Any = None) -> Any:
     return ends[1] - ends[0] + periods * _at(self, x[-1], -1, True, 0)
 
 
+@formula_for(interpolate.PPoly.solve, interpolate.PPoly.roots)
+def solve(value: Any, self: Any, y: Any = 0.0, discontinuity: bool = True, extrapolate: Any = None) -> Any:
+    """Newton's steps leave a root where it is, and each doubles the order to which its derivatives are exact."""
+    if value.dtype == object:
+        raise Unsupported("its rule takes one curve")
+    roots = value
+    for _ in range(3):
+        roots = roots - (_at(self, roots, 0, True, 0) - y) / _at(self, roots, 1, True, 0)
+    return roots
+
+
 @formula_for(interpolate.PPoly)
 def ppoly(value: Any, c: Any, x: Any, extrapolate: Any = None, axis: Any = 0) -> Any:
     return Interpolant(value, c=np.moveaxis(array(c), (value.axis, value.axis + 1), (0, 1)), x=array(x))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import interpolate
 
+from diffmagic.core.dispatch import tie
 from diffmagic.core.op import Unsupported, constant
 from diffmagic.core.values import plain
 from diffmagic.rules.scipy import _piecewise  # noqa: F401  (it registers the piecewise polynomials)
@@ -249,7 +250,7 @@ def _step(edges: Any, points: Any, kind: str) -> Any:
     return constant(np.searchsorted(borders, points, "right" if kind in ("previous", "nearest-up") else "left"))
 
 
-def _on_grid(grid: Any, values: Any, xi: Any, method: str, fill_value: Any, nu: Any = None) -> Any:
+def _on_grid(value: Any, grid: Any, values: Any, xi: Any, method: str, fill_value: Any, nu: Any = None) -> Any:
     if type(xi) is tuple and len(xi) == 1:
         xi = xi[0]
     xi = np.stack(np.broadcast_arrays(*map(array, xi)), -1) if type(xi) is tuple else array(xi)
@@ -269,7 +270,11 @@ def _on_grid(grid: Any, values: Any, xi: Any, method: str, fill_value: Any, nu: 
         else:
             raise Unsupported(f"its rule doesn't cover the method {method!r}")
     found = combine(values, taps)
-    return found if fill_value is None else np.where(along(outside, 0, found.ndim), fill_value, found)
+    found = found if fill_value is None else np.where(along(outside, 0, found.ndim), fill_value, found)
+    found = np.reshape(found, value.shape)
+    if method in _DEGREES and np.allclose(plain(found), value, 1e-3, 1e-4, equal_nan=True):
+        return tie(found, value)  # SciPy finds the coefficients by iteration, to five digits or so
+    return found
 
 
 @formula_for(interpolate.RegularGridInterpolator)
@@ -294,7 +299,7 @@ def regular_grid(
 @formula_for(interpolate.RegularGridInterpolator.__call__)
 def call_regular_grid(value: Any, self: Any, xi: Any, method: Any = None, nu: Any = None) -> Any:
     grid, values, fill_value = (held(self, name) for name in ("grid", "values", "fill_value"))
-    return np.reshape(_on_grid(grid, values, xi, method or self.method, fill_value, nu), value.shape)
+    return _on_grid(value, grid, values, xi, method or self.method, fill_value, nu)
 
 
 @formula_for(interpolate.interpn)
@@ -308,7 +313,7 @@ def interpn(
     fill_value: Any = np.nan,
 ) -> Any:
     method = "cubic" if method == "splinef2d" else method
-    return np.reshape(_on_grid(points, array(values), xi, method, fill_value), value.shape)
+    return _on_grid(value, points, array(values), xi, method, fill_value)
 
 
 @formula_for(interpolate.RectBivariateSpline)

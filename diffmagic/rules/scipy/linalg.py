@@ -210,10 +210,10 @@ def _signs(vectors: Any, wanted: Any) -> Any:
 def _spectrum(value: Any, a: Any, lower: bool, by_index: Any, by_value: Any, back: Any = None) -> Any:
     """The chosen eigenvalues of a Hermitian matrix, and if `value` has them too its vectors, passed through `back`."""
     values, vectors = np.linalg.eigh(a, "L" if lower else "U")
-    count = np.shape(value[0] if type(value) is tuple else value)[-1]
+    count = np.shape(value[0] if isinstance(value, tuple | list) else value)[-1]
     first = constant(np.sum(values <= by_value[0]) if by_value is not None else 0 if by_index is None else by_index[0])
     values, vectors = values[..., first : first + count], vectors[..., first : first + count]
-    if type(value) is not tuple:
+    if not isinstance(value, tuple | list):
         return values
     vectors = back(vectors) if back else vectors
     vectors = vectors * _signs(vectors, value[1])
@@ -260,7 +260,7 @@ def eig(value: Any, a: Any, b: Any = None, left: bool = False, right: bool = Tru
     if left:
         raise Unsupported("its rule doesn't cover left eigenvectors")
     values, vectors = np.linalg.eig(array(a) if b is None else np.linalg.solve(array(b), array(a)))
-    if type(value) is not tuple:
+    if not isinstance(value, tuple | list):
         return matched(values, value)
     order = np.argmax(matched(plain(values), value[0])[..., None] == plain(values)[..., None, :], -1)
     order = order if b is not None else np.broadcast_to(np.arange(order.shape[-1]), order.shape)

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 from scipy import interpolate
@@ -9,6 +11,7 @@ knots = np.array([-2.0, -1.1, 0.1, 0.6, 1.3, 2.5])
 data, table = np.sin(2 * knots), np.cos(np.arange(24.0)).reshape(4, 6)
 SCOPE = {
     "ip": interpolate,
+    "copy": copy,
     "knots": knots,
     "table": table,
     "cubic": interpolate.CubicSpline(knots, data),
@@ -35,6 +38,7 @@ ip.CubicSpline(np.cumsum(p[:4]), v[[0, 1, 2, 0]], bc_type='periodic').integrate(
 np.nan_to_num(ip.CubicSpline(knots, y, extrapolate=False)(3 * x))
 ip.CubicSpline(knots, y).c, ip.CubicSpline(knots, y).antiderivative(2)(x), ip.CubicSpline(knots, y).derivative(4)(x)
 ip.PchipInterpolator(knots + 0.1 * u, y)(x), ip.pchip_interpolate(knots[:4], np.cumsum(M**2, 1), x, [0, 1], 1)
+ip.CubicSpline(knots, y).derivative().roots(), cubic.solve(s), copy.deepcopy(ip.CubicSpline(knots, y))(s)
 ip.Akima1DInterpolator(knots, y)(u), ip.Akima1DInterpolator(knots, y, method='makima')(u)
 ip.CubicHermiteSpline(knots, y, p)(x), ip.PPoly(M, [2, 1, s, 0, -1])(x)
 ip.interp1d(x, y, fill_value='extrapolate')(M)
@@ -67,7 +71,7 @@ def test_rule(expression):
 @pytest.mark.parametrize(
     "loss",
     [
-        lambda y: np.sum(interpolate.CubicSpline(knots, y).roots()),
+        lambda y: interpolate.UnivariateSpline(knots, y, s=0).roots()[0],
         lambda y: interpolate.UnivariateSpline(knots, y, s=0.1)(y[0]),
         lambda y: np.sum(interpolate.UnivariateSpline(knots, y, s=0).get_coeffs()),
         lambda y: interpolate.BarycentricInterpolator(knots, y)(y[0]),
@@ -90,6 +94,23 @@ def test_a_spline_passes_for_scipys_own():
 
     diffmagic.gradient(loss, {"y": y})
     assert kept[0](0.3) == SCOPE["cubic"](0.3)
+
+
+def test_a_write_to_the_coefficients_changes_the_spline():
+    def changed(y):
+        spline = interpolate.make_interp_spline(knots, y)
+        spline.c[2] = y[0] ** 2
+        return spline(knots)
+
+    check("changed(y)", {"changed": changed})
+
+
+def test_a_cubic_grid_has_the_gradient_of_its_exact_spline():
+    def loss(values):
+        return interpolate.RegularGridInterpolator((knots[1:5], knots), values, "cubic")([0.3, 0.4])[0]
+
+    rows, columns = (interpolate.CubicSpline(x, np.eye(len(x)))(at) for x, at in ((knots[1:5], 0.3), (knots, 0.4)))
+    np.testing.assert_allclose(diffmagic.grad(loss)(table), np.outer(rows, columns), atol=1e-12)
 
 
 def test_an_earlier_interpolator_that_shares_a_parameter_follows_it():

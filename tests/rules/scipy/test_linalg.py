@@ -14,7 +14,9 @@ la.solve(A, M, transposed=True)
 la.solve(S + 0.1 * B, v, assume_a='pos')
 la.solve(Z, v, lower=True, assume_a='sym')
 la.solve(Z, v, assume_a='her')
-la.solve(np.asfortranarray(A), v, overwrite_a=True, overwrite_b=False) * 1
+la.solve(np.array(A, order='F'), v, overwrite_a=True)
+(lambda b: (la.solve_triangular(A, b, overwrite_b=True), b))(v * 1)
+(lambda a: (la.cholesky(a, overwrite_a=True), a))(np.array(S, order='F'))
 la.inv(A), la.det(A), la.det(Q)
 la.norm(x), la.norm(M, 1), la.norm(M, axis=0, keepdims=True)
 la.solve_triangular(A, v)
@@ -84,6 +86,18 @@ def test_repeated_eigenvalues_have_a_gradient_together():
 
 def test_an_argument_without_a_rule_gets_finite_differences():
     check("la.solve_discrete_are(B, c, eye, 1.0, e=eye + 0.1 * A)", SCOPE, numeric=True, order=1, single=False)
+
+
+def test_workings_that_are_left_in_an_overwritten_input_are_reported():
+    a = INPUTS["A"].copy()
+
+    def loss():
+        scratch = np.array(a, order="F")
+        return np.sum(linalg.svdvals(scratch, overwrite_a=True)) + np.sum(scratch)
+
+    grads = diffmagic.gradient(loss, {"a": a})
+    assert grads.value == loss()
+    assert "escaped" in [finding.kind for finding in grads.findings]
 
 
 def test_the_root_of_a_singular_matrix_has_no_gradient():
