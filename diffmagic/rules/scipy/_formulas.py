@@ -67,8 +67,8 @@ def _call(func: Any, formula: Callable[..., Any], /, *args: Any, **kwargs: Any) 
         warnings.simplefilter("ignore")
         try:
             result = formula(**given, **({"value": value} if "value" in known else {}))
-        except np.linalg.LinAlgError as error:
-            raise Unsupported(str(error)) from None
+        except (ArithmeticError, IndexError, TypeError, ValueError) as error:  # the library took these arguments
+            raise Unsupported("its rule doesn't cover these arguments") from error
         result = result if issubclass(type(result), Counterpart) else checked(result, value)
     for original, copy in scratch:
         _overwrite(original, copy, result, name_of(func))

@@ -30,10 +30,11 @@ def _transforms(
     scaling: str = "density",
 ) -> tuple[Any, Any]:
     """The scaled transform of each segment of the last axis, and how often each frequency counts in a power."""
+    fs = constant(fs)  # it also sets the frequencies, which have no formula
     segments = np.lib.stride_tricks.sliding_window_view(x, len(window), -1)[..., :: len(window) - int(overlap), :]
     if detrend:
         segments = traced(signal.detrend)(segments, type=detrend)
-    scale = np.sum(window) if scaling == "spectrum" else np.sqrt(constant(fs) * np.sum(window**2))
+    scale = np.sum(window) if scaling == "spectrum" else np.sqrt(fs * np.sum(window**2))
     n = len(window) if nfft is None else int(nfft)
     if not return_onesided or x.dtype.kind == "c":
         return np.fft.fft(segments * (window / scale), n), 1

@@ -151,7 +151,7 @@ def _all_pairs(a: Any, b: Any, metric: Any, options: dict[str, Any]) -> Any:
 @formula_for(distance.cdist)
 def cdist(XA: Any, XB: Any, metric: Any = "euclidean", **options: Any) -> Any:
     a = array(XA)
-    same = plain(XA) is plain(XB) and metric not in ("seuclidean", "mahalanobis")  # those count each point twice
+    same = XA is XB and metric not in ("seuclidean", "mahalanobis")  # those count each point twice
     return _all_pairs(a, a if same else array(XB)[...], metric, options)
 
 

@@ -53,6 +53,10 @@ def test_rule(expression):
     check(expression, SCOPE)
 
 
+def test_a_sampling_rate_that_moves_gets_finite_differences():
+    check("sg.periodogram(x, t, scaling='spectrum')", SCOPE, numeric=True, order=1)
+
+
 def test_filter_design_gets_finite_differences():
     check("sg.lfilter(*sg.butter(2, s / 2), x)", SCOPE, numeric=True, order=1)
 
