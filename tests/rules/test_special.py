@@ -108,3 +108,9 @@ def test_missing_slope_is_reported(expression):
     function, x = compile_expression(expression, ["x"], SCOPE), np.zeros(1)
     with pytest.warns(diffmagic.GradientWarning, match="nonfinite"):
         diffmagic.gradient(lambda: function(x).sum(), {"x": x})
+
+
+def test_polynomial_made_from_a_parameter_is_reported():
+    function = compile_expression("sp.genlaguerre(2, x)(x)", ["x"], SCOPE)
+    with pytest.warns(diffmagic.GradientWarning, match="escaped"):
+        diffmagic.grad(function)(0.5)

@@ -1,5 +1,7 @@
 """The rules for scipy.stats."""
 
+import copy
+
 import numpy as np
 import pytest
 import scipy.special as sp
@@ -19,11 +21,13 @@ SCOPE = {
     **{name: getattr(stats, name) for name in stats.__all__ if name not in INPUTS},
     "student": stats.t,
     "sp": sp,
+    "copy": copy,
     "inf": np.inf,
     "counts": np.array([[3, 1, 1], [0, 5, 0]]),
     "prior": stats.gamma(2.0, scale=1.5),
     "cloud": stats.multivariate_normal([0.5, 0, 1], INPUTS["S"]),
     "simplex": stats.dirichlet([2, 3, 0.5]),
+    "smooth": stats.gaussian_kde([0, 1, 3.0]),
     "steps": stats.rv_histogram(([1, 3, 2], [-9, -1, 1, 9.0]), density=True),
     "ramp": Ramp(a=0, b=1),
     "rng": np.random.default_rng,
@@ -82,6 +86,7 @@ EXACT = """
     norm(s, t).logpdf(x); norm(loc=x, scale=p).cdf(x=0.3); gamma(t, scale=s).pdf(p); poisson(p).logpmf(k)
     norm.freeze(s, t).interval(0.9); beta(s, t).mean(); norm(s, t).args, norm(loc=s).kwds["loc"]
     prior.logpdf(p), prior.ppf(u); norm(1, 2).pdf(x); list(map(norm(s, t).pdf, [0, 1]))
+    copy.deepcopy(norm(x, t)).pdf(1), copy.copy(gamma(s)).mean()
     norm.rvs(x, t, random_state=1); norm.rvs(s, t, (2, 3), random_state=rng(1)); expon.rvs(scale=t, random_state=2)
     gamma(2, scale=t).rvs(4, 0); lognorm.rvs(s, scale=t, size=3, random_state=1); weibull_min(p).rvs(random_state=1)
     student.rvs(4, s, t, size=3, random_state=0); s * uniform.rvs(size=3, random_state=0) + prior.rvs(random_state=1)
@@ -105,6 +110,11 @@ EXACT = """
     iqr(x); iqr(M, 1, scale="normal"); median_abs_deviation(x); median_abs_deviation(M, scale="normal")
     pearsonr(x, y); pearsonr(x, k).statistic; pearsonr(x, y, alternative="less").correlation; rankdata(x) * y
     linregress(x, y); linregress(k, y).intercept_stderr; ttest_1samp(x, s); ttest_rel(x, y, alternative="greater")
+    ttest_ind(M, N[:2]); ttest_ind(x, v, equal_var=False).df; chisquare(p)
+    chisquare([3, 5], np.array([4.0, 4.0]) + s * np.array([1, -1]))
+    describe(x)[1:]; describe(M, 1).variance
+    gaussian_kde(x)(y); gaussian_kde(M.reshape(2, 6), s, k + 1).logpdf(K.T); gaussian_kde(k, t).pdf(0); smooth(x)
+    gaussian_kde(x, "silverman").covariance
 """
 NUMERIC = """
     gamma.cdf(p, t); student.ppf(u, t); hypsecant.logpdf(x, s, t); burr(s, t).pdf(p); halflogistic.pdf(k, scale=t)
@@ -130,7 +140,7 @@ def gradient(expression, **parameters):
 
 
 @pytest.mark.parametrize(
-    ("expression", "kind"),
+    ("expression", "words"),
     [
         ("s + poisson.rvs(s, size=3)", "sampled"),
         ("s + bernoulli(s).rvs()", "sampled"),
@@ -146,15 +156,18 @@ def gradient(expression, **parameters):
         ("s + truncnorm(2 * s, 2).a", "escaped"),
         ("s + rv_histogram(([s, 1], [0, 1, 2]))().cdf(s)", "escaped"),
         ("s + multivariate_normal(None, [[s, 0], [0, 1]]).cov_object.log_pdet", "escaped"),
+        ("s + gaussian_kde([s, 1, 3]).integrate_box_1d(0, 1)", "escaped"),
+        ("s + gaussian_kde([0, 1, 3], weights=[s, 1, 1])(s)", "escaped"),
+        ("s + ttest_ind([s, 1, 3, 4, 9], [0, 1, 3, 7, 8], trim=0.2).statistic", "escaped"),
         ("s + multivariate_normal.cdf([s, 0, 0], np.zeros(3))", "escaped"),
         ("s + pearsonr([s, 2, 1, 5], [1, 2, 3, 4]).confidence_interval()[0]", "escaped"),
         ("norm.logpdf(1, 0, -s)", "nonfinite"),
-        ("poisson.logpmf(2, -s)", "nonfinite"),
-        ("expon.logpdf(-1, scale=s)", "nonfinite"),
+        ("poisson.logpmf(2, -s)", "poisson.logpmf gave the first NaN"),
+        ("expon.logpdf(-1, scale=s)", "expon.logpdf gave the first NaN or infinity"),
     ],
 )
-def test_lost_gradient_is_reported(expression, kind):
-    with pytest.warns(diffmagic.GradientWarning, match=kind):
+def test_lost_gradient_is_reported(expression, words):
+    with pytest.warns(diffmagic.GradientWarning, match=words):
         gradient(expression, s=0.7)
 
 

@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 import scipy.special as sp
 
-from diffmagic.core.foreign import marks_on
 from diffmagic.core.op import Op, Unsupported, asarray, constant
 from diffmagic.core.registry import defines, elementwise
-from diffmagic.core.tape import state
 from diffmagic.rules.scipy._special_pieces import Formula, either, several
 
 # Bessel functions
@@ -165,6 +163,6 @@ elementwise(
 def _evaluate(polynomial: Any, x: Any) -> Any:
     """What `legendre(n)` and its like return evaluates itself by the ufuncs above."""
     evaluate = getattr(polynomial, "_eval_func", None)
-    if evaluate is None or marks_on(state.tape, polynomial):
+    if evaluate is None:
         raise Unsupported
     return evaluate(asarray(x))

@@ -8,10 +8,8 @@ import numpy as np
 from scipy import stats
 
 from diffmagic.core.dispatch import agree, dispatch, tie
-from diffmagic.core.foreign import marks_on
 from diffmagic.core.op import Unsupported, asarray
 from diffmagic.core.registry import implements
-from diffmagic.core.tape import state
 from diffmagic.core.values import Counterpart, adopt, is_active, is_traced, nested_items, nested_map, plain
 
 _BUILTIN = {type(dist) for dist in vars(stats).values() if isinstance(dist, stats.rv_continuous | stats.rv_discrete)}
@@ -30,12 +28,6 @@ def is_builtin(dist: Any) -> bool:
 def parameter_names(dist: Any) -> list[str]:
     shapes = (dist.shapes or "").replace(",", " ").split()
     return [*shapes, "loc"] if isinstance(dist, stats.rv_discrete) else [*shapes, "loc", "scale"]
-
-
-def require_constant(value: Any) -> None:
-    """Refuse a library's object that was made from traced values out of the tape's sight."""
-    if marks_on(state.tape, value):
-        raise Unsupported
 
 
 def _unfrozen(frozen: Any, dist: Any, parameters: dict[str, Any], method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,7 +95,6 @@ def freeze(dist: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _of_plain(method: str, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A method of SciPy's own frozen distribution, whose arrays may be parameters all the same."""
-    require_constant(frozen)
     if type(frozen) is Frozen or not is_builtin(frozen.dist):
         raise Unsupported
     parameters = nested_map(adopt, _keywords(frozen.dist, frozen.args, frozen.kwds))

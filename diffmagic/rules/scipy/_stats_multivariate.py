@@ -1,4 +1,4 @@
-"""scipy.stats' distributions of several variables."""
+"""scipy.stats' distributions of several variables, and kernel density estimates."""
 
 import math
 from typing import Any
@@ -7,14 +7,14 @@ import numpy as np
 import scipy.special as sp
 from scipy import stats
 
-from diffmagic.core.dispatch import tie, traced
+from diffmagic.core.dispatch import dispatch, tie, traced
 from diffmagic.core.foreign import call_foreign
 from diffmagic.core.op import Unsupported, asarray, constant
 from diffmagic.core.registry import defines, implements
 from diffmagic.core.values import adopt, plain
 from diffmagic.rules.draws import draw
 from diffmagic.rules.scipy._special_pieces import Formula, only
-from diffmagic.rules.scipy._stats_frozen import require_constant
+from diffmagic.rules.scipy._stats_frozen import Frozen
 
 _Normal, _Dirichlet, _Multinomial = type(stats.multivariate_normal), type(stats.dirichlet), type(stats.multinomial)
 
@@ -23,7 +23,6 @@ def _density(dist: Any, name: str, formula: Formula, frozen: Any = None, paramet
     """Register a log-density and the density. `parameters` reads the formula's arguments from a frozen instance."""
 
     def of_frozen(frozen: Any, x: Any) -> Any:
-        require_constant(frozen)
         return formula(None, x, *parameters(frozen))
 
     for owner, log_density in [(dist, formula)] + ([] if frozen is None else [(frozen, of_frozen)]):
@@ -34,7 +33,6 @@ def _density(dist: Any, name: str, formula: Formula, frozen: Any = None, paramet
 def _full(mean: Any, cov: Any) -> tuple[Any, Any]:
     """The mean as a vector and the covariance as a matrix, however they were abbreviated."""
     if isinstance(cov, stats.Covariance):
-        require_constant(cov)
         cov = cov.covariance
     cov = asarray(1.0 if cov is None else cov)
     mean = np.zeros(np.shape(cov)[0] if np.ndim(cov) == 2 else 1) if mean is None else np.ravel(asarray(mean))
@@ -157,3 +155,41 @@ def dirichlet_draw(dist: Any, alpha: Any, size: Any = 1, random_state: Any = Non
 @implements(_Multinomial.rvs, always=True)
 def multinomial_draw(dist: Any, n: Any, p: Any, size: Any = None, random_state: Any = None) -> Any:
     return draw("multinomial", lambda: dist.rvs(*plain((n, p, size, random_state))), n, asarray(p), size)
+
+
+class _Kernels(Frozen):
+    """A kernel density estimate whose samples or bandwidth are traced."""
+
+    def evaluate(self, points: Any) -> Any:
+        return dispatch(stats.gaussian_kde.evaluate, (self, points), {})
+
+    def logpdf(self, x: Any) -> Any:
+        return dispatch(stats.gaussian_kde.logpdf, (self, x), {})
+
+    def pdf(self, x: Any) -> Any:
+        return self.evaluate(x)
+
+    __call__ = evaluate
+
+
+@implements(stats.gaussian_kde)
+def gaussian_kde(dataset: Any, bw_method: Any = None, weights: Any = None) -> Any:
+    if callable(plain(bw_method)):
+        raise Unsupported("a bandwidth that a function chooses has no rule")
+    kde = stats.gaussian_kde(plain(dataset), plain(bw_method), constant(weights))
+    dataset = np.copy(np.atleast_2d(asarray(dataset)))
+    factor = kde.factor if bw_method is None or isinstance(bw_method, str) else bw_method
+    covariance = factor**2 * np.atleast_2d(np.cov(dataset, aweights=kde.weights))
+    return _Kernels(kde, None, {"dataset": dataset, "factor": factor, "covariance": covariance})
+
+
+@defines(stats.gaussian_kde.logpdf)
+def kernel_log_density(kde: Any, x: Any) -> Any:
+    samples, points = np.transpose(kde.dataset), np.atleast_2d(asarray(x))
+    points = np.transpose(points) if len(points) == samples.shape[1] else points
+    offsets = np.expand_dims(points, 1) - samples
+    terms = _normal(None, offsets, np.zeros(samples.shape[1]), kde.covariance)
+    return traced(sp.logsumexp)(np.reshape(terms, offsets.shape[:2]), 1, plain(kde).weights)
+
+
+defines(stats.gaussian_kde.evaluate, stats.gaussian_kde.pdf)(lambda kde, x: np.exp(kernel_log_density(kde, x)))

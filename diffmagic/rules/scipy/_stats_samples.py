@@ -65,8 +65,9 @@ def _reduces(func: Any, samples: int = 1) -> Callable[[Formula], Formula]:
             axis, nan_policy = options.pop("axis", 0), options.pop("nan_policy", "propagate")
             keepdims = options.pop("keepdims", False)
             data = [options.pop(name) for name in list(options)[:samples]]
-            if not set(options) <= set(inspect.signature(formula).parameters):
-                raise Unsupported
+            for name in set(options) - set(inspect.signature(formula).parameters):
+                if options.pop(name) is not inspect.signature(func).parameters[name].default:
+                    raise Unsupported(f"its rule doesn't cover {name}=")
 
             def shaped(part: Any) -> Any:
                 return part if keepdims else np.squeeze(part, constant(axis))
@@ -76,7 +77,8 @@ def _reduces(func: Any, samples: int = 1) -> Callable[[Formula], Formula]:
             if not isinstance(value, tuple):
                 return _checked(shaped(found), value)
             result = _checked([shaped(part) for part in found[0]], value)
-            vars(result).update({key: _checked(shaped(part), getattr(value, key)) for key, part in found[1].items()})
+            for name, part in found[1].items():
+                vars(result)[name] = _checked(shaped(part), getattr(value, name))
             return result
 
         return formula
@@ -187,7 +189,7 @@ def _correlation(x: Sample, y: Sample, alternative: str) -> tuple[Any, Any]:
 
 
 @_reduces(stats.pearsonr, 2)
-def pearsonr(x: Sample, y: Sample, alternative: str, method: Any) -> Any:
+def pearsonr(x: Sample, y: Sample, alternative: str) -> Any:
     r, p = _correlation(x, y, alternative)
     return (r, p), {"correlation": r}
 
@@ -207,6 +209,34 @@ def linregress(x: Sample, y: Sample | None, alternative: str) -> Any:
 def ttest_1samp(a: Sample, popmean: Any, alternative: str) -> Any:
     t = (a.mean() - asarray(popmean)) / np.sqrt(a.var(1) / a.n)
     return (t, _p_value(t, a.n - 1, alternative)), {}
+
+
+@_reduces(stats.ttest_ind, 2)
+def ttest_ind(a: Sample, b: Sample, equal_var: bool, alternative: str) -> Any:
+    if equal_var:
+        df = a.n + b.n - 2
+        variance = (a.n * a.moment(2) + b.n * b.moment(2)) / df * (1 / a.n + 1 / b.n)
+    else:
+        first, second = a.var(1) / a.n, b.var(1) / b.n
+        variance = first + second
+        df = variance**2 / (first**2 / (a.n - 1) + second**2 / (b.n - 1))
+    t = (a.mean() - b.mean()) / np.sqrt(variance)
+    return (t, _p_value(t, df, alternative)), {} if equal_var else {"df": df}
+
+
+@_reduces(stats.chisquare, 2)
+def chisquare(f_obs: Sample, f_exp: Sample | None, ddof: Any, sum_check: bool = True) -> Any:
+    expected = f_obs.mean() if f_exp is None else f_exp.values
+    statistic = f_obs.n * f_obs.average((f_obs.values - expected) ** 2 / expected)
+    return (statistic, sp.chdtrc(f_obs.n - 1 - ddof, statistic)), {}
+
+
+@defines(stats.describe)
+def describe(a: Any, axis: Any = 0, ddof: Any = 1, bias: bool = True) -> Any:
+    sample = Sample(a, axis)
+    moments = sample.mean(), sample.var(ddof), skew(sample, bias), kurtosis(sample, True, bias)
+    extremes = np.min(sample.values, axis), np.max(sample.values, axis)
+    return None, extremes, *(np.squeeze(each, axis) for each in moments)
 
 
 _reduces(stats.ttest_rel, 2)(lambda a, b, alternative: ttest_1samp(Sample(a.values - b.values, a.axis), 0, alternative))

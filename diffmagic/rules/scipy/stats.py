@@ -71,22 +71,30 @@ def _by_differences(dist: Any, method: str, *args: Any) -> Any:
     return numeric_op(f"{dist.name}.{method}", getattr(dist, method), True)(*args)
 
 
+def _within(outside: Any, dist: Any, method: str, formula: Formula, args: Any, standard_args: Any) -> Any:
+    """`formula(*args)`, but for the entries outside the support, whose values are constant."""
+    rest = np.where(outside, getattr(dist, method)(*map(decide, standard_args)), 0)
+    # The step has the distribution's name, so that it takes the blame for an infinity.
+    fill = Op(f"{dist.name}.{method}", lambda inside: inside + rest, [lambda g, out, inside: g], elementwise=True)
+    return fill(only(~outside, formula, *args))
+
+
 def _continuous(method: str, dist: Any, /, x: Any, *args: Any, **kwargs: Any) -> Any:
+    def formula(x: Any, loc: Any, scale: Any, *shapes: Any) -> Any:
+        return _standard(dist, method, (x - loc) / scale, *shapes)
+
     loc, scale, shapes = _bind(dist, args, kwargs)
     x = _real(x)
     z = (x - loc) / scale
-    low, high = dist.support(*plain(shapes))
-    outside = (z <= low) | (z >= high)
-    if np.any(outside):
-        fixed = [decide(value) for value in (z, *shapes)]
-        edge = plain(outside) & np.isfinite(dist.logpdf(*fixed))  # the density ends with a step: use the inner slope
-        if np.any(edge) and dist.name not in LOG_DENSITIES:
+    low, high = dist.support(*plain(shapes))  # NaN if the shapes are invalid
+    outside = decide((z <= low) | (z >= high)) | np.isnan(low)
+    if outside.any():
+        edge = outside & np.isfinite(
+            dist.logpdf(*plain((z, *shapes)))
+        )  # the density ends in a step: use the inner slope
+        if edge.any() and dist.name not in LOG_DENSITIES:
             raise Unsupported("a value lies at the end of the support")
-
-        def inside(x: Any, loc: Any, scale: Any, *shapes: Any) -> Any:
-            return _standard(dist, method, (x - loc) / scale, *shapes)
-
-        result = only(~plain(outside) | edge, inside, x, loc, scale, *shapes, otherwise=getattr(dist, method)(*fixed))
+        result = _within(outside & ~edge, dist, method, formula, (x, loc, scale, *shapes), (z, *shapes))
     else:
         result = _standard(dist, method, z, *shapes)
     return result / scale if method == "pdf" else result - np.log(scale) if method == "logpdf" else result
@@ -97,11 +105,11 @@ def _discrete(method: str, dist: Any, /, k: Any, *args: Any, **kwargs: Any) -> A
     k = _real(k) - loc
     whole = np.floor(k)
     low, high = dist.support(*plain(shapes))
-    outside = (whole < low) | ((whole > high) | (whole < k) if method in _DENSITIES else whole >= high)
-    if not np.any(outside):
-        return _standard(dist, method, whole, *shapes)
-    otherwise = getattr(dist, method)(*map(decide, (k, *shapes)))
-    return only(~outside, partial(_standard, dist, method), whole, *shapes, otherwise=otherwise)
+    beyond = (whole > high) | (whole < k) if method in _DENSITIES else whole >= high
+    outside = decide((whole < low) | beyond) | np.isnan(low)
+    if outside.any():
+        return _within(outside, dist, method, partial(_standard, dist, method), (whole, *shapes), (k, *shapes))
+    return _standard(dist, method, whole, *shapes)
 
 
 def _quantile(method: str, dist: Any, /, q: Any, *args: Any, **kwargs: Any) -> Any:
