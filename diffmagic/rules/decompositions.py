@@ -76,14 +76,14 @@ def _over(top: Any, bottom: Any, skipped: Any) -> Any:
     return top * np.where(skipped, 0, 1 / np.where(skipped, 1, bottom))  # a NaN in `top` is kept
 
 
-def _guard(name: str) -> Op:
-    """Marks vectors as undetermined. As a step of its own, its NaN is dropped again for those that nothing uses."""
+def guard(name: str) -> Op:
+    """An op that gives some entries a NaN slope. As a step of its own, it is forgiven for those that nothing uses."""
     rules = [lambda g, out, vectors, unsettled: nan_where(unsettled, g), None]
     return Op(name, lambda vectors, unsettled: vectors.copy("K"), rules, elementwise=True)
 
 
-_EIGENVECTORS = _guard("the eigenvectors of a repeated eigenvalue")
-_SINGULAR_VECTORS = _guard("the singular vectors of a repeated or zero singular value")
+_EIGENVECTORS = guard("the eigenvectors of a repeated eigenvalue")
+_SINGULAR_VECTORS = guard("the singular vectors of a repeated or zero singular value")
 
 
 def _values_tie(g: Any, values: Any) -> Any:

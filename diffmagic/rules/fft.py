@@ -43,7 +43,7 @@ def covered_axes(ndim: int, lengths: Any, axes: Any) -> tuple[int, ...]:
 
 
 def _transposed(g: Any, family: str, shape: tuple[int, ...], lengths: Any, axes: Any, norm: Any) -> Any:
-    (positive, half), axes = _FAMILIES[family], covered_axes(len(shape), lengths, axes)
+    positive, half = _FAMILIES[family]
     if not axes:
         return g
     sizes = [g.shape[axis] for axis in axes]
@@ -62,19 +62,18 @@ def _transform(func: Any, family: str) -> None:
     signature = inspect.signature(func)
     op = Op(
         func.__name__,
-        lambda x, shape, settings: func(x, *settings),
-        [lambda g, out, x, shape, settings: _transposed(g, family, shape, *settings)],
+        lambda x, shape, axes, settings: func(x, *settings),
+        [lambda g, out, x, shape, axes, settings: _transposed(g, family, shape, settings[0], axes, settings[2])],
     )
 
     @implements(func)
     def transform(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs)
         given.apply_defaults()
-        x, *settings = given.args[:4]
+        x, settings = asarray(given.args[0]), constant(given.args[1:4])  # `overwrite_x` and `workers` change nothing
         if given.arguments.get("out") is not None or given.arguments.get("plan") is not None:
             raise Unsupported
-        x = asarray(x)  # SciPy's other arguments, `overwrite_x` and `workers`, don't change the result
-        return op(x, shape=np.shape(x), settings=tuple(settings))
+        return op(x, shape=np.shape(x), axes=covered_axes(np.ndim(x), *settings[:2]), settings=settings)
 
 
 def register(module: Any) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from diffmagic.core.device import module_of
 from diffmagic.core.dispatch import tie
-from diffmagic.core.op import Op, asarray, constant, decide, is_live
+from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, is_live
 from diffmagic.core.registry import defines, implements
 from diffmagic.core.tape import Kind
 from diffmagic.core.values import plain
@@ -82,7 +82,11 @@ def _quantiles(a: Any, q: Any, axis: Any, method: Any, skip: bool, value: Any) -
     q = q if module_of(q) is module else module.asarray(constant(q))
     counts = np.sum(~np.isnan(rows), -1, keepdims=True) if skip else module.full((*rows.shape[:-1], 1), rows.shape[-1])
     counts = np.maximum(counts, 1)
-    ranks = _ranks(q, counts, method)
+    if method == "inverted_cdf":  # with weights or without, each result is one of the entries
+        found = np.moveaxis(np.reshape(value, (len(q), *rows.shape[:-1])), 0, -1)
+        ranks, q = np.sum(rows[..., None, :] < found[..., None], -1), decide(q)
+    else:
+        ranks = _ranks(q, counts, method)
     low = np.floor(ranks)
     if is_live(q):  # the slope is that of the stretch to the right, except at the end
         low = np.maximum(np.minimum(low, counts - 2), 0)
@@ -108,8 +112,10 @@ def _quantile(func: Any, whole: float, skip: bool) -> None:
         overwrite_input: bool = False,
         method: Any = "linear",
         keepdims: bool = False,
+        weights: Any = None,
     ) -> Any:
-        value = func(plain(a), plain(q), constant(axis), method=method, keepdims=keepdims)
+        extra = {} if weights is None else {"weights": decide(asarray(weights))}
+        value = func(plain(a), plain(q), constant(axis), method=method, keepdims=keepdims, **extra)
         return _quantiles(a, asarray(q) / whole, axis, method, skip, value)
 
 
@@ -140,6 +146,8 @@ def cov(
     dtype: Any = None,
 ) -> Any:
     blocks = [asarray(block) for block in (m, y) if block is not None]
+    if not rowvar and any(np.ndim(block) == 2 and len(block) == 1 for block in blocks):
+        raise Unsupported("NumPy's versions differ on what a single row means here")
     rows = np.concatenate([np.atleast_2d(block if rowvar else np.transpose(block)) for block in blocks])
     ones = module_of(rows).ones(rows.shape[1], np.finfo(np.result_type(rows.dtype, np.float32)).dtype)
     reliability = ones if aweights is None else asarray(aweights)
@@ -169,7 +177,7 @@ def _totals(places: Any, weights: Any, length: int) -> Any:
 @implements(np.bincount)
 def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Any:
     value = np.bincount(plain(x), plain(weights), constant(minlength))
-    return tie(_totals(asarray(x), weights, len(value)), value)
+    return tie(_totals(asarray(x).astype(np.intp), weights, len(value)), value)
 
 
 def _edges(sample: Any, bins: Any, limits: Any, found: Any) -> Any:

@@ -38,3 +38,7 @@ from tests.rules.tester import check
 )
 def test_rule(expression):
     check(expression, {"fft": np.fft})
+
+
+def test_axis_given_twice_falls_to_finite_differences():
+    check("np.fft.fft2(M, axes=(0, 0))", numeric=True, order=1)

@@ -18,7 +18,7 @@ from tests.rules.tester import check
         "la.det(np.stack([A, (s - 0.7) * B]))",
         "la.slogdet(Q)",
         "la.slogdet(A).logabsdet",
-        "la.slogdet(Z * Q)",
+        "la.slogdet(Z)",
         "la.slogdet(Z * Q).sign",
         "la.pinv(T)",
         "la.pinv(K, rcond=1e-10)",

@@ -36,6 +36,8 @@ from tests.rules.tester import check
         "np.percentile(M, 40, 1, method='nearest')",
         "np.nanpercentile(x + holes, 30 * s)",
         "np.nanquantile(np.where(mask2, M, np.nan), [0.3, 0.6], 1, method='midpoint')",
+        "np.quantile(M, [0.3, 0.8], 1, method='inverted_cdf', weights=[1, 4, 1, 2])",
+        "np.bincount(mask, x)",
         "np.cov(M)",
         "np.cov(x)",
         "np.cov(x, z, bias=True)",
