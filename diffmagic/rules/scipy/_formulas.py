@@ -125,7 +125,7 @@ def array(x: Any, ndim: int = 0) -> Any:
 
 def along(vector: Any, axis: int, ndim: int) -> Any:
     """`vector`, shaped to broadcast along one of `ndim` axes."""
-    return np.reshape(vector, [-1 if i == axis % ndim else 1 for i in range(ndim)])
+    return vector if ndim == 1 else np.reshape(vector, [-1 if i == axis % ndim else 1 for i in range(ndim)])
 
 
 def each_axis(setting: Any, count: int) -> list[Any]:

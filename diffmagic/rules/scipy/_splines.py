@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diffmagic.core.op import constant
+from diffmagic.core.op import Op, constant
+from diffmagic.core.tape import Kind
 from diffmagic.core.values import plain
 from diffmagic.rules.moves import scatter
 from diffmagic.rules.scipy._formulas import along, array, padded
@@ -19,9 +20,12 @@ class Taps(NamedTuple):
     weights: Any
 
 
-def interval(edges: Any, x: Any, side: Any = "right") -> Any:
+_INTERVAL = Op("a choice of interval", lambda edges, x: np.searchsorted(edges[1:-1], x, "right"), kind=Kind.FLAT)
+
+
+def interval(edges: Any, x: Any) -> Any:
     """Which interval each point is in. The first and the last reach outwards without end."""
-    return constant(np.searchsorted(edges[1:-1], x, side))
+    return constant(_INTERVAL(edges, x))
 
 
 def basis(t: Any, k: int, x: Any, nu: int = 0, spans: Any = None) -> Taps:
@@ -87,9 +91,11 @@ def differentiated(t: Any, c: Any, k: int, nu: int) -> tuple[Any, Any, int]:
 def evaluated(curve: Callable[[Any], Any], x: Any, ends: tuple[Any, Any], extrapolate: Any, axis: int) -> Any:
     """A curve of a vector of points, at points of any shape. Their axes come at `axis` of the result."""
     x, (low, high) = array(x), ends
-    points = np.ravel(x)
+    points = x[None] if x.ndim == 0 else np.ravel(x)
     y = curve(low + (points - low) % (high - low) if extrapolate == "periodic" else points)
     if not extrapolate:
         y = np.where(along((points >= low) & (points <= high), 0, y.ndim), y, np.nan)
+    if x.ndim == 0:
+        return y[0]
     y = np.moveaxis(y, 0, axis)
     return np.reshape(y, y.shape[:axis] + x.shape + y.shape[axis + 1 :])
