@@ -11,7 +11,7 @@ import numpy as np
 from diffmagic import tree
 from diffmagic.capture.parameters import Leaf, Parameters
 from diffmagic.capture.programs import Cell, Program
-from diffmagic.capture.recording import recording, running, turn
+from diffmagic.capture.recording import recording, running, turn, uncollected
 from diffmagic.capture.swap import Swap
 from diffmagic.core import device
 from diffmagic.core.dispatch import dispatch
@@ -19,6 +19,7 @@ from diffmagic.core.interrupts import uninterrupted
 from diffmagic.core.leaves import argument, resident
 from diffmagic.core.marks import watch
 from diffmagic.core.op import step_of
+from diffmagic.core.relocation import Relocation
 from diffmagic.core.tape import Step, Tape, like
 from diffmagic.core.values import UNREAD, Guard, adopt, is_array, is_traced, plain, view
 from diffmagic.diagnose.analysis import Analysis
@@ -65,11 +66,14 @@ def traced_run(
             "For a gradient inside a gradient, use diffmagic.grad."
         )
     tape = None
-    with turn():
+    with turn(), uncollected():
         try:
             with recording(sys._getframe(2)) as (tape, swap):
                 tape.backups = [] if undo_writes else None
-                tape.device = device.named(on_device)
+                if (module := device.named(on_device)) is not None:
+                    tape.device, tape.relocation = module, Relocation(module)
+                    swap.outgoing = tape.relocation.back
+                    tape.cleanups += [] if undo_writes else [tape.relocation.write_back]
                 installed = {leaf: _install(leaf, parameters, swap) for leaf in parameters.leaves}
                 if before is not None:
                     before(tape)
@@ -109,7 +113,7 @@ def _install(leaf: Leaf, parameters: Parameters, swap: Swap) -> _Installed:
         if leaf.named or len(leaf.path) == 1:
             return installed  # the walk finds it by its memory
         shared = adopt(leaf.value)  # a wrapper of its own tells whether the array is read at this path
-        installed.traced = view(shared._tape, shared._memory, leaf.value, shared._path)
+        installed.traced = view(shared._tape, shared._memory, shared._value, shared._path)
     try:
         swap.place(parameters.namespace, leaf.path, installed.traced)
         if _at(parameters, leaf.path) is not installed.traced:
@@ -238,4 +242,5 @@ def gradients_of(run: Run, as_jacobian: bool = False, program: Program | None = 
                 if label == number or (type(label) is tuple and label[0] == number)
             ]
             details.lines.append((number, text, here))
+    value = value if run.tape.relocation is None else run.tape.relocation.back(value)
     return Gradients(entries, value.copy() if is_array(value) else value, findings, details)

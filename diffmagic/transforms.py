@@ -14,7 +14,7 @@ from autograd.tracer import Box
 from diffmagic.capture import hooks
 from diffmagic.capture.parameters import Parameters, number_kind
 from diffmagic.capture.programs import Thunk
-from diffmagic.capture.recording import recording, running, turn
+from diffmagic.capture.recording import recording, running, turn, uncollected
 from diffmagic.core.foreign import answering, call_foreign
 from diffmagic.core.leaves import argument, demote
 from diffmagic.core.marks import watch
@@ -153,6 +153,7 @@ def _differentiate(
     nested = running() is not None
     with contextlib.ExitStack() as stack:
         stack.enter_context(turn())
+        stack.enter_context(uncollected())
         with contextlib.nullcontext((state.tape, state.tape.hooks)) if nested else recording(sys._getframe()) as opened:
             tape, swap = opened
             if not nested:

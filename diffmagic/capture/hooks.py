@@ -24,6 +24,7 @@ from diffmagic.core.indexing import setitem
 from diffmagic.core.marks import watch
 from diffmagic.core.op import Unsupported, is_live, step_of
 from diffmagic.core.positions import USER_FILES, is_user_class
+from diffmagic.core.protocols import Bound
 from diffmagic.core.registry import UFUNCS, home, identify, load_families, words
 from diffmagic.core.tape import SCALAR_LIKES, state
 from diffmagic.core.values import ADOPTERS, ATOMS, Array, Counterpart, Scalar, adopt, is_traced, nested_map, plain
@@ -54,6 +55,8 @@ def call(func: Any) -> Any:
         if USER_FILES[code.co_filename]:
             tape.hooks.reach(func)
             return func if function.__code__ is not code else functools.partial(_call_sourceless, func)
+    if kind is Bound:
+        return func
     if kind in _ROUTED:
         route = _routes.get(func)
         if route is not None:
@@ -111,7 +114,8 @@ def _library(func: Any) -> Callable[..., Any]:
             if scalar and all(type(arg) in SCALAR_LIKES for arg in args):
                 return func(*args)
         if state.tape is not None:
-            args, kwargs = nested_map(_recognise, (args, kwargs))
+            args = args if OPERANDS.issuperset(map(type, args)) else nested_map(_recognise, args)
+            kwargs = kwargs and nested_map(_recognise, kwargs)
         return dispatch(func, args, kwargs)
 
     return routed

@@ -1,5 +1,6 @@
 """The span of one traced run: whatever ends it, the user's references and functions are put back."""
 
+import gc
 import sys
 import threading
 import warnings
@@ -41,6 +42,18 @@ def turn() -> Iterator[None]:
     finally:
         _mine.turns -= 1
         _turn.release()
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Pause the garbage collector, which would go over a growing tape again and again and find nothing."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextmanager

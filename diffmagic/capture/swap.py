@@ -13,7 +13,7 @@ from diffmagic.capture.twins import twin
 from diffmagic.capture.walk import Walk, names_in
 from diffmagic.core.op import is_live
 from diffmagic.core.registry import home
-from diffmagic.core.values import Counterpart, adopt, plain
+from diffmagic.core.values import Array, Counterpart, adopt, plain
 from diffmagic.paths import Path
 
 
@@ -49,6 +49,7 @@ class _Hooked(Counterpart):
 class Swap(Walk):
     def __init__(self) -> None:
         super().__init__()
+        self.outgoing: Callable[[Any], Any] = lambda value: value  # applied to each array that is made plain
         self.codes: dict[FunctionType, CodeType] = {}
         self._adopted: dict[int, tuple[Any, Any]] = {}
         self._placed: list[tuple[Any, Any, Any, Any]] = []
@@ -110,7 +111,7 @@ class Swap(Walk):
             function.__code__ = code
         originals = {id(new): old for old, new in self.tuples.values() if new is not old}
         originals |= {id(new): old for _, _, old, new in self._placed if isinstance(old, tuple)}
-        back = _Unswap(originals)
+        back = _Unswap(originals, self.outgoing)
         for namespace, names in self.scopes.values():
             back.reach_names(namespace, tuple(names))
         for value in self.seen.values():
@@ -123,12 +124,12 @@ class Swap(Walk):
 
 
 class _Unswap(Walk):
-    def __init__(self, originals: dict[int, Any]) -> None:
+    def __init__(self, originals: dict[int, Any], outgoing: Callable[[Any], Any]) -> None:
         super().__init__()
-        self._originals = originals
+        self._originals, self._outgoing = originals, outgoing
 
     def convert(self, value: Any) -> Any:
-        return plain(value)
+        return self._outgoing(value._value) if type(value) is Array else plain(value)
 
     def function(self, function: FunctionType) -> None:
         function.__code__ = original(function.__code__) or function.__code__

@@ -11,6 +11,7 @@ from diffmagic.findings import DiffmagicError
 
 # Each kind of array that can be traced, and the module that makes more of it.
 MODULES: dict[type, Any] = {np.ndarray: np, np.memmap: np}
+HOST = np
 
 
 def notice_cupy() -> None:
@@ -22,6 +23,7 @@ def notice_cupy() -> None:
 
 def named(name: str | None) -> Any:
     """The array module for `--device`, or None if there is nothing to move."""
+    notice_cupy()
     if name != "gpu":
         return np if name == "cpu" and len(MODULES) > 2 else None
     try:
@@ -53,6 +55,12 @@ def module_of(*values: Any) -> Any:
 
 def to_host(value: Any) -> Any:
     return value if MODULES.get(type(value), np) is np else value.get()
+
+
+def transfer(array: Any, module: Any) -> Any:
+    """A copy of an array on the host or the device, in the same order."""
+    order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+    return array.get(order=order) if module is np else module.array(array, order=order)
 
 
 def fetch(scalars: Sequence[Any]) -> list[float]:

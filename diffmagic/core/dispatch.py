@@ -17,6 +17,7 @@ from diffmagic.core.foreign import answering, call_foreign, gather, is_pure
 from diffmagic.core.indexing import setitem
 from diffmagic.core.numeric import call_numeric, is_candidate
 from diffmagic.core.op import Op, Unsupported, asarray, fresh, is_live
+from diffmagic.core.placement import call_placed
 from diffmagic.core.registry import HANDLERS, INTERPOSERS, UFUNCS, Handler, identify, load_families
 from diffmagic.core.tape import SCALAR_LIKES, like, state, using
 from diffmagic.core.values import (
@@ -76,6 +77,10 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a library's function on values that may be traced."""
     if state.tape is None:
         return func(*plain(tuple(args)), **plain(kwargs))
+    return _route(func, args, kwargs) if state.tape.device is None else call_placed(_route, func, args, kwargs)
+
+
+def _route(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     key, receiver = identify(func)
     if not kwargs and type(key) is np.ufunc and len(args) == key.nin and OPERANDS.issuperset(map(type, args)):
         with contextlib.suppress(Unsupported):

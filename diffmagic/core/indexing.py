@@ -7,7 +7,7 @@ import numpy as np
 from diffmagic.core import device
 from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.layout import path_of
-from diffmagic.core.op import KEEP_BELOW, LEAF, READ, Op, asarray, decide, fresh, is_live, source, step_of
+from diffmagic.core.op import KEEP_BELOW, LEAF, READ, Op, asarray, decide, fresh, is_live, placed, source, step_of
 from diffmagic.core.tape import Step, Tape, ancestors, state
 from diffmagic.core.values import STALE, UNREAD, Array, Counterpart, Memory, adopt, is_active, plain, view, wrap
 from diffmagic.findings import Finding, MutationError, listed
@@ -62,6 +62,8 @@ def getitem(array: Array, key: Any) -> Any:
     out, memory = array._value[key], array._memory
     if array._version == UNREAD:
         array._version = STALE
+    if tape.device is not None and basic and np.ndim(out) == 0 and key is not ...:
+        out, basic = out.copy(), False  # CuPy's one entry is a view, where the NumPy cell expects a number
     if basic and type(out) in MODULES:
         path = array._path
         return view(tape, memory, out, None if path is None or len(path) >= _LONGEST_PATH else (*path, key))
@@ -89,6 +91,9 @@ def setitem(array: Any, key: Any, value: Any, add: bool = False) -> None:
     if type(value) is Array:
         if basic and not add and value._memory is memory and _same_view(target[key], value._value):
             return None  # the second half of `a[i:j] += b`
+    if tape.device is not None:
+        value = placed(value)
+        tape.relocation.note_write(target)
     parent, raw = step_of(value), plain(value)
     if memory.guards:
         _protect(array, target[key] if basic and type(target[key]) in MODULES else target, key)

@@ -34,7 +34,7 @@ def resident(name: str, array: Any, tentative: bool = False) -> Guard:
             f"{name} is a broadcast or packed view, so its entries can't move one by one. Declare a copy: "
             f"{name} = {name}.copy()"
         )
-    memory = traced._memory
+    memory, array = traced._memory, traced._value
     guard = Guard(name, array, tape.add(LEAF, (name,), (), array, True), tentative)
     memory.guards += (guard,)
     memory.used = True

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.device import MODULES, module_of
+from diffmagic.core.device import MODULES, module_of, transfer
 from diffmagic.core.layout import path_of
 from diffmagic.core.tape import SCALAR_LIKES, Kind, Step, Tape, like, state
 from diffmagic.core.values import (
@@ -15,7 +15,9 @@ from diffmagic.core.values import (
     Array,
     Counterpart,
     Scalar,
+    adopt,
     is_active,
+    is_array,
     nested_items,
     nested_map,
     plain,
@@ -60,6 +62,8 @@ class Op:
     def run(self, forward: Callable[..., Any], args: Sequence[Any], options: Any = None) -> Any:
         """Apply the operation, taking its value from `forward`."""
         tape = state.tape
+        if tape is not None and tape.device is not None and self is not MOVE:
+            args = [placed(asarray(arg) if type(arg) in (list, tuple) else arg) for arg in args]
         values: list[Any] = []
         parents: list[Step | None] = []
         arrays: list[int] = []
@@ -189,12 +193,32 @@ PICK = Op("pick", _identity, structural=True)
 DECIDE = Op("a count or an index", _identity, kind=Kind.FLAT)
 STOP = Op("stop_gradient", _copy, kind=Kind.STOP)
 COPY = Op("copy", _copy, [lambda g, out, x: g], elementwise=True)
+MOVE = Op(
+    "transfer", lambda x, to, back: transfer(x, to), [lambda g, out, x, to, back: moved(g, back) if np.ndim(g) else g]
+)
 ASSEMBLE = Op("array", _assemble, joint=lambda g, out, args, wanted, places, **_: [g[places[i]] for i in wanted])
 
 
 def fresh(value: Any) -> Any:
     """A new array that nothing else refers to, wrapped so that it can take traced values."""
-    return wrap(state.tape, value, None) if state.tape is not None and type(value) in MODULES else value
+    tape = state.tape
+    if tape is None or type(value) not in MODULES:
+        return value
+    if tape.device is not None and MODULES[type(value)] is not tape.device and is_array(value):
+        value = transfer(value, tape.device)
+    return wrap(tape, value, None)
+
+
+def moved(value: Any, module: Any) -> Any:
+    """An array on the host or the device. Its gradient goes back the other way."""
+    return value if module_of(value) is module else MOVE(value, to=module, back=module_of(value))
+
+
+def placed(value: Any) -> Any:
+    """`value` on the device that the run was sent to, if it is an array."""
+    if state.tape.device is None or not is_array(plain(value) if type(value) is Array else value):
+        return value
+    return moved(value, state.tape.device) if type(value) is Array else adopt(value)
 
 
 def read(array: Array) -> Step | None:

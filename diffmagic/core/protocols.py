@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from autograd.tracer import Box
 
-from diffmagic.core.device import MODULES, module_of
+from diffmagic.core.device import MODULES, module_of, to_host
 from diffmagic.core.dispatch import OPERANDS, dispatch, store
 from diffmagic.core.foreign import as_text, leak
 from diffmagic.core.indexing import getitem, log_overwrite, setitem
@@ -132,6 +132,8 @@ def _in_place(name: str, ufunc: Any) -> Callable[..., Any]:
         result = operate(self, asarray(other) if hasattr(type(other), "__array__") else other)
         if result is NotImplemented:
             return result
+        if self._tape.device is not None and self._value.ndim == 0:  # it stands for one of NumPy's numbers
+            return result
         return store(ufunc, self, result if type(result) in OPERANDS else dispatch(np.asarray, (result,), {}))
 
     return update
@@ -171,7 +173,19 @@ def _attribute(self: Any, name: str) -> Any:
         leak(self, f".{name}")
         return found
     func = getattr(np, name) if name in _LIKE_FUNCTIONS else method(name)
-    return lambda *args, **kwargs: dispatch(func, (self, *args), kwargs)
+    return Bound(func, self)
+
+
+class Bound:
+    """A method of a traced value."""
+
+    __slots__ = ("func", "value")
+
+    def __init__(self, func: Any, value: Any) -> None:
+        self.func, self.value = func, value
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return dispatch(self.func, (self.value, *args), kwargs)
 
 
 def _iterate(self: Array) -> Iterator[Any]:
@@ -179,8 +193,14 @@ def _iterate(self: Array) -> Iterator[Any]:
     return (getitem(self, i) for i in range(len(self._value)))
 
 
+def _round(self: Array, digits: int | None = None) -> Any:
+    """Only for a device's 0-d array that stands for one of NumPy's numbers."""
+    return round(dispatch(float, (self,), {}) if self._tape.device is not None else self._value, digits)
+
+
 def _array(self: Any, dtype: Any = None, copy: bool | None = None) -> Any:
-    return np.array(leak(self, "a conversion to an array"), dtype, copy=copy)
+    value = leak(self, "a conversion to an array")
+    return np.array(value if self._tape.device is None else to_host(value), dtype, copy=copy)
 
 
 def _deepcopy(self: Any, memo: dict[int, Any]) -> Any:
@@ -270,7 +290,7 @@ _BOTH: dict[str, Any] = {
     "imag": _part(np.imag),
     "__bool__": lambda self: TRUTH(self),
     "__int__": lambda self: WHOLE[int](self),
-    "__index__": lambda self: operator.index(decide(self)),
+    "__index__": lambda self: operator.index(to_host(decide(self))),
     "__float__": lambda self: float(leak(self, "a conversion to float")),
     "__complex__": lambda self: complex(leak(self, "a conversion to complex")),
     "__str__": lambda self: as_text(str(self._value), self),
@@ -294,6 +314,7 @@ _SCALAR: dict[str, Any] = {
 }
 _ARRAY: dict[str, Any] = {
     "__hash__": None,
+    "__round__": _round,
     "__len__": lambda self: len(self._value),
     "__iter__": _iterate,
     "__getitem__": getitem,

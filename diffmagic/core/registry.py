@@ -36,8 +36,10 @@ def words(text: str) -> frozenset[str]:
 
 def load_families() -> None:
     device.notice_cupy()
+    if sys.modules.keys().isdisjoint(WAITING.values()):
+        return
     for module, library in list(WAITING.items()):
-        if library in sys.modules and not getattr(sys.modules[library].__spec__, "_initializing", False):
+        if sys.modules.get(library) and not getattr(sys.modules[library].__spec__, "_initializing", False):
             WAITING.pop(module, None)
             importlib.import_module(module)
 

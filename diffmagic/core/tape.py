@@ -28,6 +28,7 @@ class Kind(Enum):
     NOISE = auto()  # a continuous random draw
     DRAW = auto()  # a discrete random draw
     MARK = auto()  # only watches
+    HOST = auto()  # only notes that a call left the GPU
 
 
 @dataclass
@@ -103,7 +104,8 @@ class Tape:
         self.backups: list[tuple[Any, Any]] | None = None  # if a list: arrays as they were before the run wrote
         self.cleanups: list[Any] = []  # called when the run ends
         self.sampler: Any = None  # an estimator that takes charge of discrete draws
-        self.device: Any = None  # the module that new arrays are moved to
+        self.device: Any = None  # with --device: the module of the run's arrays
+        self.relocation: Any = None  # and what copies arrays there
         self.hooks: Any = None  # the walk that swaps references for this run
         self.running = True
         self.threaded = False

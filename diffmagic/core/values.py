@@ -1,5 +1,6 @@
 """Traced values, and the memory that arrays share. Their behaviour as numbers is in `protocols`."""
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -140,6 +141,8 @@ def adopt(value: Any, foreign: bool = False) -> Any:
         return ADOPTERS[kind](value) if kind in ADOPTERS else value
     if value.dtype.kind not in "fciub" or any(stride % value.itemsize for stride in value.strides):
         return value
+    if tape.device is not None and MODULES[kind] is not tape.device:
+        value = tape.relocation(value)
     root = device.owner(value)
     if not same_entries(root, value):  # a field of a record array, or reinterpreted bytes
         root, foreign = value, True
@@ -186,6 +189,8 @@ def nested_map(convert: Callable[[Any], Any], value: Any) -> Any:
     kind = type(value)
     if kind in ATOMS:
         return value
+    if kind is Array or kind is Scalar or kind is np.ndarray:
+        return convert(value)
     if kind is list or issubclass(kind, tuple):
         old = value
     elif kind is dict:
@@ -196,8 +201,8 @@ def nested_map(convert: Callable[[Any], Any], value: Any) -> Any:
         return convert(value)
     if ATOMS.issuperset(map(type, old)):
         return value
-    new = [nested_map(convert, item) for item in old]
-    if all(a is b for a, b in zip(old, new, strict=True)):
+    new = [item if type(item) in ATOMS else nested_map(convert, item) for item in old]
+    if not any(map(operator.is_not, old, new)):
         return value
     if kind is dict:
         return dict(zip(value, new, strict=True))
@@ -239,7 +244,9 @@ def _plain_item(value: Any) -> Any:
 def plain(value: Any) -> Any:
     """`value` with every traced value in it replaced by what it stands for. Nothing is recorded."""
     kind = type(value)
-    return value._value if kind is Array or kind is Scalar else nested_map(_plain_item, value)
+    if kind is Array or kind is Scalar:
+        return value._value
+    return value if kind is np.ndarray or kind in ATOMS else nested_map(_plain_item, value)
 
 
 def is_traced(value: Any) -> bool:

@@ -43,9 +43,11 @@ class Analysis:
     def pull(self, seed: Any) -> dict[str, Any]:
         """The gradient of each leaf that has one, in autograd's convention."""
         result = self.graph.result
-        if result is None or not result.live:
+        return self.pull_from([] if result is None or not result.live else [(result, seed)])
+
+    def pull_from(self, seeds: list[tuple[Step, Any]]) -> dict[str, Any]:
+        if not seeds:
             return {}
-        seeds = [(result, seed)]
         sweep = Backward(*self._span)
         sweep.ties, sweep.marks = [], self.marks
         found = self._by_name(sweep.run(seeds))

@@ -4,6 +4,7 @@ Zero times infinity is zero if the zero would stay zero at nearby values, as und
 branch of `where`, or if the infinity is only an overflow. Any other NaN is set aside where it is born.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,6 +43,10 @@ def _numbers(value: Any) -> bool:
 
 
 def finite(value: Any) -> bool:
+    if type(value) is np.float64 or type(value) is float:
+        return math.isfinite(value)
+    if type(value) is np.ndarray and value.dtype.kind in "fc":
+        return bool(np.isfinite(value).all())
     if isinstance(value, tuple | list):
         return all(map(finite, value))
     return not _numbers(value) or bool(np.isfinite(plain(value)).all())

@@ -44,6 +44,8 @@ def lost_paths(graph: Graph, report: Report, estimated: set[Step]) -> None:
     for step in graph.events:
         if step.live and step.op.kind is Kind.ESCAPE and step in graph.feeding:
             report.add(words.ESCAPED, graph.moving(step.parents), step, step.args[0])
+        elif step.op.kind is Kind.HOST:
+            report.add(words.HOST, graph.leaves, step)
         elif step.live and step.op.numeric and step in graph.feeding:
             report.add(words.NUMERIC, graph.moving([step]), step)
 

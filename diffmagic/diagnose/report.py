@@ -73,6 +73,13 @@ NUMERIC = Wording(
     "expect about 8 correct digits, and four calls for each input entry; for an exact gradient, write this step "
     "with functions that have rules",
 )
+HOST = Wording(
+    "host",
+    "note",
+    "a call left the GPU",
+    "CuPy lacks {op} or these arguments, so it ran on the host",
+    "the gradient is right, but each call costs two transfers: if it is in a loop, use a function that CuPy has",
+)
 ZERO = Wording(
     "zero",
     "warning",

@@ -10,7 +10,6 @@ from diffmagic.core import device
 from diffmagic.core.op import Unsupported, is_live, step_of
 from diffmagic.core.tape import Kind, Step, Tape, state
 from diffmagic.core.values import is_array, plain
-from diffmagic.diagnose.careful import Finite
 from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.recompute import revisit
 from diffmagic.diagnose.report import SAMPLED
@@ -118,8 +117,7 @@ def sample(objective: Objective, sampler: Sampler) -> Sample:
         seeds += [
             (step, np.ones((), step.like[1])[()]) for _, _, step in sampler.discrete.values() if step and step.live
         ]
-        scores = Finite(run.tape).run(seeds) if seeds else {}
-        score = {name: np.conj(scores[leaf]) for name, leaf in run.leaves.items() if leaf in scores}
+        score = {name: np.conj(g) for name, g in analysis.pull_from(seeds).items()}
         graph.others = [step for step, _ in seeds]
         path = pull_all(analysis, False)
         accounted = {*sampler.discrete, *thresholds.cuts}

@@ -19,7 +19,7 @@ def _always(*args: Any) -> bool:
 
 
 def _base_rule(g: Any, out: Any, x: Any, y: Any) -> Any:
-    if not is_traced(y) and np.ndim(y) == 0 and isinstance(y, int | float):
+    if type(y) is int or type(y) is float:
         return g * (2 * x) if y == 2 else g if y == 1 else g * 0 if y == 0 else g * y * np.power(x, y - 1.0)
     return g * y * np.power(x, y - 1.0 + (y == 0))
 
@@ -50,7 +50,7 @@ def _share(g: Any, chosen: Any, other: Any) -> Any:
 elementwise(np.add, lambda g, out, x, y: g, lambda g, out, x, y: g)
 elementwise(np.subtract, lambda g, out, x, y: g, lambda g, out, x, y: -g)
 elementwise(np.multiply, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x)
-elementwise(np.divide, lambda g, out, x, y: g / y, lambda g, out, x, y: -g * out / y)
+elementwise(np.divide, lambda g, out, x, y: g / y, lambda g, out, x, y: -(g * out / y))
 for _power in (np.power, np.float_power):
     elementwise(_power, _base_rule, _exponent_rule, root=lambda x, y: bool(np.all(np.real(y) >= 0.5)))
 elementwise(np.remainder, lambda g, out, x, y: g, lambda g, out, x, y: -g * np.floor_divide(x, y))
@@ -72,7 +72,7 @@ elementwise(np.log2, lambda g, out, x: g / (x * LOG2))
 elementwise(np.log10, lambda g, out, x: g / (x * LOG10))
 elementwise(np.log1p, lambda g, out, x: g / (1 + x))
 elementwise(np.sin, lambda g, out, x: g * np.cos(x))
-elementwise(np.cos, lambda g, out, x: -g * np.sin(x))
+elementwise(np.cos, lambda g, out, x: -(g * np.sin(x)))
 elementwise(np.tan, lambda g, out, x: g * (1 + out * out))
 elementwise(np.arcsin, lambda g, out, x: g / _cosine(x, np.cos(out)), root=_always)
 elementwise(np.arccos, lambda g, out, x: -g / _cosine(x, np.sin(out)), root=_always)
