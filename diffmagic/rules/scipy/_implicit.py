@@ -1,0 +1,163 @@
+"""Derivatives that a rule takes for its own use, and the implicit function theorem."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core.backward import Backward, Buffer
+from diffmagic.core.bridge import boxes
+from diffmagic.core.dispatch import tie
+from diffmagic.core.leaves import argument, demote
+from diffmagic.core.op import COPY, Op, Unsupported, is_live, step_of
+from diffmagic.core.tape import Step, Tape, ancestors, state, using
+from diffmagic.core.values import nested_items, plain
+
+Function = Callable[..., Any]
+
+
+def _unknown_after(order: int) -> Op:
+    """Zero, as are its first `order` derivatives. The next one is NaN."""
+    name = "a solver, to this order of derivative,"
+    inner = _unknown_after(order - 1) if order else None
+    rule = (lambda g, out, x: g * inner(x)) if inner else (lambda g, out, x: g * np.nan * x)
+    return Op(name, lambda x: np.zeros_like(x)[()], [rule], elementwise=True)
+
+
+_UNKNOWN_AFTER = {order: _unknown_after(order) for order in (1, 2)}
+
+
+def right_to_order(x: Any, order: int) -> Any:
+    """`x`, from a formula whose derivatives past `order` would be wrong. Those become NaN, and so are reported."""
+    return x + _UNKNOWN_AFTER[order](x) if is_live(x) else x
+
+
+class _Inputs(Backward):
+    """A pass over the end of the tape that keeps what arrives at earlier steps, or at those before `earlier`."""
+
+    earlier: Sequence[Step] = ()
+
+    def _sweep(self, steps: list[Step]) -> None:
+        super()._sweep([*self.earlier, *steps])
+        for step in steps:
+            for parent in step.parents:
+                if parent is not None and parent.grad is not None and parent.like is not None:
+                    self.leaves[parent] = parent.grad.array if type(parent.grad) is Buffer else parent.grad
+
+
+def _typical(step: Step) -> Any:
+    """How far an input may be thought to move: by its own size, or by one if it is zero."""
+    size = abs(step.out) if np.shape(step.out) == step.like[0] and step.out is not None else np.ones(step.like[0])
+    return np.where((size > 0) & np.isfinite(size), size, 1.0)
+
+
+def history(values: Any) -> list[Step]:
+    """The steps that `values` were computed from, in order."""
+    found = ancestors(map(step_of, nested_items(values)))
+    return [step for step in state.tape.steps if step in found] if found else []
+
+
+def sway(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[Step] = ()) -> float:
+    """How much the sum of `value * weights` moves when each thing that the steps from `start` on have read moves.
+
+    Where those things move together and cancel, give their `history` as `earlier`.
+    """
+    tape = state.tape
+    pairs = [(step_of(value), weights) for value, weights in seeds if is_live(value)]
+    with using(None):
+        sweep = _Inputs(tape, start)
+        sweep.earlier = earlier
+        found = sweep.run(pairs)  # type: ignore[arg-type]
+    sizes = (abs(g) * _typical(step) for step, g in found.items())
+    return float(sum(np.sum(size, where=np.isfinite(size)) for size in sizes))
+
+
+class Tangents:
+    """Carries one arbitrary direction of all the inputs forward, over one stretch of the tape after another."""
+
+    def __init__(self) -> None:
+        self.known: dict[Step | None, Any] = {}
+        self._rng = np.random.default_rng(0)
+
+    def of(self, step: Step) -> Any:
+        if step not in self.known:
+            shape = step.like[0]
+            self.known[step] = _typical(step) * self._rng.uniform(0.5, 1.5, shape) * self._rng.choice([-1, 1], shape)
+        return self.known[step]
+
+    def push(self, start: int, value: Any) -> Any:
+        """The tangent of `value`. The backward pass is linear in its seed, so a pass over that pass goes forward."""
+        if not is_live(value):
+            return np.zeros(value.shape)
+        tape, linear, result = state.tape, Tape(), step_of(value)
+        try:
+            with using(linear), boxes():
+                source, seed = argument("seed", np.ones(value.shape, value.dtype))
+                found = _Inputs(tape, start).run([(result, seed)])  # type: ignore[list-item]
+                seeds = [(step_of(g), self.of(step)) for step, g in found.items() if is_live(g)]
+            with using(None):
+                tangent = Backward(linear).run(seeds).get(source)  # type: ignore[arg-type]
+        finally:
+            linear.release()
+        return np.zeros(value.shape) if tangent is None else np.nan_to_num(tangent, posinf=0, neginf=0)
+
+
+def linearise(func: Function, x: Any, separate: bool = False) -> tuple[Any, Any]:
+    """`func` at a constant `x`, traced, and its plain Jacobian; or just the diagonal, if the entries are `separate`."""
+    tape = state.tape
+    start = len(tape.steps)
+    leaf, point = argument("unknown", x)
+    value = COPY(func(COPY(point)))
+    result: Any = step_of(value)
+    shape, dtype = np.shape(value), np.result_type(plain(value), 1.0)
+    units = np.ones((1, np.size(value))) if separate else np.eye(np.size(value))
+    rows = np.zeros((len(units), np.size(x)), dtype)
+    with using(None):
+        for row, unit in zip(rows, units, strict=True) if result is not None and result.live else ():
+            row[:] = np.ravel(Backward(tape, start).run([(result, unit.reshape(shape))]).get(leaf, 0))
+    demote(tape, start)
+    return value, rows[0] if separate else rows
+
+
+def gradient_of(func: Function, x: Any) -> Any:
+    """The traced gradient of the scalar `func` at `x`."""
+    tape = state.tape
+    start = len(tape.steps)
+    leaf, point = argument("unknown", x)
+    result = step_of(np.sum(func(COPY(point))))
+    found = Backward(tape, start).run([(result, np.float64(1))] if result is not None and result.live else [])
+    demote(tape, start)
+    return found.get(leaf, np.zeros(np.shape(x)))
+
+
+def corrected(residual: Function, x: Any, first: Any, solve: Function) -> Any:
+    """The root `x` of `residual`, moving as the root does. `first` is `residual(x)`, and `solve` inverts the Jacobian.
+
+    Each Newton step with the Jacobian held fixed makes one more order of derivative right.
+    """
+    moving = tie(x - solve(first), x)
+    if not is_live(moving):
+        return x
+    return right_to_order(tie(moving - solve(residual(COPY(moving))), x), 2)
+
+
+def follow_root(residual: Function, x: Any, slack: Any = 0.0, separate: bool = False) -> Any:
+    """`x`, a root of `residual` to within about `slack`, with its derivatives."""
+    first, jacobian = linearise(residual, x, separate or np.size(x) == 1)
+    if np.size(first) != np.size(x):
+        raise Unsupported("there are more equations than unknowns")
+    try:
+        inverse = 1 / jacobian if jacobian.ndim == 1 else np.linalg.inv(jacobian)
+    except np.linalg.LinAlgError:
+        inverse = jacobian * np.nan
+
+    def solve(r: Any) -> Any:
+        if np.ndim(x) == 0:
+            return inverse[0] * (r if np.ndim(r) == 0 else np.ravel(r)[0])
+        return np.reshape(inverse * np.ravel(r) if inverse.ndim == 1 else inverse @ np.ravel(r), np.shape(x))
+
+    if not np.all(np.isfinite(inverse)):
+        raise Unsupported("the slope at its solution is singular, or can't be followed")
+    if np.max(abs(solve(plain(first)))) > 1e-3 * np.max(np.abs(x)) + 10 * np.max(slack) + 1e-8:
+        raise Unsupported("it stopped at a point that doesn't solve the equations")
+    return corrected(residual, x, first, solve)

@@ -1,0 +1,168 @@
+"""Roots, fixed points and minima. Each moves so that its equations stay solved."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import optimize
+
+from diffmagic.core.dispatch import callback
+from diffmagic.core.op import COPY, Unsupported, asarray
+from diffmagic.core.values import plain
+from diffmagic.rules.scipy._callbacks import Solve, solver
+from diffmagic.rules.scipy._implicit import follow_root, gradient_of
+
+Function = Callable[..., Any]
+_MINIMUM_SLACK = 1e-3  # a minimum is flat, so it is located far less well than a root
+
+
+def _first(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _like(result: Any, *parts: Any) -> Any:
+    """The formula for a result that is either one value, or a tuple that starts with `parts`."""
+    return parts if isinstance(result, tuple) else parts[0]
+
+
+def _valued(solve: Solve, name: str, with_slopes: bool) -> Function:
+    """A callback's value, if it may return its derivatives as well."""
+    if not with_slopes:
+        return solve.bound(solve[name])
+    func = callback(solve[name])
+    return solve.bound(lambda *args: func(*args)[0])
+
+
+def _bracketed(solve: Solve, result: Any) -> Any:
+    x = _first(result)
+    root = follow_root(solve.bound(solve["f"]), x, solve["xtol"] + solve["rtol"] * abs(x))
+    return _like(result, root, {"root": root})
+
+
+for _func in (optimize.brentq, optimize.brenth, optimize.bisect, optimize.ridder, optimize.toms748):
+    solver(_func, "f")(_bracketed)
+
+
+@solver(optimize.newton, "func", spread=True)
+def newton(solve: Solve, result: Any) -> Any:
+    x = _first(result)
+    root = follow_root(solve.bound(solve["func"]), x, solve["tol"] + solve["rtol"] * abs(x), separate=True)
+    return _like(result, root, None if np.ndim(x) else {"root": root})
+
+
+@solver(optimize.root_scalar, "f")
+def root_scalar(solve: Solve, result: Any) -> Any:
+    func = _valued(solve, "f", solve["fprime"] is True or solve["fprime2"] is True)
+    return {"root": follow_root(func, result.root, (solve["xtol"] or 0) + (solve["rtol"] or 0) * abs(result.root))}
+
+
+@solver(optimize.fsolve, "func")
+def fsolve(solve: Solve, result: Any) -> Any:
+    x = _first(result)
+    return _like(result, follow_root(solve.bound(solve["func"]), x, solve["xtol"] * abs(x)))
+
+
+@solver(optimize.root, "fun")
+def root(solve: Solve, result: Any) -> Any:
+    func = _valued(solve, "fun", solve["jac"] is True)
+    return {"x": follow_root(func, result.x, solve["tol"] or 1e-6)}
+
+
+@solver(optimize.fixed_point, "func", spread=True)
+def fixed_point(solve: Solve, result: Any) -> Any:
+    func = solve.bound(solve["func"])
+    return follow_root(lambda x: func(COPY(x)) - x, result, solve["xtol"] * abs(result))
+
+
+def _minimum(objective: Function, x: Any, lower: Any = -np.inf, upper: Any = np.inf, slack: float = 0.0) -> Any:
+    """The minimum `x`, with its derivatives. An entry that the slope presses against a bound moves with that bound."""
+    slack = max(slack, _MINIMUM_SLACK)
+    lower, upper = asarray(lower), asarray(upper)
+    near, held, bound = 1e-6 * abs(x) + slack * (np.ndim(x) == 0) + 1e-8, False, asarray(0.0)
+    if np.any(np.isfinite(plain(lower)) | np.isfinite(plain(upper))):
+        slope = plain(gradient_of(objective, x))
+        low, high = (x - plain(lower) <= near) & (slope > 0), (plain(upper) - x <= near) & (slope < 0)
+        held, bound = low | high, np.where(low, lower, np.where(high, upper, 0.0))
+
+    def residual(point: Any) -> Any:
+        slope = gradient_of(objective, point)
+        return np.where(held, point - bound, slope) if np.any(held) else slope
+
+    return follow_root(residual, x, slack)
+
+
+def _limits(bounds: Any) -> tuple[Any, Any]:
+    """Bounds given as a pair for each unknown."""
+    if bounds is None:
+        return -np.inf, np.inf
+    if isinstance(bounds, optimize.Bounds):
+        return _sides(bounds)
+    return [-np.inf if low is None else low for low, _ in bounds], [np.inf if up is None else up for _, up in bounds]
+
+
+def _sides(bounds: Any) -> tuple[Any, Any]:
+    """Bounds given as all the lower ones and all the upper ones."""
+    return (bounds.lb, bounds.ub) if isinstance(bounds, optimize.Bounds) else (bounds[0], bounds[1])
+
+
+def _constrained(solve: Solve, objective: Function, x: Any) -> Any:
+    """Call all that a constrained minimum depends on, so that the report names it."""
+    constraints = solve["constraints"]
+    for each in constraints if type(constraints) in (list, tuple) else [constraints]:
+        func, args = (each["fun"], each.get("args", ())) if type(each) is dict else (getattr(each, "fun", np.sum), ())
+        np.sum(callback(func)(x.copy(), *args))
+    np.sum(objective(x.copy()))
+    raise Unsupported("a minimum under constraints other than bounds has no rule")
+
+
+@solver(optimize.minimize, "fun")
+def minimize(solve: Solve, result: Any) -> Any:
+    objective = _valued(solve, "fun", solve["jac"] is True)
+    if solve["constraints"]:
+        _constrained(solve, objective, result.x)
+    ignored = str(solve["method"]).lower() in ("cg", "bfgs", "newton-cg", "dogleg", "trust-ncg", "trust-exact")
+    x = _minimum(objective, result.x, *_limits(None if ignored else solve["bounds"]))
+    return {"x": x, "fun": objective(COPY(x))}
+
+
+@solver(optimize.minimize_scalar, "fun")
+def minimize_scalar(solve: Solve, result: Any) -> Any:
+    objective = solve.bound(solve["fun"])
+    x = _minimum(objective, result.x, *(() if solve["bounds"] is None else _sides(solve["bounds"])))
+    return {"x": x, "fun": objective(x)}
+
+
+@solver(optimize.fminbound, "func")
+def fminbound(solve: Solve, result: Any) -> Any:
+    objective = solve.bound(solve["func"])
+    x = _minimum(objective, _first(result), solve["x1"], solve["x2"], solve["xtol"])
+    return _like(result, x, objective(x))
+
+
+def _squares(residuals: Function, x: Any, bounds: Any, options: dict[str, Any]) -> Any:
+    if options.get("loss", "linear") != "linear":
+        np.sum(residuals(x.copy()))
+        raise Unsupported("only plain least squares has a rule")
+    return _minimum(lambda point: np.sum(residuals(point) ** 2), x, *_sides(bounds))
+
+
+@solver(optimize.least_squares, "fun", spread=True)
+def least_squares(solve: Solve, result: Any) -> Any:
+    func = callback(solve["fun"])
+    residuals = solve.bound(lambda *args: func(*args, **(solve["kwargs"] or {})))
+    x = _squares(residuals, result.x, solve["bounds"], {"loss": solve["loss"]})
+    left = residuals(COPY(x))
+    return {"x": x, "fun": left, "cost": np.sum(left**2) / 2}
+
+
+@solver(optimize.curve_fit, "f")
+def curve_fit(solve: Solve, result: Any) -> Any:
+    model, sigma = solve.bound(solve["f"]), asarray(1.0 if solve["sigma"] is None else solve["sigma"])
+    xdata, ydata = solve["xdata"], asarray(solve["ydata"])
+    xdata = asarray(xdata) if isinstance(xdata, list | tuple) else xdata
+
+    def residuals(p: Any) -> Any:
+        misfit = model(xdata, *p) - ydata
+        return np.linalg.solve(np.linalg.cholesky(sigma), misfit) if np.ndim(sigma) == 2 else misfit / sigma
+
+    return (_squares(residuals, result[0], solve["bounds"], solve["kwargs"] or {}),)
