@@ -1,0 +1,177 @@
+"""Sparse linear systems, whose gradient is one more solve with the transpose; and extreme eigenvalues."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import linalg
+
+from diffmagic.core.dispatch import tie
+from diffmagic.core.foreign import answering, call_foreign
+from diffmagic.core.op import Op, Unsupported, asarray, constant
+from diffmagic.core.registry import implements
+from diffmagic.core.tape import state, using
+from diffmagic.core.values import Counterpart, is_array, is_traced, plain
+from diffmagic.rules.scipy._entries import PRODUCT, Entries, Pattern, from_dense
+from diffmagic.rules.scipy._implicit import right_to_order
+from diffmagic.rules.scipy._matrices import current, is_sparse, operands
+
+Function = Callable[..., Any]
+
+
+def _direct(values: Any, b: Any, pattern: Pattern, flipped: bool) -> Any:
+    """The factors are kept, since a matrix is mostly solved with again and again."""
+    if pattern.factored is None or not np.array_equal(pattern.factored[0], values):
+        try:
+            lu = linalg.splu(pattern.matrix(values.astype(np.result_type(values, float))).tocsc())
+        except RuntimeError:  # it is singular
+            return b * np.nan
+        pattern.factored = values.copy(), lu
+    lu, trans = pattern.factored[1], "T" if flipped else "N"
+    if np.iscomplexobj(b) and not np.iscomplexobj(values):
+        return lu.solve(b.real.astype(float), trans) + 1j * lu.solve(b.imag.astype(float), trans)
+    return lu.solve(b, trans)
+
+
+def _solving(name: str, forward: Function) -> Op:
+    def rule(g: Any, out: Any, args: Any, wanted: Sequence[int], pattern: Pattern, flipped: bool) -> list[Any]:
+        adjoint = op(args[0], g, pattern=pattern, flipped=not flipped)
+        return [adjoint if i else -pattern.pairs(adjoint, out, flipped) for i in wanted]
+
+    op = Op(name, forward, joint=rule)
+    return op
+
+
+_SOLVE = _solving("a sparse solve", _direct)
+
+
+def _system(matrix: Any) -> Entries:
+    matrix = current(matrix)
+    if is_sparse(matrix):
+        return matrix._entries()
+    if not (is_traced(matrix) or is_array(matrix)):
+        raise Unsupported("only a matrix is followed, not a LinearOperator")
+    return from_dense(matrix)
+
+
+def _solution(op: Op, system: Entries, b: Any, x: Any, flipped: bool = False) -> Any:
+    """SciPy's solution `x`, traced."""
+    if sparse.issparse(x):
+        raise Unsupported("the right-hand side is sparse")
+    b = np.reshape(b._entries().dense() if is_sparse(b) else asarray(b), x.shape)
+    return op.run(lambda *_, **__: x, (system.values, b), {"pattern": system.pattern, "flipped": flipped})
+
+
+@implements(linalg.spsolve)
+def spsolve(A: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
+    A, b = current((A, b))
+    return _solution(_SOLVE, _system(A), b, linalg.spsolve(*operands((A, b)), *args, **kwargs))
+
+
+@implements(linalg.spsolve_triangular)
+def spsolve_triangular(A: Any, b: Any, lower: bool = True) -> Any:
+    system, x = _system(A), linalg.spsolve_triangular(*operands(current((A, b))), lower)
+    rows, columns = system.pattern.rows, system.pattern.columns
+    return _solution(_SOLVE, system.where(rows >= columns if lower else rows <= columns), b, x)
+
+
+class Factors(Counterpart):
+    """What `splu` gives. It is wrapped even for a constant matrix, which a traced right-hand side may meet."""
+
+    __class__ = property(lambda self: type(self._original))
+
+    def __init__(self, original: Any, system: Entries) -> None:
+        self._original, self._system = original, system
+
+    def _plain(self) -> Any:
+        return self._original
+
+    def _parts(self) -> Any:
+        return self._system.values
+
+    def solve(self, rhs: Any, trans: str = "N") -> Any:
+        return self._solved(rhs, self._original.solve(plain(rhs), trans), trans)
+
+    def __call__(self, rhs: Any) -> Any:
+        """The function that `factorized` gives."""
+        return self._solved(rhs, self._original(plain(rhs)), "N")
+
+    def _solved(self, rhs: Any, x: Any, trans: str) -> Any:
+        system = self._system.mapped(np.conj) if trans == "H" else self._system
+        return x if state.tape is None else _solution(_SOLVE, system, rhs, x, trans != "N")
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._original, name)
+        if state.tape is None or name.startswith("_") or name in ("shape", "nnz", "perm_c", "perm_r"):
+            return found
+        return call_foreign(answering(linalg.splu, found), (self,), {}, "only its solve is followed")
+
+
+def _factoring(func: Function) -> None:
+    @implements(func, always=True)
+    def factor(A: Any, *args: Any, **kwargs: Any) -> Any:
+        return Factors(func(operands(current(A)), *args, **kwargs), _system(A))
+
+
+_factoring(linalg.splu)
+_factoring(linalg.factorized)
+
+
+@implements(linalg.SuperLU.solve)
+def _solve_with_factors(lu: Any, rhs: Any, trans: str = "N") -> Any:
+    """Factors from outside the run, or incomplete ones. Either way, solving is linear in the right-hand side."""
+    if trans not in ("N", "T"):
+        raise Unsupported
+    return _FACTORED(asarray(rhs), lu=lu, trans=trans)
+
+
+def _transposed_solve(g: Any, out: Any, rhs: Any, lu: Any, trans: str) -> Any:
+    return _FACTORED(g, lu=lu, trans="T" if trans == "N" else "N")
+
+
+_FACTORED = Op("SuperLU.solve", lambda rhs, lu, trans: lu.solve(rhs, trans), [_transposed_solve])
+
+
+def _iterative(func: Function) -> None:
+    @implements(func)
+    def iterate(A: Any, b: Any, x0: Any = None, **options: Any) -> Any:
+        system, rtol = _system(A), min(plain(options.get("rtol", 1e-5)), 1e-8)
+        if options.get("shift"):
+            raise Unsupported
+        given = operands((current(A), b, x0))
+        with using(None):  # the start and the preconditioner don't change the solution
+            x, info = func(*given, **plain(options))
+        if info:
+            why = "it stopped before it converged"
+            return call_foreign(answering(func, (x, info)), (A, b, x0), options, why)
+
+        def forward(values: Any, b: Any, pattern: Pattern, flipped: bool) -> Any:
+            matrix = pattern.matrix(values.astype(np.result_type(values, float)))
+            found, failed = func(matrix.T if flipped else matrix, b.astype(np.result_type(b, float)), rtol=rtol)
+            return _direct(values, b, pattern, flipped) if failed else found
+
+        return _solution(_solving(func.__name__, forward), system, b, x.copy()), info
+
+
+for _name in ("cg", "cgs", "bicg", "bicgstab", "gmres", "lgmres", "gcrotmk", "minres", "qmr", "tfqmr"):
+    _iterative(getattr(linalg, _name))
+
+
+@implements(linalg.eigsh)
+def eigsh(A: Any, k: int = 6, M: Any = None, *, return_eigenvectors: bool = True, **options: Any) -> Any:
+    """An eigenvalue is its vector's Rayleigh quotient, which is stationary, so the vector may count as fixed."""
+    systems, k = [_system(matrix) for matrix in (A, M) if matrix is not None], constant(k)
+    matrices, options = operands(current((A, M))), plain(options)
+    with using(None):
+        result = linalg.eigsh(matrices[0], k, matrices[1], return_eigenvectors=return_eigenvectors, **options)
+        values, vectors = result if return_eigenvectors else linalg.eigsh(matrices[0], k, matrices[1], **options)
+    if not return_eigenvectors:
+        values, vectors = result, vectors[:, np.argsort(values)[np.argsort(np.argsort(result))]]
+    forms = [PRODUCT(each.values, vectors, pattern=each.pattern, flipped=False) for each in systems]
+    forms = [np.real(np.sum(np.conj(vectors) * form, 0)) for form in forms]
+    values = tie(right_to_order(forms[0] if M is None else forms[0] / forms[1], 1), values)
+    if not return_eigenvectors:
+        return values
+    why = "only its eigenvalues are followed; use eigh on a dense matrix"
+    return values, call_foreign(answering(linalg.eigsh, vectors), (A, M), {}, why)
