@@ -41,9 +41,11 @@ def hold(host, *sources):
             if source._host is host:
                 return source
             array.base = source if source.base is None else source.base
+            array._memory = source._memory
             break
     else:
         machine.allocate(host.nbytes)
+        array._memory = Memory(block)
     if not host.flags.writeable:
         try:
             host.flags.writeable = True
@@ -137,7 +139,7 @@ class flatiter:
 
 
 class ndarray:
-    __slots__ = ("__weakref__", "_host", "base")
+    __slots__ = ("__weakref__", "_host", "_memory", "base")
     __module__ = "cupy"
     __array_priority__ = 100
     __hash__ = None
@@ -146,7 +148,9 @@ class ndarray:
         if memptr is None:
             return hold(unset(np.empty(shape, dtype, order)))
         start = memptr._host[(*(slice(1),) * memptr._host.ndim, ...)]
-        return hold(np.lib.stride_tricks.as_strided(start, shape, strides))  # it has no base
+        array = hold(np.lib.stride_tricks.as_strided(start, shape, strides))  # it has no base
+        array._memory = memptr.mem
+        return array
 
     dtype = property(lambda self: self._host.dtype)
     ndim = property(lambda self: self._host.ndim)
@@ -161,7 +165,7 @@ class ndarray:
     imag = property(lambda self: hold(self._host.imag, self), lambda self, value: self.imag.__setitem__(..., value))
     flat = property(flatiter)
     device = property(lambda self: sys.modules["cupy"].cuda.Device(0))
-    data = property(lambda self: MemoryPointer(self._host))
+    data = property(lambda self: MemoryPointer(self._host, self._memory))
 
     @property
     def flags(self):
@@ -252,11 +256,18 @@ class ndarray:
         return sys.modules["cupy"].array, (self.get(),)
 
 
-class MemoryPointer:
+class Memory:
     def __init__(self, host):
         self._host = host
 
     ptr = property(lambda self: self._host.__array_interface__["data"][0])
+
+
+class MemoryPointer:
+    def __init__(self, host, mem):
+        self._host, self.mem = host, mem
+
+    ptr = Memory.ptr
 
 
 def unset(host):

@@ -16,7 +16,7 @@ def _names(text):
 
 # Functions whose first argument is a size or a type. In the others it must be a device array, or a list of them.
 _MAKERS = _names("""
-    arange bartlett blackman diag_indices empty eye fftfreq hamming hanning identity indices kaiser ones rfftfreq tri
+    arange bartlett blackman diag_indices empty eye fftfreq full hamming hanning identity indices kaiser ones rfftfreq tri
     tril_indices triu_indices zeros
 """)
 _JOINERS = _names("column_stack concat concatenate lexsort ravel_multi_index select stack")
@@ -85,7 +85,8 @@ class _Call:
             or not isinstance(value, np.ndarray | np.generic | float | int)
         ):
             return value
-        return hold(value, *self.arrays)
+        viewing = any(np.may_share_memory(value, array._host) for array in self.arrays) or not np.size(value)
+        return hold(value if viewing or np.isscalar(value) or value.base is None else value.copy("K"), *self.arrays)
 
 
 def _failed(host, args, kwargs, error):

@@ -1,5 +1,7 @@
 """CuPy's generators. As on a device, their state can't be read or set."""
 
+import functools
+
 import numpy as np
 
 from cupy._array import SCALARS, hold, ndarray, operand, upload
@@ -51,6 +53,10 @@ def default_rng(seed=None):
 _shared = [RandomState()]
 
 
+def _shared_draw(name, args, kwargs):
+    return _draw(_SAME.get(name, name), [_shared[0], *args], kwargs)
+
+
 def get_random_state():
     return _shared[0]
 
@@ -64,6 +70,4 @@ for _cls in (RandomState, Generator):
         setattr(_cls, _name, with_signature(_name, _entry, lambda a, k, name=_name: _draw(name, a, k), __name__))
 for _name, _entry in SNAPSHOT[__name__].items():
     if hasattr(RandomState, _SAME.get(_name, _name)) or _name == "multinomial":
-        globals()[_name] = with_signature(
-            _name, _entry, lambda a, k, name=_SAME.get(_name, _name): _draw(name, [_shared[0], *a], k), __name__
-        )
+        globals()[_name] = with_signature(_name, _entry, functools.partial(_shared_draw, _name), __name__)

@@ -1,0 +1,3 @@
+"""CuPy's entry points. Each leads to the rule of NumPy's or SciPy's function, which runs on the device unchanged."""
+
+from diffmagic.rules.cupy import draws, functions, kernels, transfers  # noqa: F401  (they register themselves)

@@ -1,0 +1,116 @@
+"""CuPy's functions and ufuncs, each sent to its twin: the function of the same name in NumPy or SciPy."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import cupyx.scipy.special
+import numpy as np
+
+from diffmagic.core.device import module_of
+from diffmagic.core.dispatch import dispatch, tie
+from diffmagic.core.op import Unsupported
+from diffmagic.core.registry import HANDLERS, implements, method
+from diffmagic.core.values import is_active, nested_items, plain
+
+# For each of CuPy's functions, what gives its twin. SciPy's special functions are only imported when one is used.
+_TWINS: dict[Any, Callable[[], Any]] = {}
+_signature = functools.cache(inspect.signature)
+
+
+def _through(func: Any, twin: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call `twin` in place of `func`. Given device arrays, NumPy hands the plain call back to CuPy."""
+    if kwargs and inspect.isfunction(func):
+        args, kwargs = _by_position(func, args, kwargs)
+    if module_of(*nested_items((args, kwargs))) is not np:
+        return dispatch(twin, args, kwargs)
+    value = func(*plain(args), **plain(kwargs))  # from numbers alone, CuPy still makes a device array
+    return tie(dispatch(twin, args, kwargs), value)
+
+
+def _by_position(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The two libraries name some required arguments differently."""
+    kwargs = dict(kwargs)
+    for parameter in list(_signature(func).parameters.values())[len(args) :]:
+        if parameter.default is not parameter.empty or parameter.name not in kwargs:
+            break
+        args += (kwargs.pop(parameter.name),)
+    return args, kwargs
+
+
+def _enter(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    items = list(nested_items((args, kwargs)))
+    if not any(map(is_active, items)):  # it may still write to an array, or call back
+        handler = None if isinstance(func, cupy.ufunc) else HANDLERS.get(_TWINS[func]())
+        if handler is None or not handler.always or module_of(*items) is np:
+            raise Unsupported
+    return _through(func, _TWINS[func](), args, kwargs)
+
+
+def _link(func: Any, twin: Callable[[], Any]) -> None:
+    if func not in _TWINS:
+        _TWINS[func] = twin
+        implements(func, always=True)(functools.partial(_enter, func))
+
+
+def _special(name: str) -> Any:
+    return getattr(importlib.import_module("scipy.special"), name)
+
+
+def _link_modules() -> None:
+    for ours, theirs in ((cupy, np), (cupy.linalg, np.linalg), (cupy.fft, np.fft)):
+        for name, twin in vars(theirs).items():
+            func = vars(ours).get(name, twin)
+            # The others, such as `zeros` and `array`, would make their result on the host.
+            if func is not twin and (isinstance(twin, np.ufunc) or hasattr(twin, "_implementation")):
+                _link(func, functools.partial(getattr, theirs, name))
+    for name, func in vars(cupyx.scipy.special).items():
+        if name[0] != "_" and name not in _GONE and (isinstance(func, cupy.ufunc) or inspect.isfunction(func)):
+            _link(func, functools.partial(_special, name))
+    if hasattr(cupy, "trapz"):
+        _link(cupy.trapz, lambda: np.trapezoid)
+
+
+_GONE = ("btdtr", "btdtri", "sph_harm", "sph_harm_y")  # not in every version of SciPy
+_link_modules()
+
+
+def _ufunc_method(name: str) -> None:
+    @implements(getattr(cupy.ufunc, name), always=name == "at")
+    def call(ufunc: Any, /, *args: Any, **kwargs: Any) -> Any:
+        twin = getattr(_TWINS[ufunc](), name, None) if ufunc in _TWINS else None
+        if twin is None:
+            raise Unsupported
+        if name == "reduceat" and len(args) > 1:  # NumPy won't hand a list to CuPy
+            args = (args[0], dispatch(cupy.asarray, args[1:2], {}), *args[2:])
+        return _through(getattr(ufunc, name), twin, args, kwargs)
+
+
+for _name in ("reduce", "accumulate", "reduceat", "outer", "at"):
+    _ufunc_method(_name)
+
+
+def _scatter(name: str, ufunc: Any) -> None:
+    @implements(getattr(cupyx, name), method(name), always=True)
+    def scatter(a: Any, slices: Any, value: Any) -> None:
+        if module_of(a) is np:
+            raise Unsupported
+        dispatch(ufunc.at, (a, slices, value), {})
+
+
+_scatter("scatter_add", np.add)
+_scatter("scatter_max", np.maximum)
+_scatter("scatter_min", np.minimum)
+
+
+@implements(cupyx.rsqrt)
+def rsqrt(x: Any) -> Any:
+    return tie(x**-0.5, cupyx.rsqrt(plain(x)))
+
+
+@implements(cupy.get_array_module, always=True)
+def get_array_module(*args: Any) -> Any:
+    return cupy.get_array_module(*plain(args))

@@ -1,0 +1,32 @@
+"""Kernels that meet a traced value: CuPy's own in `a += t` or outside the call hook, and those that users write."""
+
+from typing import Any
+
+import cupy
+import numpy as np
+
+from diffmagic.core.dispatch import callback, dispatch
+from diffmagic.core.registry import HANDLERS, implements
+from diffmagic.core.values import Array, Scalar
+
+# The operators and methods of arrays have kernels of their own, which are known by name.
+_NAMED = {func.name: func for func in vars(cupy).values() if isinstance(func, cupy.ufunc)}
+_NAMED["cupy_where"] = np.where
+
+
+def _override(self: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    known = kernel in HANDLERS or not isinstance(kernel, cupy.ufunc)
+    return dispatch(kernel if known else _NAMED.get(kernel.name, kernel), args, kwargs)
+
+
+for _cls in (Array, Scalar):
+    _cls.__cupy_override_elementwise_kernel__ = _override
+
+
+@implements(type(cupy.fuse(_override)).__call__, always=True)
+def _fused(fusion: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A fused function is ordinary Python, so it is traced step by step."""
+    return callback(fusion.func)(*args, **kwargs)
+
+
+implements(cupy.fuse, always=True)(cupy.fuse)  # it must get the function itself, not a guard around it
