@@ -389,6 +389,25 @@ def views_of_columns(x, s):
     return np.sum(plain_view * traced_view)
 
 
+def changed_meanwhile(x, s):
+    table = frame()
+    total = table.sum
+
+    def add_column():
+        table["p"] = x
+        return table["p"] * s
+
+    table["a"] += add_column()
+    return total(numeric_only=True).prod()
+
+
+def columns_as_attributes(x, s):
+    table = frame().assign(narrow=np.float32(0.5))
+    table.a = table.a * s
+    table.b *= x
+    return table.apply(lambda row: row.a * row.b * row.narrow, axis=1).sum()
+
+
 def grouped_before(x, s):
     table = frame()
     groups = table.groupby("g")
@@ -406,6 +425,8 @@ def grouped_before(x, s):
         into_arrays,
         array_written_later,
         views_of_columns,
+        changed_meanwhile,
+        columns_as_attributes,
         grouped_before,
     ],
 )

@@ -37,6 +37,8 @@ def aligned(operand: Any, result: Any, axis: Any = None, level: Any = None) -> A
 
 def elementwise(call: Call, /, *operands: Any) -> Any:
     """An operator or a ufunc."""
+    if isinstance(call.value, pd.Index) and call.value.dtype.kind == "f":
+        raise Unsupported("an Index can't hold traced values: compute with its .values")
     arrays = [aligned(operand, call.value) for operand in operands]
     return labelled(call.value, dispatch(OPERATORS.get(call.func, call.func), arrays, {}))
 

@@ -20,7 +20,6 @@ from diffmagic.core.values import nested_items, nested_map, plain
 from diffmagic.rules.pandas import groups, moves
 from diffmagic.rules.pandas.calls import Call, quietly
 from diffmagic.rules.pandas.holders import TABLES, WINDOWS, hold, is_held, paired, realised, twin_of
-from diffmagic.rules.pandas.numbering import widened
 from diffmagic.rules.pandas.reductions import REDUCERS
 
 # Each method's names for its function, and the function's position.
@@ -160,7 +159,7 @@ def _dtypes(value: Any) -> list[Any]:
 
 
 def assign(table: Any, /, **columns: Any) -> Any:
-    result = hold(plain(table).assign(), widened(twin_of(table)))
+    result = hold(plain(table).assign(), twin_of(table).copy())
     for name, column in columns.items():
         if hasattr(column, "_eval_expression"):
             column = column._eval_expression(result)

@@ -193,7 +193,7 @@ def interpose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if type(receiver) in _INDEXERS:
         indexer = Indexer(receiver.obj, _INDEXERS[type(receiver)], getattr(receiver, "axis", None))
         return getattr(indexer, func.__name__)(*args, **kwargs)
-    if type(receiver) in TABLES or isinstance(receiver, GROUPS + WINDOWS):
+    if type(receiver) in TABLES or isinstance(receiver, (Table, *GROUPS, *WINDOWS)):
         if not isinstance(receiver, TABLES) and isinstance(receiver.obj, Table):  # grouped before it held any
             table = receiver.obj
             receiver = holders.hold(
@@ -270,7 +270,11 @@ def _set_attribute(self: Any, name: str, value: Any) -> None:
 
 
 def _special(name: str) -> Callable[..., Any]:
-    return lambda self, *args: method(name, invoker(name), self, args, {})
+    def special(self: Any, *args: Any) -> Any:
+        return method(name, invoker(name), self, args, {})
+
+    special.__name__ = name  # a table may come to hold traced values between the two halves of `df[key] += ...`
+    return special
 
 
 def _showing(func: Callable[..., str]) -> Callable[..., str]:
@@ -319,26 +323,32 @@ _mended: set[Tape] = set()
 
 
 def _mend_operators(tape: Tape) -> None:
-    """For this run, have `@` and `+=` yield to a traced operand, as pandas's other operators do."""
+    """For this run, have `@`, `+=` and `df.column = ...` yield to a traced operand, as other operators do."""
 
-    def mend(cls: type, name: str, traced: Callable[..., Any]) -> None:
+    def mend(cls: type, name: str, at: int, traced: Callable[..., Any]) -> None:
         original = vars(cls)[name]
 
-        def yielding(self: Any, other: Any, *op: Any) -> Any:
-            if is_traced(other) or isinstance(other, Holder):
-                return traced(self, other, *op)
-            return original(self, other, *op)
+        def yielding(self: Any, *args: Any) -> Any:
+            if is_traced(args[at]) or isinstance(args[at], Table):
+                return traced(self, *args)
+            return original(self, *args)
 
         setattr(cls, name, yielding)
         tape.cleanups.append(lambda: setattr(cls, name, original))
 
+    def set_attribute(self: Any, name: str, value: Any) -> None:
+        if self.ndim == 2 and not hasattr(type(self), name) and name in self.columns:
+            return dispatch(self.__setitem__, (name, value), {})
+        return plainly(self, name, value)
+
+    base = pd.core.generic.NDFrame
+    plainly = base.__setattr__
     _mended.add(tape)
     tape.cleanups += [lambda: _mended.remove(tape), writes.SEEN.clear]
-    mend(
-        pd.core.generic.NDFrame, "_inplace_method", lambda self, other, op: update(self, op.__name__.strip("_"), other)
-    )
+    mend(base, "__setattr__", 1, set_attribute)
+    mend(base, "_inplace_method", 0, lambda self, other, op: update(self, op.__name__.strip("_"), other))
     for cls in TABLES:
-        mend(cls, "__matmul__", lambda self, other: operate(operator.matmul, self, other))
+        mend(cls, "__matmul__", 0, lambda self, other: operate(operator.matmul, self, other))
 
 
 def _adopt(value: Any) -> Any:

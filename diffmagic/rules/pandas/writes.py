@@ -27,9 +27,10 @@ def has_views() -> bool:
 
 def write(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Make the same write to the twin."""
-    twin = twin_of(table)
-    if not is_held(table) or any(block.dtype.kind == "f" and block.itemsize < 8 for block in sharing.blocks(twin)):
-        twin = widened(twin)
+    twin = twin_of(table) if is_held(table) else plain(table).copy()
+    narrow = any(block.dtype.kind == "f" and block.itemsize < 8 for block in sharing.blocks(twin))
+    if narrow and not (twin.ndim == 2 and args and type(args[0]) is str and args[0] not in twin.index):
+        twin = widened(twin)  # the write is to entries, not of a whole column
     twin_args, twin_kwargs = twin_of((args, kwargs))
     _write_real(call, table, args[-1] if call.name == "__setitem__" else None)
     with quietly():
@@ -43,7 +44,7 @@ def overwrite(result: Any) -> Callable[..., Any]:
     """The rule for a call that turns its table into `result`."""
 
     def rule(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
-        twin = widened(twin_of(result))
+        twin = twin_of(result).copy()
         _write_real(call, table, None)
         real = plain(table)
         with quietly():
