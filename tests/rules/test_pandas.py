@@ -391,14 +391,13 @@ def views_of_columns(x, s):
 
 def changed_meanwhile(x, s):
     table = frame()
-    total = table.sum
 
     def add_column():
         table["p"] = x
         return table["p"] * s
 
     table["a"] += add_column()
-    return total(numeric_only=True).prod()
+    return table.sum(numeric_only=True).prod()
 
 
 def columns_as_attributes(x, s):

@@ -214,7 +214,7 @@ def settled(formula: Any, value: Any) -> Any:
     raw = plain(formula)
     if type(raw) is type(value) and type(value) in SCALAR_LIKES and raw == value:
         return formula
-    if not agree(raw, value):
+    if not (is_array(value) and np.array_equal(raw, value)) and not agree(raw, value):
         raise Unsupported
     return tie(formula, value) if is_active(formula) else fresh(value)
 

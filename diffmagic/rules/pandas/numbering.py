@@ -35,7 +35,11 @@ def number(value: Any, own: bool = False) -> Any:
         _sources[tape].append(value[()] if isinstance(raw, np.ndarray) else value)
         return first if raw == raw else np.nan
     _sources[tape].append(np.ravel(value if own else np.copy(value)))
-    return np.where(raw == raw, first + _UNIT * np.arange(raw.size).reshape(raw.shape), np.nan)
+    numbers = np.arange(raw.size, dtype=float).reshape(raw.shape)
+    numbers *= _UNIT
+    numbers += first
+    numbers[raw != raw] = np.nan
+    return numbers
 
 
 def is_number(entries: Any) -> Any:
@@ -49,7 +53,8 @@ def _places(numbers: Any) -> tuple[Any, Any]:
 def sources(twin: Any, tape: Tape) -> list[Any]:
     """The traced values that a twin refers to."""
     found = all_entries(twin)
-    return [_sources[tape][k] for k in np.unique(_places(found[is_number(found)])[0])]
+    which = ((found[is_number(found)].real - _FIRST) / (_UNIT * _SPAN)).astype(np.int64)
+    return [_sources[tape][k] for k in np.sort(pd.unique(which))]
 
 
 def resolve(twin: Any) -> Any:
@@ -62,6 +67,11 @@ def resolve(twin: Any) -> Any:
         return source[place] if isinstance(source, np.ndarray) else source
     found = entries(twin)
     flat = found.ravel()
+    if flat.size > 1 and is_number(flat[0]) and (np.diff(flat) == _UNIT).all():  # the usual case: one unbroken run
+        k, place = _places(flat[0])
+        source = _sources[state.tape][k]
+        source = source if flat.size == source.size else source[place : place + flat.size]
+        return source if found.ndim == 1 else source.reshape(found.shape)
     numbered = is_number(flat)
     if not numbered.any():
         return found

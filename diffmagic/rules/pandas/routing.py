@@ -32,7 +32,7 @@ from diffmagic.core.values import (
 from diffmagic.rules.pandas import arithmetic, callbacks, holders, moves, sharing, writes
 from diffmagic.rules.pandas.calls import GROUP_RULES, TABLE_RULES, Call, invoker
 from diffmagic.rules.pandas.holders import GROUPS, PAIRS, TABLES, WINDOWS, Grouped, Holder, Table, is_held, steering
-from diffmagic.rules.pandas.numbering import columns, is_moving, number, widened, with_column
+from diffmagic.rules.pandas.numbering import columns, is_moving, number, with_column
 
 # Attributes that don't depend on the values, or only show them.
 _FACTS = words("""
@@ -365,7 +365,7 @@ def _adopt(value: Any) -> Any:
         for i, column in enumerate(columns(holders.alias(table))):
             array = adopt(column.to_numpy())
             if is_moving(array) and step_of(array) is not None:
-                twin = with_column(widened(table) if twin is None else twin, i, number(array))
+                twin = with_column(table.copy() if twin is None else twin, i, number(array))
         if twin is not None:
             holders.promote(table, twin)
     return value

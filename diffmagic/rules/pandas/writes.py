@@ -80,7 +80,7 @@ def _mark_views(table: Any) -> None:
                     values = entries(column).copy()
                     step = escape(state.tape, "a write through a view", steps, values, "use df.loc[rows, column] = ...")
                     numbers = number(wrap(state.tape, values, step), own=True)
-                    promote(other, with_column(widened(twin_of(other)), i, numbers))
+                    promote(other, with_column(twin_of(other).copy(), i, numbers))
 
 
 def _overlap(arrays: list[Any], table: Any) -> bool:
