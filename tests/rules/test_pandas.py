@@ -11,6 +11,7 @@ import pytest
 from scipy import special, stats
 
 import diffmagic
+from diffmagic.capture.snapshot import Snapshot
 from tests.rules.tester import INPUTS, check, compile_expression, names_in, project
 
 pd = pytest.importorskip("pandas")
@@ -163,6 +164,9 @@ MOVES = """
     H(x).reset_index().pivot(index='index', columns='g', values='p')
     H(x).set_index('g', append=True)['p'].unstack()
     df['g'].map(pd.Series(v, list('uvw')))
+    df['g'].astype('category').map(dict(zip('uvw', v))).astype(float)
+    df['g'].astype('category').map({'u': s, 'v': s, 'w': t})
+    np.stack(df['a'].apply(lambda a: a * v))
     (L(x) * df['n']).replace(0, np.nan)
     L(x).astype(str).astype(float)
     L(x).astype('Float64').sum()
@@ -212,6 +216,7 @@ GROUPS = """
     H(x).groupby('g')[['a', 'p']].cumsum()
     H(x).groupby('g')['p'].rolling(2).mean()
     H(x).pivot_table('p', 'g', 'n')
+    pd.pivot_table(H(x), 'p', 'g', aggfunc='sum')
     H(x)[['a', 'q']].rolling(3, min_periods=1, center=True).mean()
     L(x).rolling(2).apply(lambda e: e[0] * e[1], raw=True)
     L(x).expanding().max()
@@ -454,6 +459,17 @@ def test_a_parameter_that_is_a_column():
     grads = diffmagic.gradient(lambda: (table["a"] ** 2 * table["n"]).sum() + table.b.sum(), {"w": w})
     np.testing.assert_allclose(grads["w"], 2 * w * table["n"])
     assert type(table) is pd.DataFrame
+
+
+def test_a_snapshot_puts_a_frame_back_in_its_own_memory():
+    table = frame()
+    column, snapshot = table["a"].values, Snapshot()
+    snapshot.reach(table)
+    table.loc[10, "a"] = 7.0
+    table["p"] = 1.0
+    snapshot.restore()
+    assert_same(table, frame())
+    assert np.shares_memory(column, table["a"].values)
 
 
 def test_a_function_runs_once_for_each_entry():

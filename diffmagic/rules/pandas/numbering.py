@@ -144,6 +144,8 @@ def entries(value: Any) -> Any:
 
 
 def _may_hold_numbers(column: Any) -> bool:
+    if isinstance(column.dtype, pd.CategoricalDtype):  # mapping categories to traced values gives new categories
+        return column.dtype.categories.dtype.kind in "fc" or _may_hold_numbers(column.dtype.categories)
     return column.dtype == object and pd.api.types.infer_dtype(column) != "string"
 
 

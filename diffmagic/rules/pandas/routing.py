@@ -31,7 +31,7 @@ from diffmagic.core.values import (
 )
 from diffmagic.rules.pandas import arithmetic, callbacks, holders, moves, sharing, writes
 from diffmagic.rules.pandas.calls import GROUP_RULES, TABLE_RULES, Call, invoker
-from diffmagic.rules.pandas.holders import GROUPS, PAIRS, TABLES, WINDOWS, Grouped, Holder, Table, is_held, steering
+from diffmagic.rules.pandas.holders import GROUPS, PAIRS, TABLES, WINDOWS, Grouped, Table, is_held, steering
 from diffmagic.rules.pandas.numbering import columns, is_moving, number, with_column
 
 # Attributes that don't depend on the values, or only show them.
@@ -174,7 +174,7 @@ def _numerical(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if type(value) in sequences:
             items = list(map(bare, value))
             return value if all(map(operator.is_, items, value)) else type(value)(items)
-        return holders.array_of(value)
+        return moves.as_nest(holders.array_of(value)) if is_held(value) else holders.array_of(value)
 
     def on_arrays() -> Any:
         arrays, options = tuple(map(bare, args)), {name: bare(arg) for name, arg in kwargs.items()}
@@ -203,6 +203,8 @@ def interpose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return method(func.__name__, invoker(func.__name__), receiver, args, kwargs)
     if not isinstance(func, Hashable):
         return NotImplemented
+    if func is pd.pivot_table and args:
+        return method("pivot_table", invoker("pivot_table"), args[0], args[1:], kwargs)
     if func in OPERATORS:
         return operate(func, *args)
     if func in _FUNCTIONS or func in _FLAT:
