@@ -44,7 +44,7 @@ class Solve:
         if type(func) in (list, tuple):
             return type(func)(map(self.watched, func))
         if not callable(func):
-            return func
+            return plain(func)
 
         @functools.wraps(func, updated=())
         def watcher(*args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from diffmagic.core.backward import Backward, Buffer
 from diffmagic.core.bridge import boxes
@@ -14,6 +15,7 @@ from diffmagic.core.tape import Step, Tape, ancestors, state, using
 from diffmagic.core.values import nested_items, plain
 
 Function = Callable[..., Any]
+_FEW_ROWS = 8
 
 
 def _unknown_after(order: int) -> Op:
@@ -102,21 +104,51 @@ class Tangents:
         return np.zeros(value.shape) if tangent is None else np.nan_to_num(tangent, posinf=0, neginf=0)
 
 
-def linearise(func: Function, x: Any, separate: bool = False) -> tuple[Any, Any]:
-    """`func` at a constant `x`, traced, and its plain Jacobian; or just the diagonal, if the entries are `separate`."""
+def linearise(func: Function, x: Any, seeds: Any = None) -> tuple[Any, Any]:
+    """`func` at a constant `x`, traced, and its plain Jacobian, or `seeds` times that."""
     tape = state.tape
     start = len(tape.steps)
     leaf, point = argument("unknown", x)
     value = COPY(func(COPY(point)))
     result: Any = step_of(value)
     shape, dtype = np.shape(value), np.result_type(plain(value), 1.0)
-    units = np.ones((1, np.size(value))) if separate else np.eye(np.size(value))
+    units = np.eye(np.size(value)) if seeds is None else seeds
     rows = np.zeros((len(units), np.size(x)), dtype)
     with using(None):
         for row, unit in zip(rows, units, strict=True) if result is not None and result.live else ():
             row[:] = np.ravel(Backward(tape, start).run([(result, unit.reshape(shape))]).get(leaf, 0))
     demote(tape, start)
-    return value, rows[0] if separate else rows
+    return value, rows
+
+
+class SparseJacobians:
+    """Jacobians of one function at many points. Rows that have shared no column so far share a backward pass."""
+
+    def __init__(self, size: int) -> None:
+        self._pattern: Any = False
+        self._probe = np.random.default_rng(0).uniform(1, 2, size)
+        self._seeds: Any = None
+
+    def __call__(self, func: Function, x: Any) -> Any:
+        if self._seeds is not None:
+            found = np.nan_to_num(linearise(func, x, self._seeds)[1], posinf=0, neginf=0)
+            rows, columns = self._places
+            jacobian = sparse.coo_array((found[self._groups[rows], columns], self._places), self._pattern.shape)
+            if np.all(abs(self._probe @ jacobian - found[-1]) <= 1e-9 * (self._probe @ abs(jacobian))):
+                return jacobian
+        full = np.nan_to_num(linearise(func, x)[1], posinf=0, neginf=0)
+        if len(full) > _FEW_ROWS:
+            self._regroup(full != 0)
+        return sparse.coo_array(full)
+
+    def _regroup(self, pattern: Any) -> None:
+        self._pattern = pattern | self._pattern
+        self._places, self._groups = np.nonzero(self._pattern), np.zeros(len(pattern), int)
+        taken = np.zeros_like(pattern)  # the columns of each group
+        for i, row in enumerate(self._pattern):
+            group = self._groups[i] = np.argmin(taken[: i + 1, row].any(axis=1))
+            taken[group] |= row
+        self._seeds = np.vstack([np.arange(self._groups.max() + 1)[:, None] == self._groups, self._probe])
 
 
 def gradient_of(func: Function, x: Any) -> Any:
@@ -142,12 +174,12 @@ def corrected(residual: Function, x: Any, first: Any, solve: Function) -> Any:
 
 
 def follow_root(residual: Function, x: Any, slack: Any = 0.0, separate: bool = False) -> Any:
-    """`x`, a root of `residual` to within about `slack`, with its derivatives."""
-    first, jacobian = linearise(residual, x, separate or np.size(x) == 1)
+    """`x`, a root of `residual` to within about `slack`, with its derivatives. `separate` entries don't interact."""
+    first, jacobian = linearise(residual, x, np.ones((1, np.size(x))) if separate else None)
     if np.size(first) != np.size(x):
         raise Unsupported("there are more equations than unknowns")
     try:
-        inverse = 1 / jacobian if jacobian.ndim == 1 else np.linalg.inv(jacobian)
+        inverse = 1 / jacobian[0] if separate or np.ndim(x) == 0 else np.linalg.inv(jacobian)
     except np.linalg.LinAlgError:
         inverse = jacobian * np.nan
 

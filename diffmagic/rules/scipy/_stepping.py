@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.polynomial import legendre, polynomial
-from scipy import linalg, sparse
+from scipy import sparse
 from scipy.integrate import DOP853, RK23, RK45
 from scipy.sparse.linalg import splu
 
@@ -15,7 +15,7 @@ from diffmagic.core.op import COPY, Op, Unsupported, asarray, fresh, step_of
 from diffmagic.core.tape import Step, state, using
 from diffmagic.core.values import plain
 from diffmagic.rules.scipy._callbacks import Switches
-from diffmagic.rules.scipy._implicit import Tangents, corrected, linearise, sway
+from diffmagic.rules.scipy._implicit import SparseJacobians, Tangents, corrected, sway
 
 Function = Callable[..., Any]
 _STRIDE = 24  # a step passes at most this many of SciPy's times, so that no brief pulse that SciPy found is missed
@@ -91,25 +91,26 @@ def _explicit(f: Function, t: float, y: Any, h: float, method: _Method) -> _Step
     return _Step((h * method.ends) @ slopes + _FIRST_ROW * y, terms)
 
 
-def _implicit(f: Function, t: float, y: Any, h: float, scale: Any) -> _Step | None:
+def _implicit(f: Function, t: float, y: Any, h: float, scale: Any, jacobians: SparseJacobians) -> _Step | None:
     """None if Newton's method doesn't converge."""
     times, start, n = t + h * _RADAU, plain(y), len(y)
 
     def residual(z: Any) -> Any:
         return z - (h * _COLLOCATE) @ asarray([f(time, y + part) for time, part in zip(times, z, strict=True)])
 
-    def factor(jacobians: list[Any]) -> Any:
-        stacked, stages = np.array(jacobians), np.arange(6)[:, None]
-        j, row, column = np.nonzero(stacked)  # block (i, j) of the matrix is -h A[i, j] J[j], plus the identity
-        values = -h * _COLLOCATE[:, j] * stacked[j, row, column]
-        places = np.ravel(stages * n + row), np.tile(j * n + column, 6)
-        return splu(sparse.csc_array((np.ravel(values), places), (6 * n, 6 * n)) + sparse.eye_array(6 * n))
+    def factor(weights: Any, blocks: list[Any]) -> Any:
+        """The factors of the identity, less h weights[i, j] blocks[j] in each block (i, j)."""
+        row, column, data = (np.concatenate([getattr(b, name) for b in blocks]) for name in ("row", "col", "data"))
+        j, diagonal = np.repeat(np.arange(len(blocks)), [b.nnz for b in blocks]), np.arange(len(blocks) * n)
+        rows, columns = np.arange(len(blocks))[:, None] * n + row, np.tile(j * n + column, len(blocks))
+        values = np.append(-h * weights[:, j] * data, np.ones(len(diagonal)))
+        return splu(sparse.csc_array((values, (np.append(rows, diagonal), np.append(columns, diagonal)))))
 
     def jacobian(time: float, point: Any) -> Any:
-        return np.nan_to_num(linearise(lambda x: f(time, x), point)[1], posinf=0, neginf=0)
+        return jacobians(lambda x: f(time, x), point)
 
     initial = jacobian(t, start)
-    z, lu, before = np.zeros((6, n)), factor([initial] * 6), np.inf
+    z, lu, before = np.zeros((6, n)), factor(_COLLOCATE, [initial] * 6), np.inf
     with using(None):
         for _ in range(25):
             change = _LINEAR(residual(z), lu=lu, trans="N")
@@ -119,12 +120,12 @@ def _implicit(f: Function, t: float, y: Any, h: float, scale: Any) -> _Step | No
             before = size
     if not size < 0.1:
         return None
-    lu = factor([jacobian(time, start + part) for time, part in zip(times, z, strict=True)])
+    lu = factor(_COLLOCATE, [jacobian(time, start + part) for time, part in zip(times, z, strict=True)])
     z = corrected(residual, z, residual(z), lambda r: _LINEAR(r, lu=lu, trans="N"))
     terms = _FIT @ z
     # The error is the defect at the start of the step. Fast modes forget theirs, which the filter reflects.
     defect = _DAMPING * (h * f(t, COPY(y)) - terms[1])
-    error = linalg.inv(np.eye(n) - _DAMPING * h * initial, check_finite=False) @ defect
+    error = _LINEAR(defect, lu=factor(np.array([[_DAMPING]]), [initial]), trans="N")
     return _Step(asarray([y + z[-1], error, np.zeros(n)]), lambda: terms)
 
 
@@ -151,6 +152,7 @@ class Trajectory:
         self.rtol = np.clip(rtol, 1e-11, 1e-5)
         self.atol = np.maximum(atol * self.rtol / np.maximum(rtol, 1e-14), 1e-300)
         self.may_be_stiff = stiff and y0.dtype.kind != "c"
+        self._jacobians = SparseJacobians(len(y0))
         self._signs = np.random.default_rng(0)
 
     def solve(self, wanted: Any | None, mesh: Any = None, method: str = "") -> None:
@@ -237,15 +239,17 @@ class Trajectory:
     def _try(self, t: float, y: Any, h: float, stiff: bool) -> _Step | None:
         try:
             if stiff:
-                return _implicit(self._slope, t, y, h, self.atol + self.rtol * abs(plain(y)))
+                return _implicit(self._slope, t, y, h, self.atol + self.rtol * abs(plain(y)), self._jacobians)
             return _explicit(self._slope, t, y, h, METHODS["DOP853"])
         except (ArithmeticError, ValueError, RuntimeError, AssertionError):  # a long step may leave the model's domain
             return None
 
     def _fastest(self, t: float, y: Any) -> float:
         """The rate of the fastest decay."""
-        jacobian = linearise(lambda x: self.f.func(t, x), y)[1]
-        return float(-np.min(np.linalg.eigvals(np.nan_to_num(jacobian, posinf=0, neginf=0)).real))
+        jacobian = self._jacobians(lambda x: self.f.func(t, x), y)
+        if len(y) > 200:  # eigenvalues would cost more than the steps, and in diffusion the diagonal is near enough
+            return float(-2 * np.min(jacobian.diagonal()))
+        return float(-np.min(np.linalg.eigvals(jacobian.toarray()).real))
 
     def __call__(self, t: Any) -> Any:
         """The state at a time, or a column for each of several. They may be traced."""

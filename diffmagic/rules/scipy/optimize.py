@@ -139,6 +139,13 @@ def fminbound(solve: Solve, result: Any) -> Any:
     return _like(result, x, objective(x))
 
 
+@solver(optimize.fmin, "func", spread=True)
+def fmin(solve: Solve, result: Any) -> Any:
+    objective = solve.bound(solve["func"])
+    x = _minimum(objective, _first(result), slack=solve["xtol"])
+    return _like(result, x, objective(COPY(x)) if solve["full_output"] else None)
+
+
 def _squares(residuals: Function, x: Any, bounds: Any, options: dict[str, Any]) -> Any:
     if options.get("loss", "linear") != "linear":
         np.sum(residuals(x.copy()))
@@ -153,6 +160,11 @@ def least_squares(solve: Solve, result: Any) -> Any:
     x = _squares(residuals, result.x, solve["bounds"], {"loss": solve["loss"]})
     left = residuals(COPY(x))
     return {"x": x, "fun": left, "cost": np.sum(left**2) / 2}
+
+
+@solver(optimize.leastsq, "func")
+def leastsq(solve: Solve, result: Any) -> Any:
+    return (_squares(solve.bound(solve["func"]), result[0], (-np.inf, np.inf), {}),)
 
 
 @solver(optimize.curve_fit, "f")

@@ -158,6 +158,14 @@ for _name in ("cg", "cgs", "bicg", "bicgstab", "gmres", "lgmres", "gcrotmk", "mi
     _iterative(getattr(linalg, _name))
 
 
+@implements(linalg.norm)
+def norm(x: Any, ord: Any = None) -> Any:
+    value = linalg.norm(operands(current(x)), ord)
+    if ord not in (None, "fro"):
+        raise Unsupported("only the Frobenius norm has a rule")
+    return tie(np.linalg.norm(_system(x).values), value)
+
+
 @implements(linalg.eigsh)
 def eigsh(A: Any, k: int = 6, M: Any = None, *, return_eigenvectors: bool = True, **options: Any) -> Any:
     """An eigenvalue is its vector's Rayleigh quotient, which is stationary, so the vector may count as fixed."""

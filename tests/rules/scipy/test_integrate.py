@@ -101,6 +101,7 @@ def tracking(a, method):
         (lambda a: quad(lambda x: a * np.exp(-1e6 * (x - 0.5) ** 2), 0, 1), lambda a: a * np.sqrt(np.pi) / 1e3),
         (lambda a: quad(lambda x: a, 0, 1, weight="alg", wvar=(a, 0)), lambda a: a / (a + 1)),
         (lambda a: integrate.dblquad(lambda y, x: a * y * x**2, 0, a, 0, lambda x: a * x)[0], lambda a: a**8 / 10),
+        (lambda a: integrate.dblquad(lambda y, x: x * y, 0, 1, 0, a)[0], lambda a: a * a / 4),
         (lambda a: final(lambda t, y: 9 * (a - y), 0.7, 1.0), lambda a: a * (1 - np.exp(-9))),
         (lambda a: final(lambda t, y: -3 * y, a - 0.7), lambda a: a * np.exp(-6)),
         (lambda a: final(lambda t, y: (a - 0.7) * np.cos(40 * t), 1.0), lambda a: a * np.sin(80) / 40),
@@ -116,6 +117,17 @@ def test_closed_forms(found, exact):
 
 def test_second_derivatives_of_a_stiff_problem():
     assert diffmagic.hessian(tracking)(0.7, "Radau") == pytest.approx(-4 * np.cos(1.4), rel=1e-4)
+
+
+def test_a_large_stiff_system_whose_couplings_appear_late():
+    def loss(a):
+        def f(t, u):
+            return 3e3 * a * (np.roll(u, 1) - 2 * u + np.roll(u, -1)) - max(t - 0.5, 0) * a * np.roll(u, 9)
+
+        start = 1 + np.cos(np.arange(30) * np.pi / 15)
+        return np.mean(integrate.solve_ivp(f, (0, 1), start, "BDF", rtol=1e-6).y[:, -1])
+
+    assert diffmagic.grad(loss)(0.7) == pytest.approx(-np.exp(-0.7 / 8) / 8, rel=1e-4)
 
 
 def test_a_loose_tolerance_keeps_values_and_derivatives_in_phase():

@@ -63,6 +63,8 @@ def test_float32_parameters():
             ).x[1],
             np.square,
         ),
+        (lambda a: optimize.fmin(lambda x: np.exp(x[0]) - a * x[0], [0], xtol=1e-7, disp=False)[0], np.log),
+        (lambda a: optimize.leastsq(lambda x: np.exp(x) - a, [0.0])[0][0], np.log),
         (lambda a: optimize.least_squares(lambda x: [x[0] - a**2, x[0] + a], [1.0]).x[0], lambda a: (a**2 - a) / 2),
         (
             lambda a: optimize.curve_fit(lambda t, c: c * t, GRID, np.exp(a * GRID), sigma=GRID + 1)[0][0],

@@ -5,6 +5,7 @@ import pytest
 import scipy.sparse as sp
 
 import diffmagic
+from diffmagic.capture.snapshot import Snapshot
 from tests.rules.tester import check
 
 ROWS, COLUMNS = np.array([0, 2, 2, 1, 0, 2]), np.array([1, 0, 3, 1, 1, 2])
@@ -167,3 +168,13 @@ def test_the_data_of_a_matrix_may_be_the_parameter():
     matrix = sp.csr_array(PLAIN)
     found = diffmagic.gradient(lambda: np.sum(matrix @ np.arange(4.0)), {"data": matrix.data})
     np.testing.assert_array_equal(found["data"], matrix.indices)
+
+
+@pytest.mark.parametrize("kind", [sp.csr_array, sp.lil_matrix, sp.dok_array])
+@pytest.mark.filterwarnings("ignore::scipy.sparse.SparseEfficiencyWarning")
+def test_a_snapshot_takes_back_writes(kind):
+    matrix, snapshot = kind(PLAIN), Snapshot(arrays=True)
+    snapshot.reach([matrix])
+    matrix[0, 0], matrix[0, 1] = 9.0, 8.0
+    snapshot.restore()
+    np.testing.assert_array_equal(matrix.toarray(), PLAIN)

@@ -22,7 +22,7 @@ SCOPE = {"sp": sp, "linalg": linalg, "stiffness": stiffness, "FIXED": FIXED, "LU
         "linalg.spsolve(stiffness(p) + sp.diags(z), x), linalg.spsolve(stiffness(p), z)",
         "linalg.splu(stiffness(p, s)).solve(x, 'T'), linalg.factorized(stiffness(p, s))(x), LU.solve(y)",
         "linalg.splu(stiffness(p, s) + sp.diags(z)).solve(z, 'H'), linalg.factorized(FIXED)(x)",
-        "linalg.spsolve_triangular(sp.tril(stiffness(p)).tocsr(), x)",
+        "linalg.spsolve_triangular(sp.tril(stiffness(p)).tocsr(), x), linalg.norm(stiffness(p))",
         "linalg.cg(stiffness(p), x, y * 0, rtol=1e-13)[0], linalg.gmres(stiffness(p, s), x, rtol=1e-13)[0]",
         "linalg.bicgstab(S, v, rtol=1e-13, M=sp.diags(1 / np.diag(S)))[0]",
     ],
