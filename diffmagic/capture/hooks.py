@@ -218,7 +218,7 @@ def line(number: int, value: Any) -> Any:
 def _type(*args: Any, **kwargs: Any) -> Any:
     if len(args) == 3:
         return type(args[0], args[1], {"__module__": sys._getframe(1).f_globals.get("__name__"), **args[2]}, **kwargs)
-    return type(*map(_stood_for, args), **kwargs)
+    return args[0].__class__ if len(args) == 1 and is_traced(args[0]) else type(*map(_stood_for, args), **kwargs)
 
 
 def _stood_for(value: Any) -> Any:

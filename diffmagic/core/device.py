@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from diffmagic.findings import DiffmagicError
 # Each kind of array that can be traced, and the module that makes more of it.
 MODULES: dict[type, Any] = {np.ndarray: np, np.memmap: np}
 HOST = np
+_bases: dict[int, Any] = {}  # of the strided views that were made here: CuPy gives them none
 
 
 def notice_cupy() -> None:
@@ -76,11 +78,12 @@ def fetch(scalars: Sequence[Any]) -> list[float]:
 
 def owner(array: Any) -> Any:
     """The array whose memory `array` looks into."""
-    base = array.base
+    base = array
     while base is not None:
         if isinstance(base, np.ndarray) or type(base) in MODULES:
             array = base
-        base = getattr(base, "base", None)
+        inner = getattr(base, "base", None)
+        base = _bases.get(id(base)) if inner is None else inner
     return array
 
 
@@ -104,7 +107,10 @@ def strided(flat: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, 
     steps = tuple([size * stride for stride in strides])
     if type(flat) is np.ndarray:
         return np.ndarray(shape, flat.dtype, flat, size * offset, steps)
-    return module_of(flat).lib.stride_tricks.as_strided(flat[offset:], shape, steps)
+    view = module_of(flat).lib.stride_tricks.as_strided(flat[offset:], shape, steps)
+    _bases[id(view)] = flat
+    weakref.finalize(view, _bases.pop, id(view))
+    return view
 
 
 def add_at(array: Any, key: Any, values: Any) -> None:

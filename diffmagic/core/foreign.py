@@ -347,6 +347,7 @@ class _Marker:
     def _number(self, result: Any) -> Any:
         if np.result_type(result).kind in "fc":
             return wrap(self.tape, result, escape(self.tape, self.name, self.sources, result, self.why))
-        step = self.tape.add(_op(self.name, Kind.FLAT), (), self.sources, result, False)
+        kind = Kind.DRAW if self.name in ("rvs", "sample", "resample") else Kind.FLAT
+        step = self.tape.add(_op(self.name, kind), (), self.sources, result, False)
         whole = wrap(self.tape, result, step)
         return whole if type(result) in MODULES else decide(whole)

@@ -100,11 +100,12 @@ def setitem(array: Any, key: Any, value: Any, add: bool = False) -> None:
     if parent is not None and parent.live:
         _check_fit(array, value)
     back_up(tape, memory)
+    won = None
+    if not (basic or add) and (tape.device is not None or (parent is not None and parent.live)):
+        raw, won = _winners(target, key, raw)
     if parent is None and not memory.used:
         return _store(target, key, raw, add)
-    old, won = entries(target, key), None
-    if parent is not None and parent.live and not (basic or add):
-        raw, won = _winners(target, key, raw)
+    old = entries(target, key)
     _store(target, key, raw, add)
     whole = basic and not add and old.size == memory.root.size and old.dtype == memory.root.dtype
     before = None if whole else memory.step
@@ -166,12 +167,16 @@ def _winners(target: Any, key: Any, value: Any) -> tuple[Any, Any]:
     if not any(type(part) in MODULES and part.dtype.kind != "b" and part.size > 1 for part in parts):
         return value, None
     module = module_of(target)
-    scratch = module.empty(target.shape, np.intp)  # only the indexed entries are touched
+    scratch = module.empty(target.shape, np.intp if module is np else float)  # only the indexed entries are touched
     shape = scratch[key].shape
     numbers = module.arange(int(np.prod(shape))).reshape(shape)
-    scratch[key] = numbers
-    winners = scratch[key]
-    if module is not np:  # the device picks any winner, and might pick another next time
+    if module is np:
+        scratch[key] = numbers
+        winners = scratch[key]
+    else:  # the device would pick any winner, so pick the last as NumPy does
+        scratch[key] = 0
+        module.maximum.at(scratch, key, numbers.astype(float))
+        winners = scratch[key].astype(np.intp)
         value = module.broadcast_to(module.asarray(value), shape).ravel()[winners]
     return value, winners == numbers
 

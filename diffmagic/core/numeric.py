@@ -33,6 +33,8 @@ def is_candidate(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool
 
 def _is_users(item: Any) -> bool:
     """Whether `item` may be a callback, which could read parameters that aren't among the arguments."""
+    if isinstance(item, np.vectorize):
+        return _is_users(item.pyfunc)
     if not callable(item) or isinstance(item, type):
         return False
     return wraps_callback(item) or not (isinstance(item, np.ufunc) or home(item).startswith(("numpy", "scipy")))

@@ -25,7 +25,14 @@ class Traced(Box):
 
     __init__ = object.__init__
     # isinstance, abstract base classes and `match` see the plain type.
-    __class__ = property(lambda self: type(self._value))  # type: ignore[assignment]
+    __class__ = property(lambda self: _apparent_type(self))  # type: ignore[assignment]
+
+
+def _apparent_type(value: Traced) -> type:
+    plain, sent = value._value, value._tape.device
+    if sent is None or sent is np or type(plain) not in MODULES:
+        return type(plain)
+    return np.ndarray if plain.ndim else plain.dtype.type  # a NumPy cell that was sent to the GPU
 
 
 class Scalar(Traced):

@@ -166,6 +166,6 @@ class Analysis:
             moved = []
             for name in names:
                 left, right = (side.get(name, 0.0) for side in sides)
-                if np.max(abs(left - right), initial=0) > 1e-6 * np.max(abs(left) + abs(right), initial=0):
+                if np.sum(abs(left - right)) > 1e-6 * np.sum(abs(left) + abs(right)):
                     moved.append(name)
             self.report.add(words.SPECIAL_CASE, moved, group[0][0])

@@ -91,7 +91,7 @@ class Reach(Backward):
     def _nonzero(step: Step, seed: Any, out: Any, args: Sequence[Any], wanted: list[int]) -> list[Any]:
         parts = step.op.pull(seed, out, args, wanted, step.options)
         return [
-            np.zeros(step.parents[i].like[0], bool) if part is None else np.not_equal(part, 0)
+            step.parents[i].like[2].zeros(step.parents[i].like[0], bool) if part is None else np.not_equal(part, 0)
             for i, part in zip(wanted, parts, strict=True)
         ]  # type: ignore[union-attr]
 

@@ -68,7 +68,7 @@ def move(func: Any, args: Sequence[Any], kwargs: dict[str, Any], names: Sequence
             *(number(arg) if held else arg for arg, held in zip(args, holds, strict=False)),
             **{key: number(value) if key in names else value for key, value in kwargs.items() if key not in _CASTS},
         )
-        places = [number.places.get(id(x)) for x in inputs]
+        places = [number.places.pop(id(x), None) for x in inputs]  # a value given twice has one place
     for i, (part, view) in enumerate(zip(parts, views, strict=True)):
         if view is not None:
             parts[i] = subview(view, part)
@@ -86,10 +86,13 @@ _CASTS = ("dtype", "casting")
 def _gather(name: str, forward: Any, numbers: Any, places: list[Any], size: int) -> Op:
     def rule(g: Any, out: Any, args: Any, wanted: Sequence[int]) -> list[Any]:
         flat = scatter(g, module_of(g).asarray(numbers).astype(np.intp, copy=False), size)
-        spans = [places[i] for i in wanted]
-        return [flat[at : at + math.prod(shape)].reshape(shape) if shape else flat[at] for at, shape in spans]
+        return [None if places[i] is None else _part(flat, *places[i]) for i in wanted]
 
     return Op(name, forward, joint=rule)
+
+
+def _part(flat: Any, first: int, shape: tuple[int, ...]) -> Any:
+    return flat[first : first + math.prod(shape)].reshape(shape) if shape else flat[first]
 
 
 def moves(func: Any, *names: str | None) -> None:
@@ -104,7 +107,7 @@ _FIRST_ARGUMENT = {
     "x": "unstack matrix_transpose",
     "v": "diag diagflat",
     "arr": "delete take_along_axis",
-    "tup": "vstack hstack dstack column_stack",
+    "tup": "row_stack vstack hstack dstack column_stack",
     "arrays": "stack block",
     "array": "broadcast_to",
     "A": "tile",
