@@ -147,6 +147,7 @@ def gradient(expression, **parameters):
         ("s + skellam.rvs(s, 1, loc=2)", "sampled"),
         ("s + gamma.rvs(s, size=2)", "sampled"),
         ("s + student(s).rvs()", "sampled"),
+        ("s + rv_discrete(values=([0, 1], [s, 1 - s])).rvs()", "sampled"),
         ("s + dirichlet([s, 1]).rvs()", "sampled"),
         ("s + multinomial.rvs(4, [s, 1 - s])", "sampled"),
         ("s + (uniform.rvs() < s)", "sampled"),
