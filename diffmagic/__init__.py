@@ -8,13 +8,14 @@ from typing import Any
 from diffmagic import display, rules  # noqa: F401  (they register themselves)
 from diffmagic.findings import DiffmagicError, Finding, GradientWarning, MutationError
 from diffmagic.function import CellFunction
-from diffmagic.results import Gradients
+from diffmagic.results import Fit, Gradients
 from diffmagic.transforms import blackbox, grad, gradient, hessian, jacobian, showgrad, stop_gradient, value_and_grad
 
 __all__ = [
     "CellFunction",
     "DiffmagicError",
     "Finding",
+    "Fit",
     "GradientWarning",
     "Gradients",
     "MutationError",

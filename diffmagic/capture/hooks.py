@@ -83,7 +83,9 @@ def _route(tape: Any, func: Any) -> Any:
         tape.threaded = True
     load_families()
     target = func.fun if getattr(func, "_is_autograd_primitive", False) and _is_numerical(func.fun) else func
-    if home(target).partition(".")[0] in _TRANSPARENT and handler_of(key) is None:
+    # A decorator's wrapper takes on the module of what it wraps, but not its globals.
+    library = target.__globals__.get("__name__", "") if type(target) is FunctionType else home(target)
+    if library.partition(".")[0] in _TRANSPARENT and handler_of(key) is None:
         route = func
     elif receiver is not None and is_container(receiver) and type(func) is BuiltinFunctionType and not tape.marked:
         route = func  # a method that the user's class inherits from list or dict

@@ -6,7 +6,7 @@ from typing import Any
 
 import autograd.numpy  # noqa: F401  (registers its boxes)
 import numpy as np
-from autograd.core import SparseObject, primitive_vjps, vspace
+from autograd.core import SparseObject, VSpace, primitive_vjps, vspace
 from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.tracer import Box, Node
 
@@ -80,12 +80,14 @@ def _box(fallback: Any) -> Any:
 @contextmanager
 def boxes() -> Iterator[None]:
     """While this is open, a primitive called on a traced value returns one."""
-    before = dict(Box.type_mappings)
+    before, add_in_place = dict(Box.type_mappings), VSpace._mut_add
+    VSpace._mut_add = VSpace._add  # its plain buffers can't take traced values
     for kind in {*before, *SCALAR_LIKES, *MODULES, Array, Scalar}:
         Box.type_mappings[kind] = _box(before.get(kind, ArrayBox))
     try:
         yield
     finally:
+        VSpace._mut_add = add_in_place
         for kind in {*SCALAR_LIKES, *MODULES, Array, Scalar} - set(before):
             Box.type_mappings.pop(kind, None)
         Box.type_mappings.update(before)

@@ -274,7 +274,9 @@ def _mark_holders(tape: Tape, name: str, sources: list[Step], holders: list[Any]
 def _unwatchable(value: Any) -> bool:
     """Whether numbers can be had from an object by operators or iteration, which don't pass the hooks."""
     names = ("__add__", "__mul__", "__float__", "__array__", "__iter__")
-    return not isinstance(value, bytes | dict | io.IOBase) and any(hasattr(type(value), name) for name in names)
+    return not isinstance(value, bytes | dict | io.IOBase) and any(
+        n in vars(c) for c in type(value).__mro__ for n in names
+    )
 
 
 def _is_console(value: Any) -> bool:
