@@ -1,6 +1,7 @@
 """Differentiating Python functions, with or without IPython."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import sys
@@ -22,7 +23,7 @@ from diffmagic.core.numeric import call_numeric
 from diffmagic.core.op import COPY, STOP, Unsupported, fresh, is_live, step_of
 from diffmagic.core.positions import PACKAGE
 from diffmagic.core.tape import Kind, Step, Tape, like, state
-from diffmagic.core.values import is_active, is_array, is_traced, nested_map, plain
+from diffmagic.core.values import Counterpart, is_active, is_array, is_traced, nested_items, nested_map, plain
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
 from diffmagic.evaluate import as_result, finished, gradients_of, pull_all, require_scalar, traced_run
@@ -77,7 +78,15 @@ def gradient(thunk: Callable[[], Any], params: Any) -> Gradients:
 
 def stop_gradient(x: Any) -> Any:
     """`x`, counted as a constant. It may be a number, an array, or a list, tuple or dict of them."""
-    return nested_map(lambda item: STOP(item) if is_active(item) else item, x)
+    return nested_map(_stopped, x)
+
+
+def _stopped(item: Any) -> Any:
+    if isinstance(item, Counterpart):
+        for part in filter(is_active, nested_items(item)):
+            STOP(part)
+        return copy.deepcopy(plain(item))
+    return STOP(item) if is_active(item) else item
 
 
 def showgrad(x: Any, label: str | None = None) -> Any:

@@ -2,9 +2,10 @@
 
 import io
 import linecache
+import marshal
 import pickle
 from collections import Counter
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -45,6 +46,8 @@ class _Packer(cloudpickle.Pickler):
         self._shared, self._variables = shared, variables
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is CodeType:  # cloudpickle would drop the file's name
+            return marshal.loads, (marshal.dumps(value, 2),)
         if isinstance(value, Cell):
             anchor = eval("lambda: None", value.namespace)  # its globals become those of the notebook's functions
             return _cell, (value.source, value.filename, value.first_line, value.finish, anchor, self._variables)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.device import MODULES, module_of, to_host
+from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.indexing import WRITE, Write, entries, is_basic, log_overwrite, setitem
 from diffmagic.core.interrupts import uninterrupted
 from diffmagic.core.layout import Layout, lay
-from diffmagic.core.op import PICK, READ, fresh, picks
-from diffmagic.core.tape import REAL, Kind, Like, Step, Tape, state
+from diffmagic.core.op import PICK, READ, fresh, moved, picks
+from diffmagic.core.tape import REAL, SCALAR_LIKES, Kind, Like, Step, Tape, state
 from diffmagic.core.values import Array, is_traced, plain, wrap
 from diffmagic.findings import DiffmagicError, Finding
 
@@ -144,8 +144,12 @@ class Backward:
             return
         like = step.like
         raw = g._value if is_traced(g) else g
-        if type(raw) not in MODULES or raw.shape != like[0] or raw.dtype != like[1]:
+        if MODULES.get(type(raw)) is not like[2] or raw.shape != like[0] or raw.dtype != like[1]:
             g = _fit(g, like, giver)
+            if len(MODULES) > 2 and module_of(g) is not like[2] and not _takes_device_gradient(step):
+                g = moved(g, like[2])
+        if like[2] is np and not like[0] and len(MODULES) > 2 and type(plain(g)) is np.ndarray:
+            g = g[()]  # CuPy adds a NumPy scalar to its arrays, but not an array without axes
         before = step.grad
         if before is None:
             step.grad = g
@@ -206,8 +210,6 @@ class Backward:
         if type(buffer) is not Buffer:
             buffer = memory.grad = self._own(buffer, memory.like, path)
         target, layout = buffer.at(path, memory.like) if path else (buffer.array, None)
-        if memory.like[2] is np and module_of(g) is not np:  # an entry of a host array went into device arithmetic
-            g = g.get()
         if layout is not None:
             if layout.part == "imag":
                 g = -g
@@ -277,7 +279,7 @@ def _distinct(flat: Any, target: Any, path: Sequence[Any], key: Any, g: Any) -> 
 
 def _fit(g: Any, like: Like, giver: Step | None) -> Any:
     """Undo broadcasting, and restore the realness and the dtype."""
-    shape, dtype, module = like
+    shape, dtype, _ = like
     raw = plain(g)
     have = getattr(raw, "shape", ())
     if have != shape:
@@ -299,6 +301,12 @@ def _fit(g: Any, like: Like, giver: Step | None) -> Any:
         if raw.dtype.kind == "c" and dtype.kind != "c":
             g = g.real
         g = g.astype(dtype)
-    if shape and module is np and not is_traced(g):
-        return to_host(g)
     return g
+
+
+def _takes_device_gradient(step: Step) -> bool:
+    """Arithmetic on host numbers leaves its gradient on the device, so that a step such as `dt * k` needn't wait."""
+    op = step.op
+    arithmetic = op.elementwise and (op.name == "cast" or getattr(np, op.name, None) is op.forward)
+    numbers = type(step.out) in SCALAR_LIKES and not any(type(arg) in MODULES for arg in step.args)
+    return numbers and (arithmetic or op.kind is Kind.LEAF)

@@ -13,7 +13,7 @@ from diffmagic.findings import DiffmagicError
 # Each kind of array that can be traced, and the module that makes more of it.
 MODULES: dict[type, Any] = {np.ndarray: np, np.memmap: np}
 HOST = np
-_bases: dict[int, Any] = {}  # of the strided views that were made here: CuPy gives them none
+_BLOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def notice_cupy() -> None:
@@ -61,8 +61,20 @@ def to_host(value: Any) -> Any:
 
 def transfer(array: Any, module: Any) -> Any:
     """A copy of an array on the host or the device, in the same order."""
+    if type(array) not in MODULES:
+        return module.asarray(array)
     order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
     return array.get(order=order) if module is np else module.array(array, order=order)
+
+
+def either_special(name: str) -> Any:
+    """SciPy's special function, or CuPy's for device arrays. Only ufuncs find the way there by themselves."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        library = "scipy.special" if module_of(*args, *kwargs.values()) is np else "cupyx.scipy.special"
+        return getattr(importlib.import_module(library), name)(*args, **kwargs)
+
+    return call
 
 
 def fetch(scalars: Sequence[Any]) -> list[float]:
@@ -82,9 +94,18 @@ def owner(array: Any) -> Any:
     while base is not None:
         if isinstance(base, np.ndarray) or type(base) in MODULES:
             array = base
-        inner = getattr(base, "base", None)
-        base = _bases.get(id(base)) if inner is None else inner
-    return array
+        base = getattr(base, "base", None)
+    return array if isinstance(array, np.ndarray) else _device_owner(array)
+
+
+def _device_owner(array: Any) -> Any:
+    """CuPy's `as_strided` gives a view without a base, so remember which array fills each block of its memory."""
+    data, flags = array.data, array.flags
+    known = _BLOCKS.get(id(data.mem))
+    fills = data.ptr == data.mem.ptr and (flags.c_contiguous or flags.f_contiguous)
+    if fills and (known is None or known.nbytes < array.nbytes):
+        known = _BLOCKS[id(data.mem)] = array
+    return array if known is None else known
 
 
 def address(array: Any) -> int:
@@ -107,10 +128,7 @@ def strided(flat: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, 
     steps = tuple([size * stride for stride in strides])
     if type(flat) is np.ndarray:
         return np.ndarray(shape, flat.dtype, flat, size * offset, steps)
-    view = module_of(flat).lib.stride_tricks.as_strided(flat[offset:], shape, steps)
-    _bases[id(view)] = flat
-    weakref.finalize(view, _bases.pop, id(view))
-    return view
+    return module_of(flat).lib.stride_tricks.as_strided(flat[offset:], shape, steps)
 
 
 def add_at(array: Any, key: Any, values: Any) -> None:

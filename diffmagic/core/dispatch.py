@@ -16,7 +16,7 @@ from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.foreign import answering, call_foreign, gather, is_pure
 from diffmagic.core.indexing import setitem
 from diffmagic.core.numeric import call_numeric, is_candidate
-from diffmagic.core.op import Op, Unsupported, asarray, fresh, is_live
+from diffmagic.core.op import Op, Unsupported, asarray, fresh, is_live, moved
 from diffmagic.core.placement import call_placed
 from diffmagic.core.registry import HANDLERS, INTERPOSERS, UFUNCS, Handler, identify, load_families
 from diffmagic.core.tape import SCALAR_LIKES, like, state, using
@@ -38,6 +38,7 @@ OPERANDS = frozenset([Array, Scalar, *SCALAR_LIKES])
 
 def _cast(x: Any, *, like: Any) -> Any:
     """`x` in the type and dtype of `like`, an empty array or a scalar."""
+    x = device.to_host(x) if module_of(like) is np else x
     if type(like) in MODULES:
         return module_of(like).array(x if like.dtype.kind == "c" else np.real(x), like.dtype)
     return type(like)(x if np.iscomplexobj(like) else np.real(x))
@@ -176,6 +177,8 @@ def _handle(handler: Handler, func: Any, inputs: tuple[Any, ...], args: Sequence
         value = func(*plain(tuple(args)), **plain(kwargs))
     with np.errstate(all="ignore"), warnings.catch_warnings():  # the library has had its say
         warnings.simplefilter("ignore")
+        if len(MODULES) > 2 and (module := module_of(*nested_items(value))) is not np:
+            inputs, kwargs = nested_map(functools.partial(_uploaded, module), (inputs, kwargs))
         formula = _call(function, inputs, kwargs)
         if not agree(plain(formula), value):
             raise Unsupported
@@ -184,11 +187,19 @@ def _handle(handler: Handler, func: Any, inputs: tuple[Any, ...], args: Sequence
     return tie(formula, value)
 
 
+def _uploaded(module: Any, value: Any) -> Any:
+    """Some of CuPy's functions take host arrays too. The arithmetic in a formula doesn't."""
+    raw = value._value if is_traced(value) else value
+    return moved(value, module) if type(raw) is np.ndarray and raw.dtype.kind in "fc" else value
+
+
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
         return function(*args, **kwargs)
     except TypeError:
         _require_fit(function, args, kwargs)
+        if module_of(*nested_items((args, kwargs))) is not np:  # if the fault is the caller's, CuPy will say so
+            raise Unsupported("its rule doesn't cover these arguments on the GPU") from None
         raise
 
 

@@ -42,6 +42,7 @@ DISPLAYS = words("""
 _NUMERICAL = frozenset(["numpy", "scipy", "math", "cmath", "cupy", "cupyx"])
 _WRITING_KEYWORDS = ("out", "overwrite", "copy", "inplace")
 _IMPURE = re.compile(r"random|ctypes|\.io\b|inplace|\.(set|nditer|from(buffer|_dlpack)|resize|partition|byteswap|rvs)")
+_KERNELS = re.compile(r"cupy\.(cu|.*Kernel$)|cupyx\.(?!scipy)")  # they write to their arguments
 _NUMBER = re.compile(r"(?<![\w.])(?:\d+\.\d*(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)")
 _SEARCH_DEPTH = 2
 
@@ -157,6 +158,7 @@ def is_pure(func: Any, kwargs: dict[str, Any]) -> bool:
         module.partition(".")[0] in _NUMERICAL
         and not isinstance(func, type)
         and not _IMPURE.search(f"{module}.{name_of(func)}")
+        and not _KERNELS.match(f"{module}.{type(func).__name__}")
         and not any(key.startswith(_WRITING_KEYWORDS) for key in kwargs)
     )
 

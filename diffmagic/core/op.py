@@ -53,6 +53,7 @@ class Op:
     cusp: bool = False  # like a norm at zero: where the rule gives 0 / 0, the convention is zero
     root: Callable[..., bool] | None = None  # given the arguments: an infinite slope is no worse than a square root's
     numeric: bool = False  # the rule uses finite differences
+    host_only: bool = False  # the rule needs a function that CuPy lacks
     structural: bool = False  # the backward pass handles it itself
     _reads: list[frozenset[int] | None] = field(default_factory=list)
 
@@ -93,6 +94,8 @@ class Op:
                     live = True
             values.append(arg)
             parents.append(parent)
+        if self.host_only and live and module_of(*values) is not np:
+            raise Unsupported("its rule needs a function that CuPy lacks")
         if options:
             options = constant(options)
             out = forward(*values, **options)
@@ -193,9 +196,7 @@ PICK = Op("pick", _identity, structural=True)
 DECIDE = Op("a count or an index", _identity, kind=Kind.FLAT)
 STOP = Op("stop_gradient", _copy, kind=Kind.STOP)
 COPY = Op("copy", _copy, [lambda g, out, x: g], elementwise=True)
-MOVE = Op(
-    "transfer", lambda x, to, back: transfer(x, to), [lambda g, out, x, to, back: moved(g, back) if np.ndim(g) else g]
-)
+MOVE = Op("transfer", transfer, [lambda g, out, x, module: g])  # the backward pass moves any gradient to its value
 ASSEMBLE = Op("array", _assemble, joint=lambda g, out, args, wanted, places, **_: [g[places[i]] for i in wanted])
 
 
@@ -211,7 +212,7 @@ def fresh(value: Any) -> Any:
 
 def moved(value: Any, module: Any) -> Any:
     """An array on the host or the device. Its gradient goes back the other way."""
-    return value if module_of(value) is module else MOVE(value, to=module, back=module_of(value))
+    return value if module_of(value) is module else MOVE(value, module=module)
 
 
 def placed(value: Any) -> Any:

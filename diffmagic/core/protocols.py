@@ -15,7 +15,7 @@ from diffmagic.core.foreign import as_text, leak
 from diffmagic.core.indexing import getitem, log_overwrite, setitem
 from diffmagic.core.op import COPY, Op, Unsupported, asarray, decide
 from diffmagic.core.positions import is_user_class
-from diffmagic.core.registry import UFUNCS, method, words
+from diffmagic.core.registry import INTERPOSERS, UFUNCS, method, words
 from diffmagic.core.tape import LIMITS, SCALAR_LIKES, Kind, Step, state
 from diffmagic.core.values import STALE, Array, Counterpart, Scalar, Traced, adopt, is_array, is_traced, plain
 
@@ -129,6 +129,8 @@ def _in_place(name: str, ufunc: Any) -> Callable[..., Any]:
     def update(self: Any, other: Any) -> Any:
         if state.tape is None and not self._tape.running:
             return func(self._value, plain(other))
+        if type(other) in INTERPOSERS and hasattr(type(other), "iloc"):  # NumPy gives the result pandas's labels
+            return dispatch(ufunc, (self, other), {"out": (self,)})
         result = operate(self, asarray(other) if hasattr(type(other), "__array__") else other)
         if result is NotImplemented:
             return result

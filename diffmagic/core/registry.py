@@ -104,7 +104,9 @@ def method(name: str) -> Callable[..., Any]:
 
 
 def wraps_callback(func: Any) -> bool:
-    """Whether `func` came from np.vectorize or np.frompyfunc, and so only looks like a library's function."""
+    """Whether `func` came from np.vectorize, np.frompyfunc or cupy.fuse, and so only looks like a library's."""
+    if type(func).__name__ == "Fusion":
+        return True
     return isinstance(func, np.vectorize) or (type(func) is np.ufunc and func.__name__.endswith("(vectorized)"))
 
 

@@ -245,6 +245,10 @@ def _plain_item(value: Any) -> Any:
     kind = type(value)
     if kind is Array or kind is Scalar:
         return value._value
+    if kind is np.ndarray and value.dtype == object and any(map(is_traced, value.flat)):
+        value = value.copy()
+        for index, item in np.ndenumerate(value):
+            value[index] = plain(item)
     return value._plain() if issubclass(kind, Counterpart) else value
 
 
@@ -253,7 +257,7 @@ def plain(value: Any) -> Any:
     kind = type(value)
     if kind is Array or kind is Scalar:
         return value._value
-    return value if kind is np.ndarray or kind in ATOMS else nested_map(_plain_item, value)
+    return value if kind in ATOMS else nested_map(_plain_item, value)
 
 
 def is_traced(value: Any) -> bool:

@@ -36,7 +36,7 @@ class Exact(Estimator):
                 weight = math.exp(one.log_probability)
                 value, gradient = value + weight * one.loss, gradient + weight * (one.path + one.loss * one.score)
                 reached |= one.reached
-                findings |= dict.fromkeys(one.findings + _edges(one, parameters))
+                findings |= dict.fromkeys(one.findings + (_edge(one.edge, parameters) if one.edge else []))
                 self.report("outcome", done, None)
         return Estimate(f"expected over all {done:,} outcomes", value, gradient, reached, list(findings))
 
@@ -78,15 +78,6 @@ def _alternatives(one: Sample, sampler: Sampler) -> Iterator[Sampler]:
                 sides = (low, cut.quantile), (cut.quantile, high)
                 yield Sampler(True, dict(outcomes), intervals | {key: sides[cut.below]})
                 intervals[key] = sides[not cut.below]
-
-
-def _edges(one: Sample, parameters: Parameters) -> list[Finding]:
-    for step, cuts in one.thresholds.cuts.items():
-        if any(
-            cut.quantile in (0, 1) and abs(cut.slope) > 1e-9 and cut.threshold and cut.threshold.live for cut in cuts
-        ):
-            return _edge(step, parameters)
-    return []
 
 
 def _edge(step: Step, parameters: Parameters) -> list[Finding]:

@@ -10,6 +10,7 @@ from diffmagic.core import device
 from diffmagic.core.op import Unsupported, is_live, step_of
 from diffmagic.core.tape import Kind, Step, Tape, state
 from diffmagic.core.values import is_array, plain
+from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.recompute import revisit
 from diffmagic.diagnose.report import SAMPLED
@@ -101,6 +102,7 @@ class Sample:
     thresholds: Thresholds
     events: list[Step]  # each draw and comparison that was accounted for, in order
     unlisted: list[Step]  # draws that matter and whose outcomes can't be listed
+    edge: Step | None  # a comparison with a moving threshold at the very end of its draw's range
 
 
 def sample(objective: Objective, sampler: Sampler) -> Sample:
@@ -118,6 +120,7 @@ def sample(objective: Objective, sampler: Sampler) -> Sample:
             (step, np.ones((), step.like[1])[()]) for _, _, step in sampler.discrete.values() if step and step.live
         ]
         score = {name: np.conj(g) for name, g in analysis.pull_from(seeds).items()}
+        edge = _edge(thresholds, analysis) if sampler.forcing else None
         graph.others = [step for step, _ in seeds]
         path = pull_all(analysis, False)
         accounted = {*sampler.discrete, *thresholds.cuts}
@@ -146,6 +149,7 @@ def sample(objective: Objective, sampler: Sampler) -> Sample:
             thresholds,
             [step for step in graph.events if step in accounted],
             unlisted,
+            edge,
         )
 
 
@@ -161,6 +165,17 @@ def _threshold_seeds(thresholds: Thresholds) -> tuple[list[tuple[Step, Any]], fl
                 seed = seeds.setdefault(cut.threshold, np.zeros(*cut.threshold.like[:2]))
                 seed[cut.index] += sign * cut.slope / width
     return [(step, seed[()]) for step, seed in seeds.items()], total
+
+
+def _edge(thresholds: Thresholds, analysis: Analysis) -> Step | None:
+    for step, cuts in thresholds.cuts.items():
+        for cut in cuts:
+            if cut.quantile in (0, 1) and abs(cut.slope) > 1e-9 and cut.threshold and cut.threshold.live:
+                seed = np.zeros(*cut.threshold.like[:2])
+                seed[cut.index] = 1
+                if any(np.any(abs(g) > 1e-9) for g in analysis.pull_from([(cut.threshold, seed[()])]).values()):
+                    return step
+    return None
 
 
 def _random_decisions(graph: Graph, noises: set[Step]) -> set[Step]:

@@ -12,7 +12,7 @@ from diffmagic.core.registry import defines, implements, method
 from diffmagic.core.tape import Kind
 from diffmagic.core.values import Array, is_array, is_traced, plain, same_entries, subview
 
-_TRUNCATE = Op("a cast to whole numbers", lambda x, dtype: np.asarray(x).astype(dtype), kind=Kind.FLAT)
+_TRUNCATE = Op("a cast to whole numbers", lambda x, dtype: device.module_of(x).asarray(x).astype(dtype), kind=Kind.FLAT)
 
 
 def converted(source: Any, result: Any) -> Any:

@@ -60,6 +60,10 @@ def _noise(values: Any) -> Any:
     return _eps(values) ** 0.8 * np.max(np.abs(values), -1, keepdims=True) if values.size else 0.0
 
 
+def _largest(g: Any) -> Any:
+    return np.max(np.abs(g)) if g.size else 0.0
+
+
 def _gaps(values: Any) -> Any:
     return values[..., None, :] - values[..., :, None]
 
@@ -90,7 +94,7 @@ def _values_tie(g: Any, values: Any) -> Any:
     """Equal values that get different gradients are a corner, like that of a maximum."""
     if np.ndim(g) == 0:
         return False
-    return _close(values) & (np.abs(_gaps(g)) > _eps(values) ** 0.4 * np.max(np.abs(g), initial=0))
+    return _close(values) & (np.abs(_gaps(g)) > _eps(values) ** 0.4 * _largest(g))
 
 
 def _tie_at(position: int) -> Any:
@@ -288,7 +292,7 @@ def _singular_tie(g: Any, s: Any) -> Any:
     """A singular value of zero is a corner too, like that of `abs`."""
     if np.ndim(g) == 0:
         return False
-    felt = np.abs(g) > _eps(s) ** 0.4 * np.max(np.abs(g), initial=0)
+    felt = np.abs(g) > _eps(s) ** 0.4 * _largest(g)
     return np.any(_values_tie(g, s)) | np.any(felt & (s <= _noise(s)))
 
 

@@ -9,7 +9,7 @@ from diffmagic.core.dispatch import tie
 from diffmagic.core.op import Op, Unsupported, asarray, fresh, is_live
 from diffmagic.core.registry import defines, elementwise, implements, method
 from diffmagic.core.tape import Kind
-from diffmagic.core.values import is_active, is_traced, plain, subview
+from diffmagic.core.values import is_active, is_array, is_traced, plain, subview
 
 LOG2, LOG10, DEGREE = math.log(2), math.log(10), math.pi / 180
 
@@ -151,7 +151,7 @@ def _part(func: Any, op: Op) -> None:
     def part(val: Any) -> Any:
         val = asarray(val)
         found = func(plain(val))
-        if not hasattr(found, "setflags") or np.isscalar(found):
+        if not is_array(found):
             if func is np.real and not np.iscomplexobj(plain(val)):
                 return val
             return op.run(func, (val,)) if np.iscomplexobj(plain(val)) else found

@@ -53,6 +53,7 @@ def move(func: Any, args: Sequence[Any], kwargs: dict[str, Any], names: Sequence
     """Call `func`, whose arguments at the places and under the keywords of `names` hold the entries that it moves."""
     holds = [name is not None for name in names] if names != ["*"] else [True] * len(args)
     holds += [False] * (len(args) - len(holds))
+    args = [arg.tolist() if type(arg) is np.ndarray and arg.dtype == object else arg for arg in args]
     args = [arg if held else constant(arg) for arg, held in zip(args, holds, strict=False)]
     kwargs = {key: value if key in names else constant(value) for key, value in kwargs.items()}
     result = func(*plain(args), **plain(kwargs))

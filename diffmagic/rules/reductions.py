@@ -252,5 +252,5 @@ def reduceat(ufunc: Any, array: Any, indices: Any, axis: int = 0, dtype: Any = N
 
 @implements(np.ufunc.outer)
 def outer(ufunc: Any, a: Any, b: Any, /, **kwargs: Any) -> Any:
-    a, b = traced(np.asarray)(a), traced(np.asarray)(b)
+    a, b = (x if module_of(x) is not np else traced(np.asarray)(x) for x in (a, b))
     return ufunc(np.reshape(a, a.shape + (1,) * b.ndim), b, **kwargs)

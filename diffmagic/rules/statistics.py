@@ -7,7 +7,7 @@ import numpy as np
 
 from diffmagic.core.device import module_of
 from diffmagic.core.dispatch import tie
-from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, is_live
+from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, is_live, moved
 from diffmagic.core.registry import defines, implements
 from diffmagic.core.tape import Kind
 from diffmagic.core.values import plain
@@ -79,7 +79,7 @@ def _quantiles(a: Any, q: Any, axis: Any, method: Any, skip: bool, value: Any) -
     if not rows.size:
         return tie(None, value)
     module, q = module_of(rows), np.ravel(asarray(q))
-    q = q if module_of(q) is module else module.asarray(constant(q))
+    q = moved(q, module) if q.size > 1 else moved(q[0], module)[None]  # one number needs no transfer
     counts = np.sum(~np.isnan(rows), -1, keepdims=True) if skip else module.full((*rows.shape[:-1], 1), rows.shape[-1])
     counts = np.maximum(counts, 1)
     if method == "inverted_cdf":  # with weights or without, each result is one of the entries
@@ -223,7 +223,7 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, we
 
 @implements(np.histogramdd)
 def histogramdd(sample: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
-    counts, found = np.histogramdd(*plain((sample, bins, range, density, weights)))
+    counts, found = np.histogramdd(*plain((sample, bins, range)), density=density, weights=plain(weights))
     columns = asarray(sample).T if getattr(sample, "ndim", 0) == 2 else np.atleast_2d(asarray(sample))
     bins = bins if np.iterable(plain(bins)) else [bins] * len(columns)
     return _histogram(list(columns), bins, range, density, weights, counts, found)

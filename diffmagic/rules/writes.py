@@ -28,8 +28,12 @@ def _placing(func: Any, target_name: str, position: int, name: str) -> None:
         holder[key] = numbers if numbers.ndim else 1  # type: ignore[index]
         landed = module.zeros(target.shape, np.intp)
         func(landed, *constant(rest), **constant(kwargs))
+        if module is not np and numbers.size:  # finding the places would wait for the device
+            entries = np.ravel(values)[landed - 1] if numbers.ndim else values
+            return setitem(target, ..., np.where(landed > 0, entries, target))
         index = module.nonzero(landed)
         setitem(target, index, np.ravel(values)[landed[index] - 1] if numbers.ndim else values)
+        return None
 
 
 _placing(np.put, "a", 2, "v")

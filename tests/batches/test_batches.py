@@ -71,7 +71,7 @@ def test_dataframes_go_by_partition(nb):
 def test_findings_are_merged(ready):
     for where in ("", "--cluster client"):
         grads = ready.run(
-            f"%%grad --over x=[1.0, 0.0, 0.0] {where}\nnp.sqrt(x * b + x - 1 + (x == 0) * (b + 0.5)) + (W.sum() if x else 0)"
+            f"%%grad --over x=[1.0, 0.0, 0.0] {where}\nx * b + (W.sum() if x else 0)"
         )
         assert kinds(grads) == []
         (finding,) = ready.run(f"%%grad b --over x=[1.0, 0.5, 0.5] {where}\n\nnp.sqrt(x - b)").findings

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import scipy.special as sp
 
+from diffmagic.core.device import either_special
 from diffmagic.core.op import Op, Unsupported, asarray, constant
-from diffmagic.core.registry import defines, elementwise, flat, implements
+from diffmagic.core.registry import UFUNCS, defines, elementwise, flat, implements, words
 from diffmagic.core.tape import Kind
 from diffmagic.rules.elementwise import DEGREE, LOG2, LOG10
 from diffmagic.rules.reductions import unreduce
@@ -34,7 +35,9 @@ elementwise(sp.cotdg, lambda g, out, x: -g * DEGREE * (1 + out * out))
 elementwise(sp.wrightomega, lambda g, out, x: g * out / (1 + out))
 defines(sp.powm1)(lambda x, y: np.power(x, y) - 1)
 
-_LAMBERT = Op("lambertw", sp.lambertw, [lambda g, out, z, k, tol: g / (z + np.exp(out)), None], elementwise=True)
+_LAMBERT = Op(
+    "lambertw", either_special("lambertw"), [lambda g, out, z, k, tol: g / (z + np.exp(out)), None], elementwise=True
+)
 implements(sp.lambertw)(lambda z, k=0, tol=1e-8: _LAMBERT(asarray(z), k, tol=tol))
 
 # Error functions
@@ -95,9 +98,11 @@ def voigt_profile(x: Any, sigma: Any, gamma: Any) -> Any:
 
 # The gamma function and its relatives
 
-_ZETA: Op = Op("zeta", sp.zeta, [None, lambda g, out, s, q: -g * s * _ZETA(s + 1, q)], elementwise=True)
+_ZETA: Op = Op("zeta", either_special("zeta"), [None, lambda g, out, s, q: -g * s * _ZETA(s + 1, q)], elementwise=True)
 _DIGAMMA = Op("digamma", sp.psi, [lambda g, out, x: g * _ZETA(2, x)], elementwise=True)
-_POLYGAMMA: Op = Op("polygamma", sp.polygamma, [None, lambda g, out, n, x: g * _POLYGAMMA(n + 1, x)], elementwise=True)
+_POLYGAMMA: Op = Op(
+    "polygamma", either_special("polygamma"), [None, lambda g, out, n, x: g * _POLYGAMMA(n + 1, x)], elementwise=True
+)
 implements(sp.polygamma)(lambda n, x: _POLYGAMMA(asarray(n), asarray(x)))
 implements(sp.zeta)(lambda x, q=None: _ZETA(asarray(x), q))
 
@@ -266,7 +271,7 @@ _box_cox(sp.boxcox1p, sp.inv_boxcox1p, np.log1p)
 
 
 def _logsumexp(a: Any, b: Any, *, part: int | None, **options: Any) -> Any:
-    result = sp.logsumexp(a, b=b, return_sign=part is not None, **options)
+    result = either_special("logsumexp")(a, b=b, return_sign=part is not None, **options)
     return result if part is None else result[part]
 
 
@@ -284,9 +289,13 @@ def _logsumexp_rule(g: Any, out: Any, args: Any, wanted: Any, *, axis: Any, **_:
 
 _LOGSUMEXP = Op("logsumexp", _logsumexp, joint=_logsumexp_rule)
 _SIGN_OF_SUM = Op("logsumexp", _logsumexp, kind=Kind.FLAT)
-_SOFTMAX = Op("softmax", sp.softmax, [lambda g, out, x, axis: out * (g - np.sum(g * out, axis, keepdims=True))])
+_SOFTMAX = Op(
+    "softmax", either_special("softmax"), [lambda g, out, x, axis: out * (g - np.sum(g * out, axis, keepdims=True))]
+)
 _LOG_SOFTMAX = Op(
-    "log_softmax", sp.log_softmax, [lambda g, out, x, axis: g - np.exp(out) * np.sum(g, axis, keepdims=True)]
+    "log_softmax",
+    either_special("log_softmax"),
+    [lambda g, out, x, axis: g - np.exp(out) * np.sum(g, axis, keepdims=True)],
 )
 implements(sp.softmax)(lambda x, axis=None: _SOFTMAX(asarray(x), axis=axis))
 implements(sp.log_softmax)(lambda x, axis=None: _LOG_SOFTMAX(asarray(x), axis=axis))
@@ -300,3 +309,7 @@ def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, r
     if np.iscomplexobj(a) or np.iscomplexobj(b):
         raise Unsupported("the sign of a complex sum has no rule")
     return _LOGSUMEXP(a, b, part=0, **options), _SIGN_OF_SUM(a, b, part=1, **options)
+
+
+for _name in words("j1 i1 i1e yn ellipk ellipkm1 exprel boxcox boxcox1p inv_boxcox inv_boxcox1p"):
+    UFUNCS[getattr(sp, _name)].host_only = True
