@@ -377,6 +377,13 @@ def into_arrays(x, s):
     return np.sum(total**2)
 
 
+def added_to_an_array(x, s):
+    total = np.zeros(6)
+    total += labelled(x) * frame()["b"]
+    total -= s * frame()["a"]
+    return total.std()
+
+
 def array_written_later(x, s):
     buffer = x * s
     table = pd.DataFrame({"p": buffer})
@@ -427,6 +434,7 @@ def grouped_before(x, s):
         shared_updates,
         appended_rows,
         into_arrays,
+        added_to_an_array,
         array_written_later,
         views_of_columns,
         changed_meanwhile,
@@ -498,6 +506,11 @@ def test_errors_are_those_of_pandas_and_leave_nothing_behind():
         differentiate(loss, x=INPUTS["x"])
     assert type(table) is pd.DataFrame
     assert operators == (pd.DataFrame.__matmul__, pd.Series._inplace_method)
+
+
+def test_a_stopped_series_is_a_constant():
+    grads = differentiate(lambda x: (diffmagic.stop_gradient(labelled(x)) * x).sum(), x=INPUTS["x"])
+    np.testing.assert_allclose(grads["x"], INPUTS["x"])
 
 
 def test_a_comparison_is_discrete():
