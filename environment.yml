@@ -1,0 +1,15 @@
+name: diffmagic
+channels:
+  - conda-forge
+dependencies:
+  - python>=3.11
+  - autograd>=1.9.1,<1.10
+  - ipykernel>=6.17
+  - ipython>=7.34
+  - jupyterlab>=4
+  - matplotlib-base>=3.9
+  - numpy>=2.0
+  - scipy>=1.13
+  - pip
+  - pip:
+      - .
