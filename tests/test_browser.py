@@ -42,7 +42,9 @@ def lab(tmp_path):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     folders = {f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("CONFIG", "DATA", "RUNTIME")}
-    options = "--no-browser --allow-root --ip=127.0.0.1 --IdentityProvider.token=test --LabApp.expose_app_in_browser=True"
+    options = (
+        "--no-browser --allow-root --ip=127.0.0.1 --IdentityProvider.token=test --LabApp.expose_app_in_browser=True"
+    )
     options += f" --port={port} --LabApp.news_url= --LabApp.extension_manager=readonly"
     options += " --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"
     command = [sys.executable, "-m", "jupyterlab", *options.split()]
@@ -50,7 +52,9 @@ def lab(tmp_path):
     try:
         for _ in range(600):
             try:
-                urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/api").close()
+                urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                    f"http://127.0.0.1:{port}/api"
+                ).close()
                 break
             except OSError:
                 time.sleep(0.2)

@@ -20,7 +20,9 @@ from diffmagic.paths import Path
 def _is_numerical(value: Any) -> bool:
     """Whether `value` is a module, a function or a plain object of NumPy, SciPy, CuPy, `math` or `random`."""
     kind = type(value)
-    if issubclass(kind, type | Counterpart) or any(hasattr(kind, name) for name in ("__add__", "__getitem__", "__iter__")):
+    if issubclass(kind, type | Counterpart) or any(
+        hasattr(kind, name) for name in ("__add__", "__getitem__", "__iter__")
+    ):
         return False
     name = value.__name__ if kind is ModuleType else home(value) if callable(value) else kind.__module__
     return name.partition(".")[0] in ("numpy", "scipy", "cupy", "cupyx", "math", "cmath", "random")

@@ -25,7 +25,6 @@ from diffmagic.core.values import (
     Counterpart,
     Scalar,
     is_active,
-    is_array,
     is_traced,
     nested_items,
     nested_map,

@@ -70,9 +70,7 @@ def test_dataframes_go_by_partition(nb):
 
 def test_findings_are_merged(ready):
     for where in ("", "--cluster client"):
-        grads = ready.run(
-            f"%%grad --over x=[1.0, 0.0, 0.0] {where}\nx * b + (W.sum() if x else 0)"
-        )
+        grads = ready.run(f"%%grad --over x=[1.0, 0.0, 0.0] {where}\nx * b + (W.sum() if x else 0)")
         assert kinds(grads) == []
         (finding,) = ready.run(f"%%grad b --over x=[1.0, 0.5, 0.5] {where}\n\nnp.sqrt(x - b)").findings
         assert (finding.kind, finding.line, finding.message.endswith("first in batch 1")) == ("nonfinite", 3, True)
