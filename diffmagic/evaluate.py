@@ -121,7 +121,7 @@ def _install(leaf: Leaf, parameters: Parameters, swap: Swap) -> _Installed:
     except (AttributeError, TypeError, ValueError) as error:
         if installed.guard is None:
             raise DiffmagicError(
-                f"{leaf.name} can't be a parameter: {error}. Declare the variable or the attribute that holds the number."
+                f"{leaf.name} can't be a parameter: {error}. Declare the variable or attribute that holds the number."
             ) from None
         installed.traced = None
     return installed
@@ -184,7 +184,8 @@ def as_result(value: Any) -> Any:
 def require_scalar(value: Any, advice: str) -> None:
     if np.size(value) != 1:
         raise DiffmagicError(
-            f"The loss must be one number, but it has shape {np.shape(value)}. Reduce it with np.sum or np.mean, {advice}."
+            f"The loss must be one number, but it has shape {np.shape(value)}. "
+            f"Reduce it with np.sum or np.mean, {advice}."
         )
 
 
@@ -226,7 +227,7 @@ def gradients_of(run: Run, as_jacobian: bool = False, program: Program | None = 
                 parameters.skip(leaf, "the loss doesn't depend on it")
     entries, handed = {}, set()
     for leaf in parameters.leaves:
-        g = found.get(leaf.name)
+        g: Any = found.get(leaf.name)
         # A rule's fresh result is as good as a copy, unless another leaf has it too.
         own = is_array(g) and g.base is None and id(g) not in handed and g.size > 1
         handed.add(id(g))

@@ -73,11 +73,8 @@ class CellFunction:
     def unflatten(self, x: Any) -> dict[str, Any]:
         """A vector in the layout of `x0` as a dict by top-level name, which suits `f(**values)`."""
         parameters = self._objective.parameters()
-        parts = Flattening(parameters.values()).split(x)
-        return {
-            name: node.build(lambda path, node=node: parts.get(path, _value_at(node, path)), keep=True)
-            for name, node in parameters.tree.children.items()
-        }
+        parts = {node.leaf: node.value for node in parameters.tree.nodes()} | Flattening(parameters.values()).split(x)
+        return {name: node.build(parts.__getitem__, keep=True) for name, node in parameters.tree.children.items()}
 
     def _gradients(self, values: dict[str, Any], as_jacobian: bool) -> Gradients:
         with self._at(values) as given:
@@ -111,10 +108,6 @@ class CellFunction:
             given = _by_leaf(parameters, values)
             with assigned(self._objective.cell, parameters, given):
                 yield given
-
-
-def _value_at(root: Any, path: str) -> Any:
-    return next(node.value for node in root.nodes() if node.leaf == path)
 
 
 def _by_leaf(parameters: Parameters, values: dict[str, Any]) -> dict[str, Any]:

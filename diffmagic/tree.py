@@ -76,7 +76,7 @@ def put(holder: Any, key: Key, value: Any) -> Any:
 
 
 def replace(root: Any, path: Path, value: Any) -> tuple[Any, Key, Any, Any]:
-    """Store `value` at `path`, rebuilding tuples on the way. Returns the holder, key, old and new value that changed."""
+    """Store `value` at `path`, rebuilding tuples on the way. Returns the changed holder, key, old and new value."""
     holders = [root]
     for key in path[:-1]:
         holders.append(get(holders[-1], key))

@@ -112,4 +112,4 @@ def unpack(packed: bytes) -> Objective:
             _labels[file] = label
     if _labels.get not in NAMERS:
         NAMERS.append(_labels.get)
-    return objective  # type: ignore[no-any-return]
+    return objective

@@ -227,6 +227,14 @@ def _stood_for(value: Any) -> Any:
     return plain(value) if isinstance(value, Counterpart) else identity(value)
 
 
+def _id(value: Any) -> int:
+    return id(identity(value))
+
+
+def _hasattr(value: Any, name: str) -> bool:
+    return hasattr(identity(value), name)
+
+
 def _print(*args: Any, **kwargs: Any) -> None:
     if kwargs.get("file") in (None, sys.stdout, sys.stderr):
         print(*args, **kwargs)
@@ -253,7 +261,7 @@ _routes.update(
         print: _print,
         builtins.eval: _eval,
         getattr: attribute,
-        id: lambda value: id(identity(value)),
-        hasattr: lambda value, name: hasattr(identity(value), name),
+        id: _id,
+        hasattr: _hasattr,
     }
 )

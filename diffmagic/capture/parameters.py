@@ -89,7 +89,8 @@ class Parameters:
             close = difflib.get_close_matches(path[0], [name for name in self.namespace if name[:1] != "_"], 1)
             advice = f"Did you mean {close[0]}?" if close else "Define it in an earlier cell."
             raise DiffmagicError(f"There is no variable named {path[0]}. {advice}")
-        node, holder, walked = self.tree, self.namespace, ()
+        node, holder = self.tree, self.namespace
+        walked: Path = ()
         for depth, key in enumerate(path):
             key = node.canonical(key)
             walked += (key,)

@@ -87,16 +87,16 @@ class _Relocating:
     def __init__(self, show: Any) -> None:
         self.show = show
 
-    def __call__(self, message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:
+    def __call__(self, message: Any, category: Any, filename: str, lineno: int, *rest: Any, **more: Any) -> None:
         if not filename.startswith(PACKAGE):
-            return self.show(message, category, filename, lineno, *rest)
+            return self.show(message, category, filename, lineno, *rest, **more)
         frame: Any = sys._getframe()
         while frame is not None and not USER_FILES[frame.f_code.co_filename]:
             if frame.f_code.co_filename == filename:  # or the next line to raise it would go unheard
                 frame.f_globals.get("__warningregistry__", {}).clear()
             frame = frame.f_back
         if frame is None:
-            return self.show(message, category, filename, lineno, *rest)
+            return self.show(message, category, filename, lineno, *rest, **more)
         scope = frame.f_globals
         registry = scope.setdefault("__warningregistry__", {})
         where = frame.f_code.co_filename, frame.f_lineno

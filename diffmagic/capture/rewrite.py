@@ -95,7 +95,7 @@ class Rewriter(ast.NodeTransformer):
         node.returns = returns
         return node
 
-    visit_AsyncFunctionDef = visit_FunctionDef  # type: ignore[assignment]
+    visit_AsyncFunctionDef = visit_FunctionDef
 
     def visit_arg(self, node: ast.arg) -> ast.AST:
         return node  # annotations are read as text by some libraries
@@ -117,7 +117,7 @@ class LineWatcher(ast.NodeTransformer):
             node.value = hook("line", node.value, ast.Constant(node.lineno), node.value)
         return node
 
-    visit_AnnAssign = visit_Expr = visit_Assign  # type: ignore[assignment]
+    visit_AnnAssign = visit_Expr = visit_Assign
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.AST]:
         names = [part for part in ast.walk(node.target) if isinstance(part, ast.Name)]

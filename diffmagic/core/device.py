@@ -82,7 +82,7 @@ def fetch(scalars: Sequence[Any]) -> list[float]:
     remote = [i for i, value in enumerate(scalars) if module_of(value) is not np]
     values = list(scalars)
     if remote:
-        together = np.stack([scalars[i].astype(float) for i in remote]).get()
+        together = to_host(np.stack([scalars[i].astype(float) for i in remote]))
         for i, value in zip(remote, together, strict=True):
             values[i] = value
     return [float(value) for value in values]
@@ -147,7 +147,7 @@ def fetch_all(arrays: Sequence[Any]) -> list[np.ndarray]:
     fetched = list(arrays)
     if remote:
         ends = np.cumsum([arrays[i].size for i in remote])[:-1]
-        for i, array in zip(remote, np.split(np.concatenate([arrays[i] for i in remote]).get(), ends), strict=True):
+        for i, array in zip(remote, np.split(to_host(np.concatenate([arrays[i] for i in remote])), ends), strict=True):
             fetched[i] = array
     return fetched
 

@@ -30,7 +30,7 @@ from diffmagic.core.values import (
     plain,
     rebuild,
     same_entries,
-    view,
+    subview,
     wrap,
 )
 
@@ -229,10 +229,18 @@ def _hand_over(item: Any) -> Any:
 
         @functools.wraps(item)
         def callback(*args: Any, **kwargs: Any) -> Any:
-            return nested_map(lambda part: leak(part, "a callback") if is_traced(part) else part, item(*args, **kwargs))
+            return nested_map(_returned, item(*args, **kwargs))
 
         return callback
     return plain(item)
+
+
+def _returned(part: Any) -> Any:
+    """A callback's array goes out as a copy. If it came back as itself, it would lack the arguments' gradient."""
+    if not is_traced(part):
+        return part
+    value = leak(part, "a callback")
+    return value.copy("K") if type(part) is Array and step_of(part) is not None else value
 
 
 def _mirror_lists(originals: Sequence[Any], copies: Sequence[Any]) -> None:
@@ -338,13 +346,12 @@ class _Marker:
 
     def _view(self, result: Any) -> Array | None:
         """`result` as a view of memory that the tape knows, if it is one."""
-        owner = device.owner(result)
+        owner, whole = device.owner(result), not any(stride % result.itemsize for stride in result.strides)
         for array in self.arrays:
             if result is array._value:
                 return array
-            if device.owner(array._value) is owner and same_entries(array._memory.root, result):
-                if result.dtype.kind in "fciub" and not any(stride % result.itemsize for stride in result.strides):
-                    return view(self.tape, array._memory, result)
+            if device.owner(array._value) is owner and same_entries(array._memory.root, result) and whole:
+                return subview(array, result)
         known = self.tape.owners.get(id(owner))
         return adopt(result) if known is not None and same_entries(known.root, result) else None
 

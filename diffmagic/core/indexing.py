@@ -88,9 +88,9 @@ def setitem(array: Any, key: Any, value: Any, add: bool = False) -> None:
     basic = is_basic(key)
     if not basic:
         key = settle(key)
-    if type(value) is Array:
-        if basic and not add and value._memory is memory and _same_view(target[key], value._value):
-            return None  # the second half of `a[i:j] += b`
+    shared = basic and not add and type(value) is Array and value._memory is memory
+    if shared and _same_view(target[key], value._value):
+        return None  # the second half of `a[i:j] += b`
     if tape.device is not None:
         value = placed(value)
         tape.relocation.note_write(target)

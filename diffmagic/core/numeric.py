@@ -1,5 +1,6 @@
 """The fallback for a pure function without a rule: finite differences at that one step."""
 
+import functools
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -7,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.device import MODULES, module_of
+from diffmagic.core.device import MODULES, module_of, to_host
 from diffmagic.core.foreign import is_pure
 from diffmagic.core.op import Op, Unsupported, decide, is_live, lift
+from diffmagic.core.op import moved as moved_to
 from diffmagic.core.registry import home, identify, name_of, wraps_callback
 from diffmagic.core.tape import LIMITS, like, using
 from diffmagic.core.values import Counterpart, is_traced, nested_items, plain
@@ -42,6 +44,8 @@ def _is_users(item: Any) -> bool:
 
 def call_numeric(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
     """`result`, which is what the call gives, with a gradient by finite differences."""
+    if any(isinstance(item, Counterpart) and is_live(item) for item in nested_items((args, kwargs))):
+        raise Unsupported("finite differences need arrays, such as a Series's .values")
     parts = result if isinstance(result, tuple | list) else [result]
     if any(like(part) is None for part in parts) or getattr(result, "__dict__", None):
         raise Unsupported
@@ -81,6 +85,7 @@ def numeric_op(name: str, function: Callable[..., Any], pointwise: bool) -> Op:
                     if part is not None:
                         picked = function if type(g) is not tuple else lambda *x, k=k: function(*x)[k]
                         slopes = numeric_op(name, _slopes(picked, i, unit, pointwise), pointwise)(*args)
+                        part = moved_to(part, module_of(slopes))
                         change = part * slopes if pointwise else np.tensordot(slopes, part, np.ndim(part))
                         total = total + np.real(change) / unit
             gradients.append(total)
@@ -94,15 +99,16 @@ def _joined(result: Any) -> Any:
 
 
 def _slopes(function: Callable[..., Any], i: int, unit: complex, pointwise: bool) -> Callable[..., Any]:
-    """The derivatives with respect to input `i`: one for each entry if `pointwise`, else an array of inputs by outputs."""
+    """The derivatives by input `i`: one for each entry if `pointwise`, else an array of inputs by outputs."""
 
     def slopes(*values: Any) -> Any:
         module = module_of(*values)
         values = tuple(_widened(value) for value in values)
         x = module.asarray(values[i]) * 1.0
 
-        def moved(shift: Any) -> Any:
-            point = x + unit * shift
+        def moved(direction: Any, h: Any) -> Any:
+            point = x + unit * h * direction
+            point = to_host(point) if module_of(values[i]) is np else point
             try:
                 return module.asarray(function(*values[:i], point if x.ndim else point[()], *values[i + 1 :]))
             except (ValueError, ArithmeticError, np.linalg.LinAlgError):  # off the function's domain
@@ -111,12 +117,12 @@ def _slopes(function: Callable[..., Any], i: int, unit: complex, pointwise: bool
         with using(None), warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
             if pointwise:
-                return _derivative(moved, abs(x))
+                return _derivative(functools.partial(moved, 1), abs(x))
             rows = []
             for index in np.ndindex(x.shape):
                 direction = module.zeros(x.shape)
                 direction[index] = 1
-                rows.append(_derivative(lambda h, direction=direction: moved(h * direction), abs(x[index]), True))
+                rows.append(_derivative(functools.partial(moved, direction), abs(x[index]), True))
             return module.stack(rows).reshape(x.shape + rows[0].shape)
 
     return slopes
@@ -132,7 +138,8 @@ def _derivative(moved: Callable[[Any], Any], size: Any, together: bool = False) 
 
     The step is relative to `size`, unless that drowns in rounding and an absolute one does better.
     """
-    best = best_error = level = None
+    best: Any = None
+    best_error = level = best
     for scale in (np.where(size > 0, size, 1.0), np.maximum(size, 1.0), np.where(size > 0, size, 1.0) / 100):
         h = _STEP * scale
         ahead, behind = moved(h), moved(-h)

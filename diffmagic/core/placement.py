@@ -27,6 +27,8 @@ def call_placed(route: Route, func: Any, args: Sequence[Any], kwargs: dict[str, 
     items = list(nested_items((args, kwargs)))
     if any(func is maker for maker in _MAKERS) and not any(map(is_active, items)):
         func = getattr(tape.device, func.__name__)
+    if home(func).startswith("scipy.") and not home(func).startswith("scipy.special"):
+        return _on_host(route, func, args, kwargs)  # its rule makes host arrays, whatever the arguments are
     if device.module_of(*items) is np or home(func).startswith(("numpy", "cupy", "scipy", "math", "builtins", "_op")):
         try:
             return nested_map(placed, route(func, args, kwargs))

@@ -88,7 +88,7 @@ def spans(context: Context | None, offset: int) -> tuple[Span, ...]:
     chain: dict[tuple[CodeType, int], None] = {}
     while context is not None:
         chain[context.code, offset] = None
-        context, offset = context.caller, context.caller_offset
+        offset, context = context.caller_offset, context.caller
     places = list(chain)
     if len(places) > _MOST_CALLERS + 1:
         places[_MOST_CALLERS:-1] = []

@@ -25,7 +25,7 @@ class Traced(Box):
 
     __init__ = object.__init__
     # isinstance, abstract base classes and `match` see the plain type.
-    __class__ = property(lambda self: _apparent_type(self))  # type: ignore[assignment]
+    __class__ = property(lambda self: _apparent_type(self))
 
 
 def _apparent_type(value: Traced) -> type:

@@ -76,7 +76,7 @@ class Analysis:
         for step, parent, born, g in sweep.born:
             if not step.op.cusp:
                 by_place[step.context and id(step.context.code), step.offset, step.op].append((step, parent, born))
-            elif sweep.traced or np.any(g):
+            elif sweep.traced or np.any((g != 0) & (step.out == 0)):
                 self.report.add(words.CUSP, self.graph.moving([parent]), step)
         for births in by_place.values():
             step = births[0][0]

@@ -13,7 +13,7 @@ import numpy as np
 from diffmagic.core.backward import Backward
 from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.tape import Step, Tape, like, using
-from diffmagic.core.values import plain
+from diffmagic.core.values import plain, rebuild
 
 _JITTER = 1e-4
 
@@ -34,7 +34,7 @@ def _each(function: Any, value: Any, *others: Any) -> Any:
     """Apply `function` to a value, or to each part of the several that a step gave."""
     if isinstance(value, tuple | list):
         parts = [None if part is None else function(part, *rest) for part, *rest in zip(value, *others, strict=False)]
-        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
+        return rebuild(value, parts) if isinstance(value, tuple) else tuple(parts)
     return function(value, *others)
 
 
@@ -66,14 +66,15 @@ class Reach(Backward):
 
     def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
         op = step.op
+        elementwise = op.elementwise and type(g) is not tuple
         reached = self.outputs[step] = _each(lambda part: part != 0, g)
         seed = _each(lambda mask, part: weights(mask, np.iscomplexobj(part)), reached, g)
         out, args = step.out, step.args
-        if not op.elementwise:
+        if not elementwise:
             out, args = _each(_tamed, out), [_tamed(arg) for arg in args]
         masks = self._nonzero(step, seed, out, args, wanted)
         for sign in (1, -1):
-            if all(np.all(mask | ~reached if op.elementwise else mask) for mask in masks):
+            if all(np.all(mask | ~reached if elementwise else mask) for mask in masks):
                 break
             near = [_jittered(arg, sign, i) if i in wanted else arg for i, arg in enumerate(args)]
             try:
@@ -81,7 +82,7 @@ class Reach(Backward):
             except (ArithmeticError, ValueError, np.linalg.LinAlgError):  # off its domain: nothing is ruled out
                 moved = [True] * len(wanted)
             masks = [a | b for a, b in zip(masks, moved, strict=True)]
-        if op.elementwise:
+        if elementwise:
             masks = [mask & reached for mask in masks]
         self.inputs.update({(step, i): mask for i, mask in zip(wanted, masks, strict=True)})
         parents: Any = step.parents
@@ -89,11 +90,12 @@ class Reach(Backward):
 
     @staticmethod
     def _nonzero(step: Step, seed: Any, out: Any, args: Sequence[Any], wanted: list[int]) -> list[Any]:
+        parents: Any = step.parents
         parts = step.op.pull(seed, out, args, wanted, step.options)
         return [
-            step.parents[i].like[2].zeros(step.parents[i].like[0], bool) if part is None else np.not_equal(part, 0)
+            parents[i].like[2].zeros(parents[i].like[0], bool) if part is None else np.not_equal(part, 0)
             for i, part in zip(wanted, parts, strict=True)
-        ]  # type: ignore[union-attr]
+        ]
 
 
 def _jittered(value: Any, sign: int, salt: int) -> Any:

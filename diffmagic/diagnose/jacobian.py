@@ -55,7 +55,9 @@ def _by_columns(analysis: Analysis) -> dict[str, Any] | None:
         with using(linear), boxes():
             source, seed = argument("seed", result.like[2].ones(result.like[0], result.like[1]))
             found = Backward(graph.tape, graph.start, graph.end).run([(result, seed)])
-            outputs = {name: (leaf, step_of(found[leaf])) for name, leaf in graph.leaves.items() if leaf in found}
+            outputs: dict[str, Any] = {
+                name: (leaf, step_of(found[leaf])) for name, leaf in graph.leaves.items() if leaf in found
+            }
         linear.finish()
         if any(
             step.op.kind is not Kind.SMOOTH and step is not source and any(p and p.live for p in step.parents)

@@ -70,7 +70,8 @@ def _finding(finding: Finding) -> str:
         source = f'{span.line} | {before}<mark style="{mark}">{marked}</mark>{after}'
         lines.append(f'<div style="opacity:0.7">{escape(str(span))}</div>')
         lines.append(
-            f'<div style="margin:3px 0"><code style="{_BARE};white-space:pre-wrap">{source}</code> &emsp;← {label}</div>'
+            f'<div style="margin:3px 0"><code style="{_BARE};white-space:pre-wrap">{source}</code>'
+            f" &emsp;← {label}</div>"
         )
         lines += [f'<div style="opacity:0.7">called from {escape(str(caller))}</div>' for caller in callers]
     elif finding._label:
@@ -95,7 +96,8 @@ def _image(picture: Picture) -> str:
     elif values.ndim == 1:
         box, size = (len(values), 2), (min(64, 8 * len(values)), 20)
         shapes = "".join(
-            f'<rect x="{i + 0.1}" y="{1 - max(v, 0):.2f}" width="0.8" height="{max(abs(v), 0.05):.2f}" fill="{colours[i]}"/>'
+            f'<rect x="{i + 0.1}" y="{1 - max(v, 0):.2f}" width="0.8" '
+            f'height="{max(abs(v), 0.05):.2f}" fill="{colours[i]}"/>'
             for i, v in enumerate(scaled)
         )
     else:
@@ -105,7 +107,8 @@ def _image(picture: Picture) -> str:
             f'<path d="M{j} {i}h1v1h-1z" fill="{colours[i, j]}" opacity="{0.06 + 0.94 * abs(v):.2f}"/>'
             for (i, j), v in np.ndenumerate(scaled)
         )
-    svg = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {box[0]} {box[1]}" preserveAspectRatio="none">{shapes}</svg>'
+    frame = f'viewBox="0 0 {box[0]} {box[1]}" preserveAspectRatio="none"'
+    svg = f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>{shapes}</svg>'
     source = "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
-    style = f"display:inline-block;vertical-align:middle;margin:0 0 0 6px;width:{size[0]}px;height:{size[1]}px;max-width:none"
+    style = f"vertical-align:middle;margin:0 0 0 6px;width:{size[0]}px;height:{size[1]}px;max-width:none"
     return f'<img src="{source}" alt="" width="{size[0]}" height="{size[1]}" style="{style}">'

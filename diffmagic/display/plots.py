@@ -32,7 +32,7 @@ def _literal(text: str) -> str:
 
 
 def _gradients(result: Gradients) -> Any:
-    found = {name: g if g is None else np.asarray(device.to_host(g)) for name, g in result.items()}
+    found: dict[str, Any] = {name: g if g is None else np.asarray(device.to_host(g)) for name, g in result.items()}
     for name, g in list(found.items()):
         if np.iscomplexobj(g):
             found |= {f"{name}.real": np.real(found.pop(name)), f"{name}.imag": np.imag(g)}

@@ -36,7 +36,7 @@ def _sample(array: Any) -> Any:
 
 
 def summaries(values: Sequence[Any], gradient: bool = False) -> list[Text]:
-    """A scalar or a tiny array in full; a larger one by its range, with its norm and a picture if it is a `gradient`."""
+    """A tiny array in full; a larger one by its range, with its norm and a picture if it is a `gradient`."""
     blocks, shapes = [], []
     with np.errstate(all="ignore"):
         for value in values:

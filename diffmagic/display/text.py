@@ -9,7 +9,7 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 
 
 def render(parts: list[Part]) -> str:
-    blocks = []
+    blocks: list[str] = []
     for part in parts:
         gap = (
             "\n" if blocks and not isinstance(part, Text) and not (isinstance(part, Table) and len(blocks) == 1) else ""

@@ -13,10 +13,10 @@ from diffmagic.core.values import plain
 
 
 class Distribution(NamedTuple):
-    """`count` is the number of outcomes, or infinite. `outcomes` gives them in any shape with the value's size."""
+    """`size` is the number of outcomes, or infinite. `outcomes` gives them in any shape with the value's size."""
 
     log_probability: Callable[[Any], Any]
-    count: float = math.inf
+    size: float = math.inf
     outcomes: Callable[[], Iterable[Any]] = tuple
 
 

@@ -20,7 +20,8 @@ class Exact(Estimator):
 
     def estimate(self, parameters: Parameters) -> Estimate:
         pending, done = [Sampler(forcing=True)], 0
-        value, gradient, reached, findings = 0.0, np.zeros(()), set(), {}
+        value, gradient, reached = 0.0, np.zeros(()), set()
+        findings: dict[Finding, None] = {}
         with self.streams() as stream:
             while pending:
                 sampler = pending.pop()
@@ -42,7 +43,7 @@ class Exact(Estimator):
 
 
 def _require_listable(one: Sample, sampler: Sampler, known: int) -> None:
-    counts = [sampler.discrete[step][0].count if step in sampler.discrete else 1 for step in one.events]
+    counts = [sampler.discrete[step][0].size if step in sampler.discrete else 1 for step in one.events]
     compared = {(cut.noise, cut.entry) for cuts in one.thresholds.cuts.values() for cut in cuts if 0 < cut.quantile < 1}
     endless = [*one.unlisted, *(step for step, count in zip(one.events, counts, strict=True) if count == math.inf)]
     if endless:

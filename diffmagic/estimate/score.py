@@ -1,4 +1,4 @@
-"""`--estimator score`: the mean of  path + (loss - baseline) * score,  with the other samples' mean loss as baseline."""
+"""`--estimator score`: the mean of  path + (loss - baseline) * score,  the baseline being the others' mean loss."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -53,7 +53,7 @@ class Smooth(Estimator):
     def estimate(self, parameters: Parameters) -> Estimate:
         layout, pairs = Flattening(parameters.values()), self.samples // 2
         widths, entropy = self.widths(parameters, layout), self.entropy()
-        sums, means = np.zeros((2, layout.size)), []
+        sums, means = np.zeros((2, layout.size)), list[float]()
         items = [(entropy, chunk, widths, self.whole) for chunk in self.chunks(pairs)]
         for chunk_sums, chunk_means in self.workers.map(_run_chunk, self, items):
             sums, means = sums + chunk_sums, means + chunk_means

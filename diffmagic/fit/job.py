@@ -187,7 +187,7 @@ class _Job:
                 Finding("undetermined", "warning", open_, f"the data can't determine {listed(open_)}", hint, label)
             )
         if trouble:
-            hint = "the best values so far were kept: run the cell again to go on, with more --steps, --bounds or another start"
+            hint = "the best values so far were kept: run the cell again, with more --steps, --bounds or another start"
             failure = problem.failure if "finite" in trouble else None
             label = trouble + (f": {type(failure).__name__}: {failure}" if failure else "")
             spans = raised_at(failure) if failure else ()
@@ -209,7 +209,8 @@ class _Job:
         values = self.start | (self.single.rounded(values) if isinstance(self.single, Smooth) else values)
         what = "sum of squares" if self.count != 1 or self.method == "lsq" else "loss"
         outcome = "converged" if trouble is None else "stopped"
-        summary = f"{what} = {value:.6g}  ({_NAMES[self.method]} {outcome} after {max(len(problem.history) - (self.method != 'adam'), 0):,} steps)"
+        steps = max(len(problem.history) - (self.method != "adam"), 0)  # the others also record their start
+        summary = f"{what} = {value:.6g}  ({_NAMES[self.method]} {outcome} after {steps:,} steps)"
         tree, skipped = self.parameters.tree, self.parameters.skipped
         return Fit(
             ByPath(values, tree, skipped),

@@ -123,7 +123,7 @@ _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 def _words(line: str) -> Iterator[tuple[str, int]]:
     """Each word and where it starts. Spaces inside brackets or quotes don't count, and `#` starts a comment."""
-    start, quote, closers = None, "", []
+    start, quote, closers = None, "", list[str]()
     for i, char in enumerate(line + " "):
         if quote:
             quote = "" if char == quote and line[i - 1] != "\\" else quote

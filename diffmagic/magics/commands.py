@@ -130,7 +130,7 @@ class DiffMagics(Magics):
         with self._running(given, given.rest if cell is None else cell, cell is None) as (objective, _):
             as_jacobian = bool(given["--jacobian"])
             result = checked(objective, as_jacobian) if given["--check"] else objective.gradients(True, as_jacobian)
-            return self._deliver(given, objective, result, "grads")  # type: ignore[no-any-return]
+            return self._deliver(given, objective, result, "grads")
 
     @no_var_expand
     @line_cell_magic
@@ -164,7 +164,7 @@ class DiffMagics(Magics):
             if interrupt is not None:
                 display(outcome)
                 raise interrupt
-            return shown  # type: ignore[no-any-return]
+            return shown
 
     @contextlib.contextmanager
     def _running(self, given: Arguments, body: str, inline: bool) -> Iterator[tuple[Objective, Meter]]:

@@ -53,6 +53,7 @@ def _conversion(func: Any, name: str) -> None:
         return converted(source, func(plain(source), *constant(rest), **constant(kwargs)))
 
 
+_func: Any
 for _func in (
     np.asarray,
     np.asanyarray,

@@ -10,10 +10,10 @@ from diffmagic.core.values import nested_map, plain
 
 PIECEWISE = """
     all allclose any argmax argmin argpartition argsort argwhere around array_equal array_equiv bitwise_and
-    bitwise_count bitwise_or bitwise_xor ceil count_nonzero digitize equal fix flatnonzero floor floor_divide gcd greater
-    greater_equal invert isclose iscomplex isfinite isin isinf isnan isneginf isposinf isreal lcm left_shift less
-    less_equal lexsort logical_and logical_not logical_or logical_xor nanargmax nanargmin nonzero not_equal packbits
-    ravel_multi_index right_shift rint round searchsorted signbit spacing trunc unpackbits unravel_index
+    bitwise_count bitwise_or bitwise_xor ceil count_nonzero digitize equal fix flatnonzero floor floor_divide gcd
+    greater greater_equal invert isclose iscomplex isfinite isin isinf isnan isneginf isposinf isreal lcm left_shift
+    less less_equal lexsort logical_and logical_not logical_or logical_xor nanargmax nanargmin nonzero not_equal
+    packbits ravel_multi_index right_shift rint round searchsorted signbit spacing trunc unpackbits unravel_index
 """
 SHAPE_ONLY = """
     can_cast common_type diag_indices_from empty_like iscomplexobj isrealobj isscalar iterable may_share_memory

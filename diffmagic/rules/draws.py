@@ -83,7 +83,7 @@ def draw(name: str, sample: Callable[[], Any], *arguments: Any) -> Any:
 
 
 def _along_path(rng: Any, name: str, call: Callable[[], Any], standard: Any, formula: Any, arguments: Any) -> Any:
-    """Draw the real value, then the same random numbers again as standard noise. `standard(shape)` makes the sampler."""
+    """Draw the real value, then the same random numbers again as standard noise. `standard(shape)` samples it."""
     before = get_state(rng)
     value = call()
     after = get_state(rng)
@@ -309,6 +309,7 @@ def _seeding(func: Any, is_method: bool) -> None:
         return func(*args, **kwargs)
 
 
+_func: Any
 for _func in (np.random.default_rng, np.random.RandomState, np.random.seed, random.Random):
     _seeding(_func, False)
 for _func in (np.random.RandomState.seed, random.Random.seed):

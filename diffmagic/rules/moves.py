@@ -117,6 +117,7 @@ _FIRST_ARGUMENT = {
 for _name, _functions in _FIRST_ARGUMENT.items():
     for _function in _functions.split():
         moves(getattr(np, _function, None), _name)
+_func: Any
 for _func in (np.linalg.diagonal, np.linalg.matrix_transpose, np.fft.fftshift, np.fft.ifftshift):
     moves(_func, "x")
 for _func in (np.lib.stride_tricks.sliding_window_view, *map(method, ("reshape", "transpose", "flatten", "compress"))):
@@ -171,7 +172,7 @@ _computed_pad.__name__, _computed_pad.__module__ = "pad", "numpy"
 def _pad_by_formula(array: Any, pad_width: Any, mode: Any, **kwargs: Any) -> Any:
     """The modes whose new entries are computed, one axis after another as NumPy does."""
     array = asarray(array)
-    statistic = {"mean": np.mean, "maximum": np.max, "minimum": np.min, "median": np.median}.get(mode)
+    statistic: Any = {"mean": np.mean, "maximum": np.max, "minimum": np.min, "median": np.median}.get(mode)
     if set(kwargs) - {"end_values"} or np.ndim(kwargs.get("end_values", 0)) or not (statistic or mode == "linear_ramp"):
         raise Unsupported
     for axis, widths in enumerate(np.broadcast_to(constant(pad_width), (array.ndim, 2))):

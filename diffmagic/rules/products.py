@@ -76,7 +76,7 @@ def dot(a: Any, b: Any, out: None = None) -> Any:
 @defines(np.tensordot, np.linalg.tensordot)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     a, b, axes = np.reshape(a, np.shape(a)), np.reshape(b, np.shape(b)), constant(axes)
-    left, right = (range(a.ndim - axes, a.ndim), range(axes)) if np.isscalar(axes) else axes
+    left, right = (range(a.ndim - axes, a.ndim), range(axes)) if isinstance(axes, int | np.integer) else axes
     left, right = (axes_of(side if np.isscalar(side) else tuple(side), x.ndim) for side, x in ((left, a), (right, b)))
     rows, columns = ([i for i in range(x.ndim) if i not in side] for side, x in ((left, a), (right, b)))
     shape_a, shape_b = [a.shape[i] for i in rows], [b.shape[i] for i in columns]

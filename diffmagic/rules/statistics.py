@@ -223,7 +223,7 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, we
 
 @implements(np.histogramdd)
 def histogramdd(sample: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
-    counts, found = np.histogramdd(*plain((sample, bins, range)), density=density, weights=plain(weights))
+    counts, found = np.histogramdd(plain(sample), plain(bins), plain(range), density=density, weights=plain(weights))
     columns = asarray(sample).T if getattr(sample, "ndim", 0) == 2 else np.atleast_2d(asarray(sample))
     bins = bins if np.iterable(plain(bins)) else [bins] * len(columns)
     return _histogram(list(columns), bins, range, density, weights, counts, found)

@@ -16,7 +16,8 @@ def _names(text):
 
 # Functions whose first argument is a size or a type. In the others it must be a device array, or a list of them.
 _MAKERS = _names("""
-    arange bartlett blackman diag_indices empty eye fftfreq full hamming hanning identity indices kaiser ones rfftfreq tri
+    arange bartlett blackman diag_indices empty eye fftfreq full hamming hanning identity indices kaiser ones
+    rfftfreq tri
     tril_indices triu_indices zeros
 """)
 _JOINERS = _names("column_stack concat concatenate lexsort ravel_multi_index select stack")
