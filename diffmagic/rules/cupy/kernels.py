@@ -29,4 +29,6 @@ def _fused(fusion: Any, /, *args: Any, **kwargs: Any) -> Any:
     return callback(fusion.func)(*args, **kwargs)
 
 
-implements(cupy.fuse, always=True)(cupy.fuse)  # it must get the function itself, not a guard around it
+# These read the function's source, so they must get the function itself and not a guard around it.
+for _compiler in filter(None, [cupy.fuse, getattr(cupy, "vectorize", None)]):
+    implements(_compiler, always=True)(_compiler)

@@ -67,6 +67,11 @@ _from_numbers(cupy.fft.fftfreq, np.fft.fftfreq)
 _from_numbers(cupy.fft.rfftfreq, np.fft.rfftfreq)
 
 
+@implements(cupy.fromfunction, always=True)
+def fromfunction(*args: Any, **kwargs: Any) -> Any:
+    return dispatch(cupy.asarray, (dispatch(np.fromfunction, args, kwargs),), {})
+
+
 def _window(func: Any) -> None:
     @implements(func, always=True)
     def window(x: Any, *args: Any, **kwargs: Any) -> Any:
