@@ -389,12 +389,12 @@ class ufunc:
         return hold(np.add.reduceat(operand(array), upload(indices), **kwargs))
 
     def _at(self, a, indices, b=None):
-        self._check("at", "add", "maximum", "minimum")
+        self._check("at", "add", "subtract", "maximum", "minimum")
         key, advanced = _index(a, indices)
         if not advanced:
             self(a[key], b, a[key])
             return
-        if a.dtype.char not in "ilILqQefd":
+        if a.dtype.char not in ("iI" if self.name == "cupy_subtract" else "ilILqQefd"):
             raise TypeError(f"{self.name}.at doesn't support {a.dtype}")
         places, values = _scattered(a, key, b)
         order = np.random.default_rng(places.size).permutation(places.size)

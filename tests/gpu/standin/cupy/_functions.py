@@ -16,9 +16,8 @@ def _names(text):
 
 # Functions whose first argument is a size or a type. In the others it must be a device array, or a list of them.
 _MAKERS = _names("""
-    arange bartlett blackman diag_indices empty eye fftfreq full hamming hanning identity indices kaiser ones
-    rfftfreq tri
-    tril_indices triu_indices zeros
+    arange bartlett blackman diag_indices empty eye fftfreq full hamming hanning identity indices kaiser ones rfftfreq
+    tri tril_indices triu_indices zeros
 """)
 _JOINERS = _names("column_stack concat concatenate lexsort ravel_multi_index select stack")
 # Further arguments that must be device arrays; scalars pass for those in the second set.
@@ -62,8 +61,18 @@ class _Call:
                 machine.transfer("download")
             self.arrays.append(value)
             return value._host
+        if name == "piecewise" and callable(value):
+            raise NotImplementedError("Callable functions are not supported currently")
+        if (name, key, kind) == ("histogram2d", "bins", list) and len(value) > 2:
+            raise ValueError("array-like bins not supported in CuPy")
         if value is None or kind is str:
             return value
+        if (
+            kind in (list, tuple)
+            and not name.endswith("stack")
+            and {float, ndarray} <= {float if type(item) in SCALARS else type(item) for item in value}
+        ):
+            return np.asarray(value)  # refused: CuPy converts such a list on the host
         strict = (first and name not in _MAKERS) or key in _ARRAYS
         data = strict or key in _ARRAYS_OR_SCALARS
         if name in _UPLOADING or (name, key) == ("take", "indices"):
@@ -105,7 +114,7 @@ def forwarding(name, signature, host, module):
     """The function that checks its arguments as CuPy does and leaves the computing to `host`."""
     words = [word for word in signature[1:-1].split(", ") if "=" not in word and word not in ("/", "*")]
     keys = [word.lstrip("*") for word in words if word[:2] != "**"] or [""]
-    spread = any(word[0] == "*" != word[1] for word in words) and name not in ("gradient", "einsum")
+    spread = words[:1] != [] and words[0][0] == "*"
 
     def body(args, kwargs):
         if name in _DELEGATING and module == "cupy" and type(args[0]) is not ndarray:

@@ -1,12 +1,12 @@
 """The stand-in's `cupyx`."""
 
 import cupy
-from cupy._machine import machine
 
 
 def errstate(*, divide=None, over=None, under=None, invalid=None, linalg=None):
     if (divide, over, under, invalid) != (None,) * 4:
         raise NotImplementedError
+    machine = cupy._machine.machine
     return machine.set(linalg=linalg or machine.linalg)
 
 

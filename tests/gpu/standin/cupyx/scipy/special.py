@@ -3,6 +3,6 @@
 import sys
 
 import scipy.special
-from cupy._functions import populate
+from cupy import _functions
 
-populate(sys.modules[__name__], scipy.special, {}, {})
+_functions.populate(sys.modules[__name__], scipy.special, {}, {})
