@@ -63,8 +63,14 @@ class _Check:
             why = f"its value was {np.ravel(self.value)[0]:.9g}, and {np.ravel(again)[0]:.9g} in a second run"
             return [_unrepeatable(self.gradients, why)]
         found = []
+        known = {name for f in self.gradients.findings if f.kind in ("escaped", "nonfinite") for name in f.params}
         for name, value in self.gradients._details.values.items():
-            if self.gradients[name] is not None and np.size(value) and (fault := self.compare(name, value)):
+            if (
+                name not in known
+                and self.gradients[name] is not None
+                and np.size(value)
+                and (fault := self.compare(name, value))
+            ):
                 hint = (
                     "if the loss has a jump or a corner at these values, check at others; otherwise add --lines to see "
                     "where the gradient goes astray, and look at custom rules and stop_gradient first"

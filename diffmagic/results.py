@@ -1,5 +1,6 @@
 """What a run gives back, as plain data."""
 
+import numbers
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import singledispatch
@@ -94,10 +95,9 @@ class ByPath(Mapping[str, Any]):
 
     def _by_identity(self, value: Any) -> Tree:
         nodes = list(self._tree.nodes())
-        if not hasattr(value, "flags") or (getattr(value, "ndim", 1) == 0 and not hasattr(value, "__setitem__")):
-            names = [node.leaf for node in nodes if node.value is value and node.leaf] or list(self._entries)
-            if isinstance(value, int | float | complex) or hasattr(value, "dtype"):
-                raise KeyError(f'a scalar has no identity, so give its name in quotes: grads["{names[0]}"]')
+        if isinstance(value, numbers.Number):
+            names = [n.leaf for n in nodes if n.leaf and type(n.value) is type(value) and n.value == value] or ["name"]
+            raise KeyError(f'a scalar has no identity, so give its name in quotes: grads["{names[0]}"]')
         for node in nodes:
             if node.value is value:
                 return node

@@ -56,11 +56,11 @@ def put(holder: Any, key: Key, value: Any) -> Any:
         made = tuple.__new__(kind, items)
         own_dict(made).update(own_dict(holder))
         return made
-    if not isinstance(key, Attr):
+    if isinstance(holder, type) and isinstance(key, Attr):
+        type.__setattr__(holder, key.name, value)
+    elif not isinstance(key, Attr):
         base: Any = next((base for base in (dict, list, deque) if issubclass(kind, base)), kind)
         base.__setitem__(holder, key, value)
-    elif isinstance(holder, type):
-        type.__setattr__(holder, key.name, value)
     elif key.name in own_dict(holder):
         own_dict(holder)[key.name] = value
     elif type(getattr(kind, key.name, None)) is MemberDescriptorType:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Generator, Iterator
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ import numpy as np
 from diffmagic.batches.items import bindings, fetched, items_of
 from diffmagic.capture.parameters import Parameters
 from diffmagic.capture.recording import turn
+from diffmagic.capture.walk import Walk, names_in
+from diffmagic.core import device
+from diffmagic.core.values import is_array
 from diffmagic.findings import ABSENCES, DiffmagicError, Finding, merged
 from diffmagic.objective import Objective
 from diffmagic.results import Details, Gradients
@@ -39,7 +43,9 @@ class Batched(Repeated):
 
     def _items(self) -> tuple[Iterator[Any], int | None]:
         try:
-            source = eval(self.source, self.cell.namespace)
+            code = compile(self.source, "<--over>", "eval")
+            _require_constant(self, code)
+            source = eval(code, self.cell.namespace)
         except (NameError, SyntaxError) as error:
             raise DiffmagicError(f"--over can't read {self.source}: {error}") from None
         items, total = items_of(source, self.names, self.source)
@@ -99,6 +105,29 @@ class Batched(Repeated):
         details = Details(names, parameters.tree, parameters.skipped, f"summed over {count:,} batches")
         stderr = {name: variances[name] ** 0.5 if name in variances else None for name in names}
         return Gradients({name: sums.get(name) for name in names}, value, findings, details, stderr)
+
+
+class _Reached(Walk):
+    def __init__(self) -> None:
+        super().__init__()
+        self.arrays: list[Any] = []
+
+    def convert(self, value: Any) -> Any:
+        self.arrays += [value] if is_array(value) else []
+        return value
+
+
+def _require_constant(objective: Batched, code: CodeType) -> None:
+    """The items are made outside the tape, so a parameter's part in them would be lost."""
+    reached, namespace = _Reached(), objective.cell.namespace
+    reached.reach_names(namespace, names_in(code))
+    for leaf in objective.parameters().leaves:
+        in_memory = is_array(leaf.value) and any(device.overlap(leaf.value, array) for array in reached.arrays)
+        if in_memory or (leaf.path[0] in names_in(code) and not is_array(leaf.value)):
+            raise DiffmagicError(
+                f"--over {objective.source} reads the parameter {leaf.name}, whose gradient would miss that use. "
+                "Iterate over data or indices, and use the parameter inside the cell."
+            )
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """What rewritten code calls. With no tape running, each hook changes nothing."""
 
-import builtins
+import ast
 import concurrent.futures
 import functools
 import itertools
@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 
 from diffmagic.capture.parameters import is_container
-from diffmagic.capture.rewrite import Origin
+from diffmagic.capture.rewrite import Origin, Rewriter, link
+from diffmagic.capture.walk import names_in
 from diffmagic.core import device
 from diffmagic.core.device import MODULES
 from diffmagic.core.dispatch import OPERANDS, dispatch, handler_of
-from diffmagic.core.foreign import as_text, call_foreign, mark_result
+from diffmagic.core.foreign import as_text, call_foreign, escape, let_loose, mark_result, marks_on
 from diffmagic.core.indexing import setitem
 from diffmagic.core.marks import watch
 from diffmagic.core.op import Unsupported, is_live, step_of
@@ -106,6 +107,18 @@ def _library(func: Any) -> Callable[..., Any]:
     op = UFUNCS.get(func) if isinstance(func, np.ufunc) else None
     scalar = home(func) in ("math", "cmath", "builtins")
 
+    converter = "__float__" if home(func) == "math" or func is float else "__array__" if _is_numerical(func) else ""
+
+    def recognise(value: Any) -> Any:
+        kind = type(value)
+        if (
+            hasattr(kind, converter)
+            and is_user_class(kind)
+            and not (hasattr(kind, "__array_ufunc__") or isinstance(value, float))
+        ):
+            return getattr(value, converter)()  # Python would refuse a traced result from it
+        return _recognise(value)
+
     def routed(*args: Any, **kwargs: Any) -> Any:
         if not kwargs:
             if op is not None and len(args) == func.nin and OPERANDS.issuperset(map(type, args)):
@@ -116,8 +129,8 @@ def _library(func: Any) -> Callable[..., Any]:
             if scalar and all(type(arg) in SCALAR_LIKES for arg in args):
                 return func(*args)
         if state.tape is not None:
-            args = args if OPERANDS.issuperset(map(type, args)) else nested_map(_recognise, args)
-            kwargs = kwargs and nested_map(_recognise, kwargs)
+            args = args if OPERANDS.issuperset(map(type, args)) else nested_map(recognise, args)
+            kwargs = kwargs and nested_map(recognise, kwargs)
         return dispatch(func, args, kwargs)
 
     return routed
@@ -135,7 +148,10 @@ def _call_sourceless(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _call_cached(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A cache would answer a traced argument with the result for an equal one, so key it by step for this run."""
     if not is_live((args, kwargs)):
-        return adopt(func(*args, **kwargs))
+        result = adopt(func(*args, **kwargs))
+        if is_live(result):  # in a later run it would be a constant
+            state.tape.cleanups.append(func.cache_clear)
+        return result
     key = (func, nested_map(lambda item: step_of(item) or plain(item), (args, tuple(kwargs.items()))))
     marked = state.tape.marked
     if key not in marked:
@@ -242,10 +258,53 @@ def _print(*args: Any, **kwargs: Any) -> None:
         call_foreign(print, args, kwargs)
 
 
-def _eval(source: Any, *scopes: Any) -> Any:
-    frame = sys._getframe(1)
-    scopes = scopes or (frame.f_globals, frame.f_locals)
-    return call_foreign(functools.wraps(eval)(lambda text: eval(text, *scopes)), (source,), {})
+def _evaluating(func: Any) -> Callable[..., Any]:
+    """`eval` and `exec`: source text is rewritten like any other code."""
+
+    def run(source: Any, namespace: Any = None, local: Any = None, /, **kwargs: Any) -> Any:
+        frame, tape = sys._getframe(1), state.tape
+        if namespace is None:
+            namespace, local = frame.f_globals, frame.f_locals if local is None else local
+        if tape is None or not isinstance(source, str) or kwargs:
+            return func(source, namespace, local, **kwargs)
+        if sources := marks_on(tape, source):
+            let_loose(tape, escape(tape, func.__name__, sources))
+        tree = ast.parse(source.lstrip(" \t"), "<string>", func.__name__)
+        written = compile(tree, "<string>", func.__name__, dont_inherit=True)
+        tape.hooks.reach_names(namespace, names_in(written))
+        return func(
+            link(compile(Rewriter().visit(tree), "<string>", func.__name__, dont_inherit=True), written),
+            namespace,
+            local,
+        )
+
+    return run
+
+
+def _with_key(func: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: func(*args, **{k: call(v) if k == "key" else v for k, v in kwargs.items()})
+
+
+def _extreme(func: Any, ufunc: Any) -> Callable[..., Any]:
+    """Of two numbers, `max` and `min` are one step, which splits a tie evenly and needs no branch."""
+
+    def extreme(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 2 and not kwargs and Scalar in map(type, args):
+            a, b = map(identity, args)
+            if (
+                isinstance(a, int | float)
+                and isinstance(b, int | float)
+                and isinstance(a + b, float)
+                and a + b == a + b
+            ):
+                return UFUNCS[ufunc].run(func, args)
+        return _with_key(func)(*args, **kwargs)
+
+    return extreme
+
+
+def _accumulate(iterable: Any, func: Any = None, **kwargs: Any) -> Any:
+    return itertools.accumulate(iterable, call(func), **kwargs)
 
 
 def _taking_function(func: Any) -> Callable[..., Any]:
@@ -254,12 +313,15 @@ def _taking_function(func: Any) -> Callable[..., Any]:
 
 _STARTERS = {threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit, concurrent.futures.Executor.map}
 _routes.update({func: _taking_function(func) for func in (map, functools.reduce, itertools.starmap, operator.call)})
+_routes.update({sorted: _with_key(sorted), max: _extreme(max, np.maximum), min: _extreme(min, np.minimum)})
 _routes.update({func: _library(func) for func in (open, memoryview, bytes, bytearray)})
 _routes.update(
     {
         type: _type,
         print: _print,
-        builtins.eval: _eval,
+        eval: _evaluating(eval),
+        exec: _evaluating(exec),
+        itertools.accumulate: _accumulate,
         getattr: attribute,
         id: _id,
         hasattr: _hasattr,

@@ -14,8 +14,6 @@ from diffmagic.capture.twins import nested
 from diffmagic.capture.walk import Walk, names_in
 from diffmagic.findings import DiffmagicError
 
-_INDIRECT = frozenset(["eval", "exec", "get_ipython", "globals", "locals", "vars"])
-
 
 class Program(Protocol):
     def walk(self, walk: Walk) -> None:
@@ -59,7 +57,7 @@ class Cell:
         self._traced = list(map(link, rewritten, self._plain))
         self.last_line = parts[1].body.lineno
         self.names = tuple(dict.fromkeys(name for code in self._plain for name in names_in(code)))
-        if _INDIRECT.intersection(self.names):  # the cell names variables in text too
+        if "get_ipython" in self.names:  # an inner magic names variables in text
             self.names += tuple(re.findall(r"[^\W\d]\w*", source))
 
     def walk(self, walk: Walk) -> None:

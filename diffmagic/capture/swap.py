@@ -1,20 +1,29 @@
 """Swapping what a run can reach for traced values and twins, and swapping it all back."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from diffmagic import tree
 from diffmagic.capture import hooks
+from diffmagic.capture.parameters import is_container
 from diffmagic.capture.rewrite import original
 from diffmagic.capture.snapshot import Snapshot
 from diffmagic.capture.twins import twin
 from diffmagic.capture.walk import Walk, names_in
+from diffmagic.core import device
+from diffmagic.core.foreign import escape, let_loose
 from diffmagic.core.op import is_live
 from diffmagic.core.registry import home
-from diffmagic.core.values import Array, Counterpart, adopt, plain
+from diffmagic.core.tape import state
+from diffmagic.core.values import Array, Counterpart, adopt, is_traced, plain
 from diffmagic.paths import Path
+
+_HIDDEN_DEPTH = 4
 
 
 def _is_numerical(value: Any) -> bool:
@@ -74,6 +83,17 @@ class Swap(Walk):
             if _is_numerical(value := function.__globals__.get(name)):
                 function.__globals__[name] = _Hooked(value)
                 self._placed.append((function.__globals__, name, value, None))
+
+    def other(self, value: Any) -> None:
+        """Report a parameter that is held where it can't be swapped."""
+        tape, kind = state.tape, type(value)
+        opaque = isinstance(value, Iterator | MappingProxyType)
+        for array in [value] if issubclass(kind, np.ndarray) else _hidden_arrays(self, value) if opaque else ():
+            memory = tape.owners.get(id(device.owner(array)))
+            for guard in memory.guards if memory is not None else ():
+                if np.may_share_memory(guard.array, array):
+                    why = "it was made from the parameter before this run, so make it inside the differentiated code"
+                    let_loose(tape, escape(tape, f"a {kind.__name__}", [guard.leaf], why=why))
 
     def callable(self, func: Any) -> Any:
         return hooks.call(self.reach(func))
@@ -136,7 +156,37 @@ class _Unswap(Walk):
     def function(self, function: FunctionType) -> None:
         function.__code__ = original(function.__code__) or function.__code__
 
+    def holder(self, holder: Any) -> None:
+        if isinstance(holder, dict) and any(map(is_traced, holder)):
+            items = [(plain(key), value) for key, value in holder.items()]
+            holder.clear()
+            holder.update(dict(items))
+
+    def other(self, value: Any) -> None:
+        if type(value) is set and any(map(is_traced, value)):
+            items = list(map(plain, value))
+            value.clear()
+            value.update(items)
+
     def _tuple(self, value: Any) -> Any:
         while id(value) in self._originals:
             value = self._originals[id(value)]
         return super()._tuple(value)
+
+
+def _hidden_arrays(walk: Walk, value: Any) -> Iterator[Any]:
+    """The arrays that an iterator or a proxy holds where they can't be swapped. Its containers can be, and are."""
+    level = [value]
+    for _ in range(_HIDDEN_DEPTH):
+        held, level = [part for each in level for part in (*gc.get_referents(each), _flat_base(each))], []
+        for part in held:
+            if issubclass(type(part), np.ndarray):
+                yield part
+            elif type(part) is tuple or isinstance(part, Iterator):
+                level.append(part)
+            elif is_container(part) or type(part) is FunctionType:
+                walk._visit(part)
+
+
+def _flat_base(value: Any) -> Any:
+    return value.base if type(value) is np.flatiter else None

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from diffmagic.core.positions import USER_FILES, is_user_class, is_user_module
 from diffmagic.core.values import ADOPTERS, ATOMS, Array, Counterpart, Scalar, rebuild
 
 _SKIPPED = ATOMS - {type}
+_INDIRECT = frozenset(["eval", "exec", "globals", "locals", "vars"])
 _WRAPPED = ("__func__", "__wrapped__", "fget", "fset", "func", "pyfunc")
 
 
@@ -67,6 +68,8 @@ class Walk:
 
     def _names(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
         done = self.scopes.setdefault(id(namespace), (namespace, {}))[1]
+        if not _INDIRECT.isdisjoint(names):  # the code can reach any variable by a name in text
+            names = (*names, *(name for name, value in namespace.items() if type(value) in MODULES))
         for name in names:
             if name not in done:
                 done[name] = self._mentioned[name] = None
@@ -161,6 +164,8 @@ class Walk:
                     new = self._visit(value)
                     if new is not value:
                         cell.cell_contents = new
+        if type(registry := vars(function).get("registry")) is MappingProxyType:  # functools.singledispatch
+            self._visit(tuple(registry.values()))
         if own:
             self.function(function)
             self._names(function.__globals__, names_in(original(code) or code))

@@ -16,7 +16,7 @@ from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.foreign import answering, call_foreign, gather, is_pure
 from diffmagic.core.indexing import setitem
 from diffmagic.core.numeric import call_numeric, is_candidate
-from diffmagic.core.op import Op, Unsupported, asarray, fresh, is_live, moved
+from diffmagic.core.op import LEAF, Op, Unsupported, asarray, fresh, is_live, moved
 from diffmagic.core.placement import call_placed
 from diffmagic.core.registry import HANDLERS, INTERPOSERS, UFUNCS, Handler, identify, load_families
 from diffmagic.core.tape import SCALAR_LIKES, like, state, using
@@ -143,6 +143,8 @@ def _has_own_meaning(item: Any) -> bool:
         return True
     if issubclass(kind, Counterpart) or kind in INTERPOSERS or kind in MODULES:
         return False
+    if kind.__module__.startswith("scipy.interpolate") and any(s.op is LEAF for s in gather(state.tape, item)[0]):
+        return True  # it keeps a parameter's own array
     return issubclass(kind, np.ndarray) or hasattr(kind, "__array_ufunc__") or hasattr(kind, "__array_function__")
 
 
@@ -178,7 +180,7 @@ def _handle(handler: Handler, func: Any, inputs: tuple[Any, ...], args: Sequence
         warnings.simplefilter("ignore")
         if len(MODULES) > 2 and (module := module_of(*nested_items(value))) is not np:
             inputs, kwargs = nested_map(functools.partial(_uploaded, module), (inputs, kwargs))
-        formula = _call(function, inputs, kwargs)
+        formula = _call(function, tuple(map(_joined, inputs)), kwargs)
         if not agree(plain(formula), value):
             raise Unsupported
     if getattr(value, "__dict__", None):
@@ -190,6 +192,12 @@ def _uploaded(module: Any, value: Any) -> Any:
     """Some of CuPy's functions take host arrays too. The arithmetic in a formula doesn't."""
     raw = value._value if is_traced(value) else value
     return moved(value, module) if type(raw) is np.ndarray and raw.dtype.kind in "fc" else value
+
+
+def _joined(value: Any) -> Any:
+    """A list of numbers, some of them traced, as an array: NumPy's protocols don't look into lists."""
+    kinds = set(map(type, value)) if type(value) is list else set()
+    return asarray(value) if Scalar in kinds and kinds <= OPERANDS - {Array} else value
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

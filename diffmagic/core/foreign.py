@@ -39,6 +39,7 @@ DISPLAYS = words("""
     IPython altair bokeh ipykernel ipywidgets logging matplotlib mlflow mpl_toolkits plotly pprint pylab rich seaborn
     tabulate tensorboardX tqdm traceback wandb warnings
 """)
+_COMPUTING = tuple(f"matplotlib.{name}" for name in ("bezier", "colors", "mlab", "path", "transforms", "tri"))
 _NUMERICAL = frozenset(["numpy", "scipy", "math", "cmath", "cupy", "cupyx"])
 _WRITING_KEYWORDS = ("out", "overwrite", "copy", "inplace")
 _IMPURE = re.compile(r"random|ctypes|\.io\b|inplace|\.(set|nditer|from(buffer|_dlpack)|resize|partition|byteswap|rvs)")
@@ -99,7 +100,7 @@ def as_text(text: str, values: Any) -> str:
 
 def _remember_numbers(tape: Tape, text: str, sources: Sequence[Step]) -> None:
     step = tape.add(TEXT, (), sources, None, True)
-    for number in _NUMBER.findall(text):
+    for number in _NUMBER.findall(text + " " + text.replace(",", "")):
         tape.marked["number", number] = (None, step)
 
 
@@ -172,7 +173,7 @@ def call_foreign(
     """
     tape = state.tape
     receiver, library = identify(func)[1], home(func).partition(".")[0]
-    display = library in DISPLAYS
+    display = library in DISPLAYS and not home(func).startswith(_COMPUTING)
     pure = display or is_pure(func, kwargs)
     sources, arrays = gather(
         tape, (args, kwargs, func if receiver is None else receiver), 0 if display else _SEARCH_DEPTH
@@ -195,6 +196,8 @@ def call_foreign(
         _mirror_lists(args, given)
         for array, before in watched:
             _log_change(tape, array, before, name_of(func), sources)
+    if leaks and any(map(is_traced, nested_items(result))):  # marking leaves a traced result as it is
+        let_loose(tape, escape(tape, name_of(func), leaks))
     if sources and not display and (result is None or library not in _NUMERICAL):
         holders = [receiver, *args, *kwargs.values()] if result is None else [receiver]
         _mark_holders(tape, name_of(func), sources, holders, result is None)

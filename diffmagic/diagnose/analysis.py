@@ -8,17 +8,45 @@ import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.backward import Backward
-from diffmagic.core.tape import Step, using
+from diffmagic.core.tape import Kind, Step, using
 from diffmagic.core.values import plain
 from diffmagic.diagnose import connection
 from diffmagic.diagnose import report as words
-from diffmagic.diagnose.careful import Careful, Dying, Finite, Reach, finite, is_complex, untraced, weights
+from diffmagic.diagnose.careful import Careful, Dying, Finite, Leaning, Reach, finite, is_complex, untraced, weights
 from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.recompute import revisit
 from diffmagic.diagnose.report import Report
 from diffmagic.findings import Finding
 
 _EQUALITIES = (np.equal, np.not_equal, bool)
+
+
+def _tests_for_zero(step: Step) -> bool:
+    """Whether a step's result would change if an entry that is zero moved."""
+    if len(step.args) != 1 or step.parents[0] is None:
+        return False
+    if step.op.name in ("any", "all"):
+        return type(step.out) is np.bool_ and not step.out
+    return (
+        step.op.name in ("nonzero", "flatnonzero", "argwhere", "where", "sign")
+        or (step.options or {}).get("dtype") == np.bool_
+    )
+
+
+def _is_tiny_zero(step: Step) -> bool:
+    """Whether a step is `x < 1e-12` or the like for a number that is exactly zero, which stands for `x == 0`."""
+    if not step.op.name.startswith(("less", "greater")) or step.like[0] or step.parents[1] is not None:
+        return False
+    return all(isinstance(arg, int | float) for arg in step.args) and step.args[0] == 0 and 0 < step.args[1] <= 1e-6
+
+
+def _equal_entries(step: Step) -> Any:
+    if _is_tiny_zero(step):
+        return np.True_
+    if step.op.forward in _EQUALITIES:
+        return step.out if step.op.forward is np.equal else np.logical_not(step.out)
+    parent: Any = step.parents[0]
+    return np.equal(parent.out if step.args[0] is None else step.args[0], 0)
 
 
 def squared_norms(arrays: list[Any]) -> list[float]:
@@ -35,7 +63,7 @@ class Analysis:
         self.graph, self.value, self.whole = graph, value, whole
         self.report = Report(graph.leaves)
         self.marks: Callable[[Step, Any], None] | None = None
-        self.estimated: set[Step] = set()  # draws that an estimator has accounted for
+        self.estimated = False  # an estimator answers for the draws
         self._span = (graph.tape, graph.start, graph.end)
         self._restored = False
         self._finite_value = finite(value)
@@ -108,6 +136,7 @@ class Analysis:
             if not self._finite_value:
                 self._blame_value(list(gradients) or list(graph.leaves))
             self._special_cases(set(gradients))
+            connection.searches(graph, report, set(gradients))
             norms = squared_norms(list(gradients.values()))
             zero = [name for name, norm in zip(gradients, norms, strict=True) if norm == 0 and name not in present]
             zero = [name for name in zero if np.size(plain(gradients[name])) and not np.any(plain(gradients[name]))]
@@ -151,8 +180,13 @@ class Analysis:
 
     def _special_cases(self, names: set[str]) -> None:
         """Report each `==` that held for a value that moves with a parameter."""
-        tests = [s for s in self.graph.events if s.op.forward in _EQUALITIES and any(p and p.live for p in s.parents)]
-        masks = [step.out if step.op.forward is np.equal else np.logical_not(step.out) for step in tests]
+        tests = [s for s in self.graph.events if s.op.kind is Kind.FLAT and any(p and p.live for p in s.parents)]
+        tests = [
+            step for step in tests if step.op.forward in _EQUALITIES or _tests_for_zero(step) or _is_tiny_zero(step)
+        ]
+        if any(step.op.forward not in _EQUALITIES and step.args[0] is None for step in tests):
+            self._restore()
+        masks = list(map(_equal_entries, tests))
         by_place = defaultdict(list)
         for step, mask, held in zip(tests, masks, device.fetch([np.any(mask) for mask in masks]), strict=True):
             if held and step in self.graph.steering:
@@ -162,10 +196,11 @@ class Analysis:
             for side in (0, 1):
                 pairs = [(step.parents[side], seed) for step, seed in group if side < len(step.parents)]
                 seeds = [(parent, seed) for parent, seed in pairs if parent is not None and parent.live]
-                sides.append(self._by_name(untraced(Finite, *self._span, seeds).leaves) if seeds else {})
+                sides.append(self._by_name(untraced(Leaning, *self._span, seeds).leaves) if seeds else {})
             moved = []
             for name in names:
                 left, right = (side.get(name, 0.0) for side in sides)
                 if np.sum(abs(left - right)) > 1e-6 * np.sum(abs(left) + abs(right)):
                     moved.append(name)
-            self.report.add(words.SPECIAL_CASE, moved, group[0][0])
+            step = group[0][0]
+            self.report.add(words.TIE if step.op.name == "sign" else words.SPECIAL_CASE, moved, step)

@@ -155,6 +155,19 @@ class Finite(Backward):
         ]
 
 
+class Leaning(Finite):
+    """At a cusp, takes the slope on one side: a norm at zero moves if what is inside it does."""
+
+    def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
+        if not step.op.cusp or step.out is None or np.all(step.out != 0):
+            return super().pull(step, g, wanted)
+        near = [arg + 1e-30 if i in wanted else arg for i, arg in enumerate(step.args)]
+        parts: Sequence[Any] = step.op.pull(
+            g, step.op.forward(*near, **(step.options or {})), near, wanted, step.options
+        )
+        return [np.where(np.isfinite(part), part, 0) for part in parts]
+
+
 class Dying(Finite):
     """Notes the steps where a gradient that was not zero became zero."""
 

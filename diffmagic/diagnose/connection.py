@@ -10,6 +10,9 @@ from diffmagic.diagnose.report import Report
 
 _MANY_DRAWS = 2000
 _LONGEST_TRANSFORM = 6
+_NEAR = 4
+_SEARCH_STEPS = 4
+_CHOOSING = ("argmax", "argmin", "ceil", "digitize", "floor", "int", "searchsorted")
 
 
 def noise_behind(step: Step | None) -> Step | None:
@@ -34,13 +37,60 @@ def is_draw(step: Step) -> bool:
     return any(parent is not None and parent.live for parent in step.parents) and any(map(noise_behind, step.parents))
 
 
-def lost_paths(graph: Graph, report: Report, estimated: set[Step]) -> None:
+def _near_noise(step: Step) -> set[str]:
+    """The families of the draws that a step's arguments were made from in a few steps."""
+    level, found = {step}, set()
+    for _ in range(_NEAR):
+        level = {parent for each in level for parent in each.parents if parent is not None}
+        found |= {each.op.name for each in level if each.op.kind is Kind.NOISE}
+        level = {each for each in level if each.op.kind is Kind.SMOOTH}
+    return found
+
+
+def random_decisions(graph: Graph) -> list[Step]:
+    """The flat steps that matter, and that both noise and a parameter move."""
+    noisy = {step for step in graph.events if step.op.kind is Kind.NOISE}
+    flat = [step for step in graph.events if step.op.kind is Kind.FLAT and any(p and p.live for p in step.parents)]
+    for step in graph.steps if noisy and flat else ():
+        if step.op.kind is Kind.SMOOTH and not noisy.isdisjoint(step.parents):
+            noisy.add(step)
+    return [step for step in flat if not noisy.isdisjoint(step.parents) and step in graph.steering]
+
+
+def _random_jumps(graph: Graph) -> list[Step]:
+    """Those at which the loss jumps. A mask or a branch over moving values, as in a ReLU, is taken not to."""
+    decisions = random_decisions(graph)
+    masks, counted = {step: step for step in decisions}, set()
+    for step in graph.steps if decisions else ():
+        for origin in {masks[parent] for parent in step.parents if parent in masks}:
+            if step.op.kind is Kind.FLAT or (not step.live and (step.op.elementwise or step.op is READ)):
+                masks.setdefault(step, origin)
+            elif step in graph.computing and not (step.live and step.op.name in ("where", "multiply")):
+                counted.add(origin)
+    return [
+        step
+        for step in decisions
+        if step in counted
+        or (step.op.name in _CHOOSING and _near_noise(step))
+        or (
+            step.op.name.startswith(("less", "greater"))
+            and step not in graph.computing
+            and not step.like[0]
+            and "uniform" in _near_noise(step)
+        )
+    ]
+
+
+def lost_paths(graph: Graph, report: Report, estimated: bool) -> None:
     """Report each escape, draw and finite difference that matters, even if other paths survive."""
-    draws = [step for step in graph.events if is_draw(step) and step not in estimated]
+    draws = [step for step in graph.events if not estimated and is_draw(step)]
     many = sum(math.prod(step.like[0]) if step.like else 1 for step in draws) >= _MANY_DRAWS and len(draws) > 100
     for step in draws:
         if step in graph.steering:
             report.add(words.SAMPLED_MANY if many else words.SAMPLED, graph.influencing(step.parents), step)
+    for step in [] if estimated else _random_jumps(graph):
+        if not is_draw(step):
+            report.add(words.SAMPLED_JUMP, graph.moving(step.parents), step)
     for step in graph.events:
         if step.live and step.op.kind is Kind.ESCAPE and step in graph.feeding:
             report.add(words.ESCAPED, graph.moving(step.parents), step, step.args[0])
@@ -72,3 +122,15 @@ def missing(graph: Graph, report: Report, names: list[str], whole: set[str]) -> 
         if not left:
             return
     report.add(words.UNUSED, left)
+
+
+def searches(graph: Graph, report: Report, present: set[str]) -> None:
+    """Report a bisection: its answer follows the parameters only through the branches that it took."""
+    runs: dict[tuple[int, int], int] = {}
+    for step in graph.events:
+        if step.op.name.startswith(("less", "greater")) and all(isinstance(arg, float) for arg in step.args):
+            (a, b), place = step.args, (id(step.context and step.context.code), step.offset)
+            close = a != b and abs(a - b) < 1e-5 * abs(a) and sum(p is not None and p.live for p in step.parents) == 1
+            runs[place] = runs.get(place, 0) + 1 if close else 0
+            if runs[place] == _SEARCH_STEPS and step in graph.steering:
+                report.add(words.SEARCH, present.intersection(graph.moving(step.parents)), step)

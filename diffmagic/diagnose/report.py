@@ -43,6 +43,13 @@ INTEGER = Wording(
     "for the trend between whole numbers, add --estimator smooth (and --bounds {first}=LOW:HIGH if {first} has a "
     "valid range); if it is a size or an index, take it out of the parameters",
 )
+SEARCH = Wording(
+    "escaped",
+    "warning",
+    "the gradient for {names} is incomplete",
+    "a search closes in on a value here, and its branches carry no gradient",
+    "find the root with scipy.optimize.brentq or with Newton steps, which have gradients",
+)
 SAMPLED = Wording(
     "sampled",
     "warning",
@@ -54,13 +61,18 @@ SAMPLED_MANY = SAMPLED._replace(
     hint="this run makes many draws: if it averages over repeats, compute one repeat in the cell and add "
     "--estimator score --samples N for the gradient of the expected loss"
 )
+SAMPLED_JUMP = SAMPLED._replace(
+    label="a jump at a random place: on average it has a slope, which no single run shows",
+    hint="for the gradient of the expected loss, add --estimator smooth",
+)
 ESCAPED = Wording(
     "escaped",
     "warning",
     "the gradient for {names} is incomplete",
     "the value can't be followed through {op}",
-    "write this step with NumPy; or put it in a function of its own and wrap that in diffmagic.blackbox to use "
-    "finite differences; or, if it should count as a constant, apply diffmagic.stop_gradient to its input",
+    "write this step with NumPy; or put it in a function that takes all its inputs as arguments, and wrap that in "
+    "diffmagic.blackbox for finite differences; or, if it should count as a constant, apply "
+    "diffmagic.stop_gradient to its input",
 )
 STOPPED = Wording(
     "stopped", "note", "no gradient for {names}", "every path is cut here", "remove stop_gradient to get one"

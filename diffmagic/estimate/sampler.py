@@ -11,7 +11,7 @@ from diffmagic.core.op import Unsupported, is_live, step_of
 from diffmagic.core.tape import Kind, Step, Tape, state
 from diffmagic.core.values import is_array, plain
 from diffmagic.diagnose.analysis import Analysis
-from diffmagic.diagnose.graph import Graph
+from diffmagic.diagnose.connection import random_decisions
 from diffmagic.diagnose.recompute import revisit
 from diffmagic.diagnose.report import SAMPLED
 from diffmagic.estimate.distributions import BY_NAME, Distribution
@@ -91,13 +91,14 @@ class Sampler:
 
 @dataclass
 class Sample:
-    """The gradients are flat. `reached` are the leaves that either reached."""
+    """The gradients are flat. `reached` are the leaves that either reached, and `scored` those that the second did."""
 
     loss: float
     path: np.ndarray
     score: np.ndarray
     log_probability: float
     reached: set[str]
+    scored: set[str]
     findings: list[Finding]
     thresholds: Thresholds
     events: list[Step]  # each draw and comparison that was accounted for, in order
@@ -124,13 +125,12 @@ def sample(objective: Objective, sampler: Sampler) -> Sample:
         graph.others = [step for step, _ in seeds]
         path = pull_all(analysis, False)
         accounted = {*sampler.discrete, *thresholds.cuts}
-        noises = {step for step in graph.events if step.op.kind is Kind.NOISE}
-        for step in _random_decisions(graph, noises) - accounted:
+        for step in set(random_decisions(graph)) - accounted:
             report.add(_UNHANDLED, graph.moving(step.parents), step)
         for step in graph.events:
             if step.op.kind is Kind.DRAW and step not in accounted and step in graph.steering:
                 report.add(_UNHANDLED._replace(hint="use --estimator smooth"), graph.influencing(step.parents), step)
-        analysis.estimated = set(graph.events)
+        analysis.estimated = True
         findings = analysis.conclude(path, present=set(score))
         unlisted = [
             step
@@ -145,6 +145,7 @@ def sample(objective: Objective, sampler: Sampler) -> Sample:
             layout.join(score),
             sampler.log_probability + log_probability,
             {*path, *score},
+            set(score),
             findings,
             thresholds,
             [step for step in graph.events if step in accounted],
@@ -176,15 +177,3 @@ def _edge(thresholds: Thresholds, analysis: Analysis) -> Step | None:
                 if any(np.any(abs(g) > 1e-9) for g in analysis.pull_from([(cut.threshold, seed[()])]).values()):
                     return step
     return None
-
-
-def _random_decisions(graph: Graph, noises: set[Step]) -> set[Step]:
-    """The flat steps that matter, and that both noise and a parameter move. Their jumps have a gradient on average."""
-    if not noises:
-        return set()
-    noisy = set(noises)
-    for step in graph.steps:
-        if step.op.kind is Kind.SMOOTH and not noisy.isdisjoint(step.parents):
-            noisy.add(step)
-    flat = [step for step in graph.events if step.op.kind is Kind.FLAT and not noisy.isdisjoint(step.parents)]
-    return {step for step in flat if any(p and p.live for p in step.parents) and step in graph.steering}

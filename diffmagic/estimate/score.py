@@ -8,7 +8,8 @@ import numpy as np
 from diffmagic.capture.parameters import Parameters
 from diffmagic.estimate.estimator import Estimate, Estimator
 from diffmagic.estimate.sampler import Sampler, sample
-from diffmagic.findings import Finding
+from diffmagic.findings import Finding, listed
+from diffmagic.flattening import Flattening
 
 
 @dataclass
@@ -19,12 +20,14 @@ class _Sums:
     losses: list[float] = field(default_factory=list)
     reached: set[str] = field(default_factory=set)
     findings: dict[Finding, None] = field(default_factory=dict)
+    scored: set[str] = field(default_factory=set)
 
     def add(self, other: "_Sums") -> None:
         self.moments = self.moments + other.moments
         self.losses += other.losses
         self.reached |= other.reached
         self.findings |= other.findings
+        self.scored |= other.scored
 
 
 def _run_chunk(objective: "Score", item: tuple[int, range, float]) -> _Sums:
@@ -37,7 +40,13 @@ def _run_chunk(objective: "Score", item: tuple[int, range, float]) -> _Sums:
             s, w = one.score, (one.loss - centre) * one.score
             u = one.path + w
             sums.add(
-                _Sums(np.stack([u, s, w, u * u, u * s, s * s]), [one.loss], one.reached, dict.fromkeys(one.findings))
+                _Sums(
+                    np.stack([u, s, w, u * u, u * s, s * s]),
+                    [one.loss],
+                    one.reached,
+                    dict.fromkeys(one.findings),
+                    one.scored,
+                )
             )
     return sums
 
@@ -56,6 +65,7 @@ class Score(Estimator):
         variance = np.maximum(uu - 2 * shift * us + shift**2 * ss - mean**2, 0)
         # Leaving a sample out of its own baseline scales its score term by n / (n - 1).
         gradient = mean + (w - shift * s) / (n - 1)
+        findings = [*total.findings, *_unvaried(parameters, total.scored, ss - s * s <= 1e-12 * ss)]
         title = f"estimated from {n:,} samples, by the score function"
         error = np.sqrt(variance / (n - 1))
         return Estimate(
@@ -63,7 +73,16 @@ class Score(Estimator):
             losses.mean().item(),
             gradient,
             total.reached,
-            list(total.findings),
+            findings,
             losses.std(ddof=1) / n**0.5,
             error,
         )
+
+
+def _unvaried(parameters: Parameters, scored: set[str], same: np.ndarray) -> list[Finding]:
+    """If every sample drew the same, the estimate knows nothing of the other outcomes, and nor does its error."""
+    spans = Flattening(parameters.values()).spans
+    names = tuple(name for name, span in spans.items() if name in scored and same[span].all())
+    message = f"the gradient for {listed(names)} leaves out outcomes that were never drawn"
+    hint = "take more --samples, move the probabilities away from 0 and 1, or use --estimator exact"
+    return [Finding("sampled", "warning", names, message, hint, "every sample drew the same")] if names else []

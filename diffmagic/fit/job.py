@@ -99,6 +99,8 @@ class _Job:
             raise DiffmagicError("--maximize needs a scalar cell. An array is taken as residuals, to be made small.")
         if plan.method == "lsq" and (plan.maximize or not direct):
             raise DiffmagicError("--method lsq doesn't go with --maximize, --over or an estimator. Use lbfgs or adam.")
+        if plan.method == "lsq" and not residuals:
+            raise DiffmagicError("--method lsq needs a cell that ends in an array of residuals, not in one number.")
         if plan.method:
             return plan.method
         return "adam" if self.noisy or plan.rate else "lsq" if residuals and direct else "lbfgs"

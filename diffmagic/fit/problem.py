@@ -62,7 +62,9 @@ class Problem:
             self.best, self.best_loss = x.copy(), loss
 
     def _keep_findings(self, gradients: Gradients) -> None:
-        self.findings |= {f: None for f in gradients.findings if f.kind not in (*ABSENCES, "nonfinite", "kink")}
+        self.findings |= {
+            f: None for f in gradients.findings if f.kind not in (*ABSENCES, "nonfinite", "kink") and f._spans
+        }
 
     def loss_and_gradient(
         self, x: np.ndarray, compute: Callable[[], Gradients] | None = None

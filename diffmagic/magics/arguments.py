@@ -167,6 +167,8 @@ class Arguments:
                 if word == "-o" or re.match("--[a-zA-Z]", word) or (word[0] in "-–—" and not expression):
                     self._flag(word, words)
                 elif expression:
+                    if late := [word for word, _ in words if word in self._flags and word != "-o"]:
+                        raise UsageError(f"Flags go before the expression: %{magic} {late[0]} EXPRESSION.")
                     self.rest = line[start:]
                     break
                 else:

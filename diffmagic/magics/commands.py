@@ -6,10 +6,11 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, no_var_expand
+from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
 from IPython.display import display
 from traitlets import Int, List, Unicode, observe
 
@@ -114,8 +115,9 @@ class DiffMagics(Magics):
         return declared
 
     @no_var_expand
+    @needs_local_scope
     @line_cell_magic
-    def grad(self, line: str, cell: str | None = None) -> Gradients | None:
+    def grad(self, line: str, cell: str | None = None, local_ns: Any = None) -> Gradients | None:
         """Run a cell, and give the gradient of its last expression for each parameter.
 
             %%grad [PATH...] [flags]
@@ -128,6 +130,11 @@ class DiffMagics(Magics):
         if cell is None and not given.rest:
             raise UsageError("%grad needs an expression. For a whole cell, put %%grad on its first line.")
         with self._running(given, given.rest if cell is None else cell, cell is None) as (objective, _):
+            if local_ns is not self._namespace and (local := set(local_ns or ()).intersection(objective.cell.names)):
+                raise DiffmagicError(
+                    f"%grad sees only the notebook's variables, and {min(local)} is local to a function. "
+                    "Inside a function, use diffmagic.grad."
+                )
             as_jacobian = bool(given["--jacobian"])
             result = checked(objective, as_jacobian) if given["--check"] else objective.gradients(True, as_jacobian)
             return self._deliver(given, objective, result, "grads")
@@ -172,6 +179,8 @@ class DiffMagics(Magics):
         for flag in ("-o", "--function"):
             if any(path[0] == given[flag] for path in declared or ()):
                 raise UsageError(f"{flag} {given[flag]} would overwrite that parameter. Choose another name.")
+            if isinstance(self._namespace.get(given[flag]), ModuleType):
+                raise UsageError(f"{flag} {given[flag]} would overwrite that module. Choose another name.")
         with presented(self.shell), contextlib.closing(Meter(self.shell)) as meter:
             cell = self.sources.cell(given.magic, body, bool(given["--lines"]), inline)
             yield objective_for(given, cell, declared, meter), meter

@@ -25,7 +25,7 @@ def presented(shell: Any) -> Iterator[None]:
         if error.finding and hasattr(shell, "kernel"):
             display(Remarks((error.finding,)))
             text = f"{type(error).__name__}: {error.finding.message}"
-        error._render_traceback_ = text.splitlines  # type: ignore[attr-defined]
+        error._render_traceback_ = lambda: [text]  # type: ignore[attr-defined]
         raise
     except (Exception, KeyboardInterrupt) as error:
         if advice := explain(error):

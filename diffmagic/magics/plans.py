@@ -15,7 +15,8 @@ _FIT_SAMPLES = 32  # for each step: the steps average the noise too
 # A flag, and those of which it needs one.
 _NEEDS = {"--samples": ("--estimator",), "--seed": ("--estimator",), "--cluster": ("--over", "--estimator")}
 _CLASHES = [("--estimator", flag) for flag in ("--jacobian", "--lines", "--check", "--errors")] + [
-    ("--over", "--lines")
+    ("--over", "--lines"),
+    ("--jacobian", "--lines"),
 ]
 
 

@@ -19,6 +19,8 @@ def _always(*args: Any) -> bool:
 
 
 def _base_rule(g: Any, out: Any, x: Any, y: Any) -> Any:
+    if type(g) is not np.float64 and isinstance(x, float) and np.iscomplexobj(plain(g)):
+        x = x + 0j  # Python's power of a negative number
     if type(y) is int or type(y) is float:
         return g * (2 * x) if y == 2 else g if y == 1 else g * 0 if y == 0 else g * y * np.power(x, y - 1.0)
     return g * y * np.power(x, y - 1.0 + (y == 0))

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.dispatch import tie, traced
+from diffmagic.core.foreign import leak
 from diffmagic.core.op import Unsupported, asarray
-from diffmagic.core.registry import UFUNCS, defines, flat, implements, load_families
+from diffmagic.core.registry import UFUNCS, defines, flat, implements, load_families, method
 from diffmagic.core.values import is_traced, plain
 from diffmagic.rules import elementwise  # noqa: F401  (its ufuncs serve for math's functions)
 from diffmagic.rules.creation import converted
@@ -133,3 +134,13 @@ def polar(z: Any) -> Any:
 @defines(cmath.rect)
 def rect(r: Any, phi: Any) -> Any:
     return r * np.exp(1j * phi)
+
+
+def _exact_form(name: str) -> None:
+    @implements(method(name))
+    def call(x: Any) -> Any:
+        return getattr(leak(x, name), name)()  # whole numbers or text, from which the value can be rebuilt
+
+
+_exact_form("as_integer_ratio")
+_exact_form("hex")

@@ -9,7 +9,9 @@ from diffmagic.core.dispatch import store
 from diffmagic.core.indexing import setitem, settle
 from diffmagic.core.op import Unsupported, asarray, constant
 from diffmagic.core.registry import implements, method
+from diffmagic.core.tape import state
 from diffmagic.core.values import is_array, plain
+from diffmagic.findings import Finding, MutationError
 
 
 def _placing(func: Any, target_name: str, position: int, name: str) -> None:
@@ -86,3 +88,12 @@ def at(ufunc: Any, a: Any, indices: Any, b: Any = None) -> None:
         setitem(a, index, ufunc(a[index], *(operand[now] for operand in operands)))
         pending = module.delete(pending, first)
     return None
+
+
+@implements(method("resize"), always=True)
+def resize(a: Any, *args: Any, **kwargs: Any) -> None:
+    hint = "make a new array: np.resize(a, shape) repeats the entries, and np.pad adds zeros"
+    label = "it moves the array's memory"
+    raise MutationError(
+        Finding("mutation", "error", (), "an array can't be resized in place", hint, label, state.tape.here())
+    )
