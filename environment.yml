@@ -8,6 +8,7 @@ dependencies:
   - ipython>=7.34
   - jupyterlab>=4
   - matplotlib-base>=3.9
+  - numba>=0.60
   - numpy>=2.0
   - scipy>=1.13
   - pip

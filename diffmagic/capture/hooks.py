@@ -34,7 +34,7 @@ from diffmagic.core.values import ADOPTERS, ATOMS, Array, Counterpart, Scalar, a
 _TRANSPARENT = words("""
     IPython _abc _bisect _collections _functools _heapq _operator _queue _thread abc asyncio autograd bisect builtins
     collections concurrent contextlib copy dataclasses diffmagic enum functools gc heapq importlib inspect ipykernel
-    itertools logging operator queue sys threading time tqdm traceback types typing warnings weakref
+    itertools logging operator queue sys threading tqdm traceback types typing warnings weakref
 """)
 _SELF_INDEXING = frozenset([list, tuple, dict, str, range, type, deque, defaultdict, OrderedDict, Array, Scalar])
 _PLAIN_ATTRIBUTES = frozenset([*ATOMS, Scalar, FunctionType, MethodType, BuiltinFunctionType, ModuleType, list, dict])

@@ -3,6 +3,7 @@
 import ast
 import copy
 import dis
+import functools
 import linecache
 import re
 from collections.abc import Callable
@@ -59,6 +60,18 @@ class Cell:
         self.names = tuple(dict.fromkeys(name for code in self._plain for name in names_in(code)))
         if "get_ipython" in self.names:  # an inner magic names variables in text
             self.names += tuple(re.findall(r"[^\W\d]\w*", source))
+
+    @functools.cached_property
+    def outputs(self) -> set[str]:
+        """The names that the cell assigns before it can have read them, so that their old values don't matter."""
+        read: set[str] = set()
+        assigned = set()
+        for statement in ast.parse(self.source).body:
+            simple = isinstance(statement, ast.Assign)
+            names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+            read |= {node.id for node in names if not simple or isinstance(node.ctx, ast.Load)}
+            assigned |= {node.id for node in names if simple and isinstance(node.ctx, ast.Store)} - read
+        return assigned
 
     def walk(self, walk: Walk) -> None:
         walk.reach_names(self.namespace, self.names)

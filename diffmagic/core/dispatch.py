@@ -13,12 +13,12 @@ from autograd.tracer import Box, trace_primitives_map
 
 from diffmagic.core import device
 from diffmagic.core.device import MODULES, module_of
-from diffmagic.core.foreign import answering, call_foreign, gather, is_pure
+from diffmagic.core.foreign import DISPLAYS, answering, call_foreign, gather, is_pure
 from diffmagic.core.indexing import setitem
 from diffmagic.core.numeric import call_numeric, is_candidate
 from diffmagic.core.op import LEAF, Op, Unsupported, asarray, fresh, is_live, moved
 from diffmagic.core.placement import call_placed
-from diffmagic.core.registry import HANDLERS, INTERPOSERS, UFUNCS, Handler, identify, load_families
+from diffmagic.core.registry import HANDLERS, INTERPOSERS, UFUNCS, Handler, home, identify, load_families, name_of
 from diffmagic.core.tape import SCALAR_LIKES, like, state, using
 from diffmagic.core.values import (
     Array,
@@ -31,6 +31,7 @@ from diffmagic.core.values import (
     plain,
     rebuild,
 )
+from diffmagic.core.whole import call_whole, is_blind, refuse
 
 OPERANDS = frozenset([Array, Scalar, *SCALAR_LIKES])
 
@@ -98,6 +99,8 @@ def _route(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if isinstance(item, Box):  # one of autograd's own, from a gradient that is being taken inside this one
             return _for_autograd(func)(*args, **kwargs)
         if type(item) in INTERPOSERS:
+            if state.tape.compiling:
+                raise refuse(f"a {type(item).__name__} can't be recorded")
             result = INTERPOSERS[type(item)](func, tuple(args), kwargs)
             if result is not NotImplemented:
                 return result
@@ -108,11 +111,20 @@ def _route(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _into(out, dispatch(func, args, kwargs))
     handler = handler_of(key)
     why = ""
+    if state.tape.compiling and (active or (handler is not None and handler.always)):
+        if handler is not None and handler.always and not is_blind(handler) and not name_of(func).startswith("nan_to"):
+            raise refuse(f"{name_of(func)} can't be recorded")
+        if active and handler is not None and not is_blind(handler):
+            return call_whole(dispatch, func, args, kwargs)
     if handler is not None and (active or handler.always) and not any(map(_has_own_meaning, (receiver, *odd))):
         try:
             return _handle(handler, func, tuple(args) if receiver is None else (receiver, *args), args, kwargs)
         except Unsupported as reason:
             why = str(reason)
+    if state.tape.compiling and not (
+        is_pure(func, kwargs) or home(func).partition(".")[0] in DISPLAYS or func in (float, complex)
+    ):
+        raise refuse(f"{name_of(func)} may give another answer next time")
     return fall_back(func, args, kwargs, why) if active else call_foreign(func, args, kwargs)
 
 

@@ -107,6 +107,10 @@ class Tape:
         self.device: Any = None  # with --device: the module of the run's arrays
         self.relocation: Any = None  # and what copies arrays there
         self.hooks: Any = None  # the walk that swaps references for this run
+        self.compiling = False  # the run is to be replayed, so what a replay couldn't repeat must be refused
+        self.seeded: list[
+            bool
+        ] = []  # for each generator that the run made or seeded: whether it is new, with a fixed seed
         self.running = True
         self.threaded = False
         self.bytes = 0

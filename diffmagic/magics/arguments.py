@@ -94,6 +94,7 @@ _SHARED = {
     "--seed": Flag("make an estimate repeatable", "N", _whole(0)),
     "--sigma": Flag("the width of the smoothing", "S", _positive),
     "--bounds": Flag("keep a parameter in a range; repeatable; an end may be empty", "PATH=LOW:HIGH", _bounds),
+    "--compile": Flag("replay a recording in later runs, without Python"),
     "--over": Flag("run once for each item, and sum", "NAMES=ITERABLE", _over),
     "--cluster": Flag("spread the items or samples over a Dask client", "CLIENT", str),
 }
@@ -115,6 +116,7 @@ FLAGS = {
         "--steps": Flag("the most steps to take", "N", _whole(1)),
         "--lr": Flag("Adam's learning rate", "X", _positive),
         "--maximize": Flag("look for the greatest value"),
+        "--no-compile": Flag("never replay a recording"),
         "--errors": Flag("the cell is a negative log-likelihood: give standard errors"),
     },
 }

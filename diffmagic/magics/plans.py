@@ -9,12 +9,14 @@ from diffmagic.capture.programs import Cell
 from diffmagic.magics.arguments import Arguments
 from diffmagic.objective import Objective
 from diffmagic.paths import Path
+from diffmagic.replay.replayed import Replayed, available
 from diffmagic.workers import Meter, Repeated
 
 _FIT_SAMPLES = 32  # for each step: the steps average the noise too
 # A flag, and those of which it needs one.
 _NEEDS = {"--samples": ("--estimator",), "--seed": ("--estimator",), "--cluster": ("--over", "--estimator")}
-_CLASHES = [("--estimator", flag) for flag in ("--jacobian", "--lines", "--check", "--errors")] + [
+_CLASHES = [("--estimator", flag) for flag in ("--jacobian", "--lines", "--check", "--errors", "--compile")] + [
+    ("--compile", "--no-compile"),
     ("--over", "--lines"),
     ("--jacobian", "--lines"),
 ]
@@ -37,9 +39,7 @@ def _check_flags(given: Arguments) -> None:
 
 def objective_for(given: Arguments, cell: Cell, declared: Sequence[Path] | None, meter: Meter) -> Objective:
     _check_flags(given)
-    objective = (
-        _estimator(given, cell, declared) if given["--estimator"] else Objective(cell, declared, given["--device"])
-    )
+    objective = _estimator(given, cell, declared) if given["--estimator"] else _direct(given, cell, declared)
     if given["--over"]:
         from diffmagic.batches import Batched
 
@@ -51,6 +51,12 @@ def objective_for(given: Arguments, cell: Cell, declared: Sequence[Path] | None,
         if given["--cluster"]:
             objective.workers = _cluster(given["--cluster"], cell.namespace)
     return objective
+
+
+def _direct(given: Arguments, cell: Cell, declared: Sequence[Path] | None) -> Objective:
+    if given["--compile"] or (given.magic == "fit" and not given["--no-compile"] and available()):
+        return Replayed(cell, declared, given["--device"], unasked=not given["--compile"])
+    return Objective(cell, declared, given["--device"])
 
 
 def _estimator(given: Arguments, cell: Cell, declared: Sequence[Path] | None) -> Objective:

@@ -302,6 +302,7 @@ def _seeding(func: Any, is_method: bool) -> None:
     def seed(*args: Any, **kwargs: Any) -> Any:
         args, kwargs, sampler = constant(args), constant(kwargs), state.tape.sampler
         given = [value for value in (*args[is_method:], *kwargs.values()) if value is not None]
+        state.tape.seeded.append(bool(given) and not is_method and func is not np.random.seed)
         if sampler is not None and not given:
             return func(*args[:is_method], int(np.random.randint(2**32, dtype=np.uint32)))
         if sampler is not None and isinstance(given[0], int | np.integer):

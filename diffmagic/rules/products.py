@@ -210,7 +210,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
     if order in (np.inf, -np.inf):
         return (np.max if order > 0 else np.min)(sizes, axis, keepdims=keepdims)
     powers = np.sum(sizes**ord, axis, keepdims=keepdims)
-    zero = plain(powers) == 0  # as for the usual norm, the convention there is a zero slope
+    zero = powers <= 0  # as for the usual norm, the convention there is a zero slope
     return np.where(zero, np.sum(sizes, axis, keepdims=keepdims), np.where(zero, 1, powers) ** (1 / ord))
 
 
