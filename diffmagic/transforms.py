@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from autograd.tracer import Box
 
 from diffmagic.capture import hooks
 from diffmagic.capture.parameters import Parameters, number_kind
-from diffmagic.capture.programs import Thunk
+from diffmagic.capture.programs import Cell, Thunk
 from diffmagic.capture.recording import recording, running, turn, uncollected
 from diffmagic.core.foreign import answering, call_foreign
 from diffmagic.core.leaves import argument, demote
@@ -28,31 +29,37 @@ from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
 from diffmagic.evaluate import as_result, finished, gradients_of, pull_all, require_scalar, traced_run
 from diffmagic.findings import ABSENCES, DiffmagicError, Finding, GradientWarning, merged
+from diffmagic.replay.replayed import Replayed, require_numba
 from diffmagic.results import Gradients
 
 Function = Callable[..., Any]
 ArgNum = int | Sequence[int]
 
 
-def grad(f: Function, argnum: ArgNum = 0) -> Function:
+def grad(f: Function, argnum: ArgNum = 0, compile: bool = False) -> Function:
     """The function that gives the gradient of `f` with respect to one positional argument, or a tuple of them.
 
     The gradient has the argument's structure. One that is missing is zeros, and comes with a `GradientWarning`.
+    With `compile`, later calls replay a recording of `f`, and so don't have its side effects.
     """
-    return _transformed(f, lambda args, kwargs: _differentiate(f, argnum, args, kwargs)[1])
+    both = value_and_grad(f, argnum, compile)
+    return _transformed(f, lambda args, kwargs: both(*args, **kwargs)[1])
 
 
-def value_and_grad(f: Function, argnum: ArgNum = 0) -> Function:
+def value_and_grad(f: Function, argnum: ArgNum = 0, compile: bool = False) -> Function:
     """Like `grad`, but the function gives the value of `f` as well."""
-    return _transformed(f, lambda args, kwargs: _differentiate(f, argnum, args, kwargs))
+    return _transformed(f, _Compiled(f, argnum) if compile else functools.partial(_differentiate, f, argnum))
 
 
-def jacobian(f: Function, argnum: ArgNum = 0) -> Function:
-    """The function that gives the Jacobian of `f`: the result's shape, followed by the argument's."""
+def jacobian(f: Function, argnum: ArgNum = 0, compile: bool = False) -> Function:
+    """The function that gives the Jacobian of `f`: the result's shape, followed by the argument's.
+
+    Only gradients are replayed, so here and in `hessian` the results are eager ones whatever `compile` is.
+    """
     return _transformed(f, lambda args, kwargs: _differentiate(f, argnum, args, kwargs, as_jacobian=True)[1])
 
 
-def hessian(f: Function, argnum: ArgNum = 0) -> Function:
+def hessian(f: Function, argnum: ArgNum = 0, compile: bool = False) -> Function:
     """The function that gives the second derivatives of `f`."""
 
     def first(*args: Any, **kwargs: Any) -> Any:
@@ -188,6 +195,43 @@ def _differentiate(
         return parts[0] if isinstance(argnum, int) else parts
 
     return result if nested else plain(result), outputs.tree.children["result"].build(arranged)
+
+
+class _Compiled:
+    """A call as a one-line cell, whose parameters are copies of the arguments."""
+
+    def __init__(self, f: Function, argnum: ArgNum) -> None:
+        self.f, self.argnum = f, argnum
+        self.objectives: dict[tuple[str, ...], Replayed] = {}
+        require_numba()
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        if running() is not None:  # inside another gradient, the steps belong on its tape
+            return _differentiate(self.f, self.argnum, args, kwargs)
+        numbers = [self.argnum] if isinstance(self.argnum, int) else list(self.argnum)
+        names = _argument_names(self.f, list(range(len(args))), args)
+        chosen = _argument_names(self.f, numbers, args)
+        values = dict(zip(names, args, strict=True))
+        inputs = Parameters(values, [(name,) for name in chosen], separate=True)
+        copies = {name: copy.copy(value) for name, value in inputs.values().items()}
+        values |= {name: inputs.tree.children[name].build(copies.get, keep=True) for name in chosen}
+        with turn():
+            if tuple(names) not in self.objectives:
+                source = f"_function({', '.join(names)}, **_keywords)"
+                cell = Cell(source, os.path.join(PACKAGE, source), {})
+                self.objectives[tuple(names)] = Replayed(cell, [(name,) for name in chosen])
+            objective = self.objectives[tuple(names)]
+            objective.cell.namespace.update(values, _function=self.f, _keywords=kwargs)
+            found = objective.gradients()
+        _warn(found.findings)
+        parts = [
+            inputs.tree.children[name].build(lambda path: _or_zeros(found.get(path), copies[path])) for name in chosen
+        ]
+        return found.value, parts[0] if isinstance(self.argnum, int) else tuple(parts)
+
+
+def _or_zeros(gradient: Any, value: Any) -> Any:
+    return finished(like(value)[2].zeros(np.shape(value)) if gradient is None else gradient, value, owned=True)
 
 
 def _argument_names(f: Function, numbers: list[int], args: tuple[Any, ...]) -> list[str]:

@@ -1,6 +1,7 @@
 """Remembering the state that a cell can reach, so that a run can be taken back."""
 
 import contextlib
+import functools
 import io
 from collections import deque
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from diffmagic.core.registry import load_families
 from diffmagic.core.values import SAVERS, is_array
 
 _ABSENT = object()
+_CACHED = type(functools.lru_cache(len))
 
 
 class Snapshot(Walk):
@@ -28,6 +30,7 @@ class Snapshot(Walk):
         self.generators: list[Any] = shared_generators()
         self.iterators: list[Any] = []  # these can't be put back
         self._copy_arrays = arrays
+        self._caches: list[Any] = []
         self._arrays: dict[int, tuple[Any, Any]] = {}
         self._holders: list[tuple[Any, Any, list[tuple[Any, Any]]]] = []
         self._names_before: dict[tuple[int, str], Any] = {}
@@ -60,6 +63,9 @@ class Snapshot(Walk):
             self.holder(value)
         elif type(value) in SAVERS:
             self.convert(value)
+        elif type(value) is _CACHED:
+            self._caches.append(value)
+            value.cache_clear()  # its results may come from other values of the parameters
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.iterators.append(value)
         elif is_generator(value) and all(value is not known for known in self.generators):
@@ -78,6 +84,8 @@ class Snapshot(Walk):
             for array, before in self._arrays.values():
                 if not (array == before).all():  # a write might go to disk
                     array[...] = before
+            for cache in self._caches:
+                cache.cache_clear()
             for _, put_back in self._saved.values():
                 put_back()
             for (scope, name), value in self._names_before.items():

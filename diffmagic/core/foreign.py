@@ -33,6 +33,7 @@ from diffmagic.core.values import (
     subview,
     wrap,
 )
+from diffmagic.tree import own_dict
 
 # Libraries that show or log values. What they keep doesn't come back into a loss.
 DISPLAYS = words("""
@@ -42,7 +43,9 @@ DISPLAYS = words("""
 _COMPUTING = tuple(f"matplotlib.{name}" for name in ("bezier", "colors", "mlab", "path", "transforms", "tri"))
 _NUMERICAL = frozenset(["numpy", "scipy", "math", "cmath", "cupy", "cupyx"])
 _WRITING_KEYWORDS = ("out", "overwrite", "copy", "inplace")
-_IMPURE = re.compile(r"random|ctypes|\.io\b|inplace|\.(set|nditer|from(buffer|_dlpack)|resize|partition|byteswap|rvs)")
+_IMPURE = re.compile(
+    r"random|ctypes|\.io\b|inplace|__set|\.(set|nditer|from(buffer|_dlpack)|resize|partition|byteswap|rvs)"
+)
 _KERNELS = re.compile(r"cupy\.(cu|.*Kernel$)|cupyx\.(?!scipy)")  # they write to their arguments
 _NUMBER = re.compile(r"(?<![\w.])(?:\d+\.\d*(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)")
 _SEARCH_DEPTH = 2
@@ -109,9 +112,9 @@ def marks_on(tape: Tape, value: Any) -> list[Step]:
     if not tape.marked:
         return []
     keys: list[Any] = [id(value)]
-    if isinstance(value, str | os.PathLike):
+    if issubclass(type(value), str | os.PathLike):
         text = os.fspath(value)
-        keys = [("file", text), *(("number", number) for number in _NUMBER.findall(str(text)))]
+        keys = [("file", os.path.abspath(text)), *(("number", number) for number in _NUMBER.findall(str(text)))]
     return list({tape.marked[key][1]: None for key in keys if key in tape.marked})
 
 
@@ -119,16 +122,16 @@ def _contents(value: Any, depth: int) -> Iterator[Any]:
     """The items in a nest, and in the attributes of the objects among them."""
     for item in nested_items(value):
         yield item
-        if depth and not is_traced(item) and not isinstance(item, ModuleType | FunctionType | Counterpart):
-            attributes = getattr(item, "__dict__", None)
-            if type(attributes) is dict and type(item).__module__.partition(".")[0] not in DISPLAYS:
+        if depth and not is_traced(item) and not issubclass(type(item), ModuleType | FunctionType | Counterpart | type):
+            attributes = own_dict(item)
+            if type(item).__module__.partition(".")[0] not in DISPLAYS:
                 yield from _contents(attributes, depth - 1)
 
 
 def _strings(value: Any) -> Iterator[Any]:
-    if isinstance(value, str | bytes):
+    if issubclass(type(value), str | bytes):
         yield value
-    elif isinstance(value, list | tuple | dict):
+    elif issubclass(type(value), list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _strings(item)
 
@@ -276,7 +279,7 @@ def _mark_holders(tape: Tape, name: str, sources: list[Step], holders: list[Any]
         if isinstance(path, str | os.PathLike):
             for file in (os.fspath(path), f"{os.fspath(path)}.npy", f"{os.fspath(path)}.npz"):
                 if os.path.isfile(file):
-                    tape.marked["file", file] = (None, step)
+                    tape.marked["file", os.path.abspath(file)] = (None, step)
         for item in nested_items(holder):
             if not (is_traced(item) or is_array(item) or isinstance(item, Counterpart) or _is_console(item)):
                 tape.marked[id(item)] = (item, step)

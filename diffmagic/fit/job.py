@@ -183,7 +183,7 @@ class _Job:
             )
             found.append(Finding("bound", "warning", bound, f"the fit ended with {listed(bound)} on a bound", hint))
         if spread is not None and (open_ := names(spread[1])):
-            label = "some change of these leaves the loss the same"
+            label = "some change of these doesn't raise the loss"
             hint = "fix one of them by taking it out of the parameters, or add data that tells them apart"
             found.append(
                 Finding("undetermined", "warning", open_, f"the data can't determine {listed(open_)}", hint, label)

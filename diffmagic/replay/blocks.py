@@ -141,7 +141,7 @@ class Chain:
                 calls.append(functools.partial(np.copyto, outside[rows], here[node]))
             free += [
                 held[root] for root in {roots.get(each) for each in node.inputs} if root in held and last[root] is node
-            ]  # type: ignore[index]
+            ]
         return calls
 
 

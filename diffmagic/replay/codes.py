@@ -1,9 +1,9 @@
 """The interpreter's elementwise operations, by NumPy's names."""
 
 _NAMES = """
-    copy add subtract multiply divide negative where sqrt square exp log sin cos tanh power absolute sign maximum minimum
-    less less_equal greater greater_equal equal not_equal bitwise_and bitwise_or log1p expm1 tan arctan arctan2 sinh
-    cosh floor
+    copy add subtract multiply divide negative where sqrt square exp log sin cos tanh power absolute sign maximum
+    minimum less less_equal greater greater_equal equal not_equal bitwise_and bitwise_or log1p expm1 tan arctan arctan2
+    sinh cosh floor
 """
 CODES = {name: code for code, name in enumerate(_NAMES.split())}
 MULTIPLY_ADD, GUARD = len(CODES), len(CODES) + 1

@@ -73,7 +73,7 @@ class Surroundings(Walk):
     def _expand(self, value: Any) -> None:
         if isinstance(value, type):
             self.facts += [(name, self._fact(part)) for name, part in vars(value).items() if type(part) in ATOMS]
-        if callable(value) and hasattr(value, "__name__") or isinstance(value, type(np)):
+        if (callable(value) and hasattr(value, "__name__")) or isinstance(value, type(np)):
             self.facts.append(getattr(value, "__func__", value))
         if type(value) is np.ndarray or hasattr(value, "func"):
             self.facts.append(

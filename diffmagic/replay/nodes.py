@@ -25,6 +25,8 @@ class Node:
 
     __slots__ = ("array", "at", "data", "dtype", "inputs", "kind", "last", "order", "shape", "size", "step", "type")
     array: Any  # where the value lives
+    order: Any  # its axes from the slowest to the fastest, or None for C order
+    step: Any  # for a guard: the position to blame
     at: int  # its place in the arena, or -1
     last: int  # the position of the last node that needs it
 
@@ -48,11 +50,11 @@ class Recorded(Backward):
 
     def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
         op = step.op
-        if op.name in _BLIND_RULES or (
-            op.elementwise and getattr(np, op.name, None) is op.forward and op.name in CODES
+        numpys = op.elementwise and op.name in CODES and getattr(np, op.name, None) is op.forward
+        if (numpys or op.name in _BLIND_RULES) and (
+            op.joint is None or op is ASSEMBLE or "ends" in (step.options or ())
         ):
-            if op.joint is None or op is ASSEMBLE or op.name == "concatenate":
-                return super().pull(step, g, wanted)
+            return super().pull(step, g, wanted)
         options, parents = step.options, [step.parents[i] for i in wanted]
 
         def gradients(g: Any, out: Any, args: Sequence[Any]) -> tuple[Any, ...]:

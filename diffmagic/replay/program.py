@@ -10,7 +10,7 @@ import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.indexing import is_basic
-from diffmagic.core.layout import Layout
+from diffmagic.core.layout import Layout, lay
 from diffmagic.core.whole import NotReplayable
 from diffmagic.replay import interpreter
 from diffmagic.replay.blocks import LONG, summed_axes
@@ -136,15 +136,16 @@ class Program:
 
     def _map(self, node: Node) -> None:
         name, inputs = node.data[0], node.inputs
-        char = node.dtype.char
-        if char == "d" or (name in ON_TRUTHS and char == "?" and (name != "copy" or inputs[0].dtype.char == "?")):
-            if name not in LOGICAL or all(each.dtype.char == "?" for each in inputs):
-                a, b = inputs[0].at, inputs[-1].at
-                if not node.shape and len(inputs) < 3 and a >= 0 and b >= 0:
-                    self._code += (CODES[name], node.at, a, b)
-                    return
-                if self._emit(CODES[name], self._array(node), *map(self._array, inputs)):
-                    return
+        truths = node.dtype.char == "?" and name in ON_TRUTHS
+        if name in LOGICAL or name == "copy":
+            truths = truths and all(each.dtype.char == "?" for each in inputs)
+        if truths or node.dtype.char == "d":
+            a, b = inputs[0].at, inputs[-1].at
+            if not node.shape and len(inputs) < 3 and a >= 0 and b >= 0:
+                self._code += (CODES[name], node.at, a, b)
+                return
+            if self._emit(CODES[name], self._array(node), *map(self._array, inputs)):
+                return
         self._call(node, node.data[1])
 
     def _sum(self, node: Node) -> None:
@@ -179,14 +180,10 @@ class Program:
             if type(key) is not Layout:
                 array = array[key]
                 continue
-            if Layout(array, array).root != key.root or key.root[0] or key.length != array.size:
-                raise NotReplayable("it takes a view of an array with gaps", ())
-            laid = key.over(array.ravel("K"))
-            array = (
-                laid
-                if array.base is not self._arena
-                else device.strided(self._arena, (device.address(laid) - self._start) // 8, key.shape, key.strides)
-            )
+            ours = Layout(array, array)
+            offset, strides = (key.offset, key.strides) if ours.root == key.root else _relaid(key, ours)
+            start = (device.address(array) - device.address(device.owner(array))) // array.itemsize - ours.root[0]
+            array = lay(device.owner(array).ravel("K"), start + offset, key.shape, strides, key.part)
         return array
 
     def _view(self, node: Node) -> None:
@@ -279,6 +276,22 @@ class Program:
 class _Parts:
     def __init__(self, parts: Sequence[Any]) -> None:
         self.parts = parts
+
+
+def _relaid(view: Layout, ours: Layout) -> tuple[int, tuple[int, ...]]:
+    """A view's offset and strides in a root that is arranged differently from the one that it was made from."""
+    places = np.zeros(view.length, np.intp)
+    lay(places, *view.root)[...] = lay(np.arange(ours.length), *ours.root)
+    found = lay(places, view.offset, view.shape, view.strides)
+    if not found.size:
+        return 0, view.strides
+    offset = int(found.flat[0])
+    strides = tuple(int(found.take(1, axis).flat[0]) - offset if n > 1 else 0 for axis, n in enumerate(view.shape))
+    if not np.array_equal(
+        found, offset + sum(s * i for s, i in zip(strides, np.indices(view.shape, sparse=True), strict=True))
+    ):
+        raise NotReplayable("it reshapes an array with gaps", ())
+    return offset, strides
 
 
 def _as_view(key: Any) -> Any:

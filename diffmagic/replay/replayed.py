@@ -20,7 +20,7 @@ from diffmagic.core.values import is_array, plain
 from diffmagic.core.whole import NotReplayable
 from diffmagic.diagnose.analysis import squared_norms
 from diffmagic.evaluate import Run, finished
-from diffmagic.findings import DiffmagicError, Finding
+from diffmagic.findings import DiffmagicError, Finding, merged
 from diffmagic.objective import Objective
 from diffmagic.paths import Path
 from diffmagic.replay.freshness import Surroundings
@@ -36,6 +36,11 @@ def available() -> bool:
     return importlib.util.find_spec("numba") is not None
 
 
+def require_numba() -> None:
+    if not available():
+        raise DiffmagicError("Compiling needs Numba. Install it with: pip install numba")
+
+
 class _Recording:
     def __init__(self, program: Any, names: list[str], findings: Sequence[Finding], known: Surroundings) -> None:
         self.program, self.names, self.findings, self.known = program, names, findings, known
@@ -47,8 +52,7 @@ class Replayed(Objective):
 
     def __init__(self, cell: Cell, declared: Sequence[Path] | None, device: str | None = None, unasked: bool = False):
         super().__init__(cell, declared, device)
-        if not unasked and not available():
-            raise DiffmagicError("Compiling needs Numba. Install it with: pip install numba")
+        require_numba()
         self._unasked, self._spent, self._runs, self._misses = unasked, 0.0, 0, 0
         self._recordings: dict[Any, _Recording] = {}
         self._refusal: Finding | None = None
@@ -124,10 +128,11 @@ class Replayed(Objective):
             value, *gradients = recording.program([*values.values(), *batch.values()])
         except (ArithmeticError, ValueError, np.linalg.LinAlgError):
             return None
-        zero = {name for finding in recording.findings if finding.kind == "zero" for name in finding.params}
-        for name, size in zip(recording.names, squared_norms(gradients), strict=True):
-            if not np.isfinite(size) or (size == 0) != (name in zero):
-                return None
+        sizes = dict(zip(recording.names, squared_norms(gradients), strict=True))
+        findings = merged(recording.findings, (), [name for name, size in sizes.items() if size])
+        zero = {name for finding in findings if finding.kind == "zero" for name in finding.params}
+        if not all(np.isfinite(size) and (size or name in zero) for name, size in sizes.items()):
+            return None
         if not np.isfinite(value).all():
             return None
         found = {
@@ -135,7 +140,7 @@ class Replayed(Objective):
         }
         entries = {name: finished(found.get(name), leaf) for name, leaf in values.items()}
         details = Details(values, parameters.tree, parameters.skipped)
-        return Gradients(entries, value.copy() if is_array(value) else value, list(recording.findings), details)
+        return Gradients(entries, value.copy() if is_array(value) else value, findings, details)
 
     def _record(
         self, key: Any, eager: Gradients, batch: dict[str, Any], generators: list[Any], states: list[Any]

@@ -79,7 +79,7 @@ class Memory:
                 nodes = [node for node in item.nodes if node.last >= 0 or node in item.totals]
                 self.stored.update(nodes)
             else:
-                nodes = () if item in self.aliases or item.kind == "guard" else (item,)
+                nodes = [] if item in self.aliases or item.kind == "guard" else [item]
             for node in nodes:
                 if node.kind == "write" and len(node.inputs) > 1:
                     value, before = node.inputs

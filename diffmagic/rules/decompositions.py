@@ -27,7 +27,7 @@ def adjoint(a: Any) -> Any:
 
 def eye_like(a: Any) -> Any:
     """The identity with as many columns as `a`."""
-    return module_of(a).eye(a.shape[-1], dtype=np.finfo(a.dtype).dtype)
+    return module_of(a).eye(a.shape[-1], dtype=np.finfo(np.result_type(a.dtype, 1.0)).dtype)
 
 
 def hermitian(a: Any) -> Any:
@@ -52,7 +52,7 @@ def _folded(g: Any) -> Any:
 
 
 def _eps(a: Any) -> float:
-    return float(np.finfo(a.dtype).eps)
+    return float(np.finfo(np.result_type(a.dtype, 1.0)).eps)
 
 
 def _noise(values: Any) -> Any:

@@ -203,7 +203,10 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
         raise Unsupported
     x = asarray(x)
     value = np.nan_to_num(plain(x), True, *plain((nan, posinf, neginf)))
-    if is_active(x) or is_active(nan):
+    if np.iscomplexobj(value) and is_active(x):
+        parts = [nan_to_num(part(x), True, nan, posinf, neginf) for part in (np.real, np.imag)]
+        value = tie(parts[0] + 1j * parts[1], value)
+    elif is_active(x) or is_active(nan):
         value = tie(np.where(np.isfinite(x), x, np.where(np.isnan(x), nan, value)), value)
     if copy or np.isscalar(x):
         return value if is_traced(value) else fresh(value)

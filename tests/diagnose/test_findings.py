@@ -154,3 +154,26 @@ def test_lines_count_as_in_the_editor(nb):
     nb.run("\n\n\na = 0.5\ndef f(x):\n    return round(x)")
     (finding,) = nb.run("\n\n%%grad a\n\n# a comment\nf(a)").findings
     assert [span.line for span in finding._spans] == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("setup", "body", "kind"),
+    [
+        ("", "np.mean(a * np.exp(rng.normal(size=50)) > 0.3)", "sampled"),
+        ("", "np.searchsorted(np.cumsum([a, 1]), rng.random() * (a + 1))", "sampled"),
+        ("", "(1.0 if rng.random() * (a + 1) < a else 0.0)", "sampled"),
+        ("hidden = np.ma.masked_array(w)", "hidden.sum()", "escaped"),
+        ("hidden = (x * x for x in w)", "sum(hidden)", "escaped"),
+        ("", "low, high = 0.0, 1.0\nfor _ in range(50):\n    mid = (low + high) / 2\n    low, high = (mid, high) if mid * mid < a else (low, mid)\nmid", "escaped"),
+        ("", "p = np.poly1d([1.0, 2.0])\np[0] = a\np(1.0)", "escaped"),
+        ("", "w[np.nonzero(w)].sum()", "kink"),
+        ("", "(0.0 if np.linalg.norm(w[:1]) < 1e-12 else w[0])", "kink"),
+    ],
+)  # fmt: skip
+def test_one_lost_path_of_two_is_reported(nb, setup, body, kind):
+    assert kinds(nb.grad(SETUP + setup, "a w", f"{body} + a + w.sum()")) == [kind]
+
+
+@pytest.mark.parametrize("use", ["np.where(z > 0, z, 0)", "z * (z > 0)", "np.sort(z)[3:]", "[x for x in z if x > 0]"])
+def test_a_mask_over_noisy_values_is_no_draw(nb, use):
+    assert kinds(nb.grad(SETUP, "a", f"z = rng.normal(a, 1, 20)\nnp.sum({use})")) == []

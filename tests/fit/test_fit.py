@@ -121,3 +121,10 @@ def test_the_sampler_learns_a_count(nb):
         "(sum(sample(net)) - 4) ** 2",
     )
     assert nb.run("expected_count(net)") > 3.7
+
+
+def test_a_cache_does_not_freeze_the_loss(nb):
+    fit(
+        nb, "import functools\na = 1.3\npower = functools.cache(lambda n: a ** n)\npower(2)", "a", "(power(2) - 4) ** 2"
+    )
+    assert nb["a"] == pytest.approx(2)

@@ -29,6 +29,7 @@ from diffmagic.core.values import (
     nested_items,
     plain,
 )
+from diffmagic.rules.draws import draw
 from diffmagic.rules.pandas import arithmetic, callbacks, holders, moves, sharing, writes
 from diffmagic.rules.pandas.calls import GROUP_RULES, TABLE_RULES, Call, invoker
 from diffmagic.rules.pandas.holders import GROUPS, PAIRS, TABLES, WINDOWS, Grouped, Table, is_held, steering
@@ -58,6 +59,8 @@ def _moving(values: Any) -> bool:
 
 def method(name: str, func: Callable[..., Any], receiver: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`func(receiver, *args, **kwargs)`, which is the method `name`."""
+    if name == "sample" and (weights := kwargs.get("weights")) is not None:
+        draw("sample draw", int, receiver[weights] if isinstance(weights, str) else weights)  # its odds may move
     table = isinstance(receiver, TABLES)
     if state.tape is None:
         return func(plain(receiver), *plain(args), **plain(kwargs))
