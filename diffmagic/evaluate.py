@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,7 @@ class Run:
     leaves: dict[str, Step]
     result: Any
     step: Step | None
+    storage: dict[str, str] = field(default_factory=dict)  # the leaves that turned out not to be parameters, and why
 
     def analysis(self) -> Analysis:
         whole = {leaf.name for leaf in self.parameters.leaves if leaf.whole}
@@ -85,6 +86,9 @@ def traced_run(
                     watch(program.last_line, result)
                 run = Run(tape, parameters, {}, result, step_of(result))
                 _drop_state(parameters, installed, tape)
+                run.storage = {
+                    leaf.name: parameters.skipped[leaf.name] for leaf in installed if leaf.name in parameters.skipped
+                }
                 run.leaves = {leaf.name: installed[leaf].step for leaf in parameters.leaves}
                 if after is not None:
                     after(run)

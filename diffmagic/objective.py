@@ -35,7 +35,7 @@ class Objective:
 
     def __init__(self, cell: Cell, declared: Sequence[Path] | None, device: str | None = None) -> None:
         self.cell, self.declared, self.device = cell, declared, device
-        self.skipped: dict[str, str] = {}  # leaves that a run has shown to be no parameters
+        self.skipped: dict[str, str] = {}  # leaves that a run has shown to be working storage
 
     def exclusive(self) -> contextlib.AbstractContextManager[None]:
         """A span in which no other thread sees the parameters at trial values."""
@@ -75,8 +75,8 @@ class Objective:
             try:
                 with traced_run(self.cell, parameters, not real, self.device, **hooks) as run:
                     yield run
-                if parameters.leaves:
-                    self.skipped |= parameters.skipped
+                if not self.inputs:  # one batch doesn't speak for the others
+                    self.skipped |= run.storage
             finally:
                 snapshot.restore()
 

@@ -25,6 +25,7 @@ from diffmagic.core.op import COPY, STOP, Unsupported, fresh, is_live, step_of
 from diffmagic.core.positions import PACKAGE
 from diffmagic.core.tape import Kind, Step, Tape, like, state
 from diffmagic.core.values import Counterpart, is_active, is_array, is_traced, nested_items, nested_map, plain
+from diffmagic.core.whole import refuse
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
 from diffmagic.evaluate import as_result, finished, gradients_of, pull_all, require_scalar, traced_run
@@ -167,6 +168,8 @@ def _differentiate(
         {name: args[n] for name, n in zip(names, numbers, strict=True)}, [(n,) for n in names], separate=True
     )
     nested = running() is not None
+    if nested and state.tape.compiling:
+        raise refuse("a gradient inside the cell can't be recorded")
     with contextlib.ExitStack() as stack:
         stack.enter_context(turn())
         stack.enter_context(uncollected())

@@ -30,7 +30,6 @@ class Batched(Repeated):
         super().__init__(inner.cell, inner.declared, inner.device)
         self.inner, self.names, self.source, self.estimated = inner, names, source, inner.estimated
         inner.inputs = names
-        self.skipped = inner.skipped
 
     def parameters(self) -> Parameters:
         return self.inner.parameters()
@@ -92,14 +91,16 @@ class Batched(Repeated):
         sums: dict[str, Any] = {}
         variances: dict[str, Any] = {}
         findings: list[Finding] = []
-        count = 0
+        count, idle = 0, dict[str, str]()  # the leaves that every batch skipped
         for part, gradients, errors, found, skipped in results:
             value, count = value + part, count + 1
-            self.skipped |= {name: why for name, why in skipped.items() if "depend" not in why}
+            idle = skipped if count == 1 else {name: why for name, why in idle.items() if name in skipped}
             sums |= {name: sums[name] + g if name in sums else g for name, g in gradients.items() if g is not None}
             variances |= {name: variances.get(name, 0) + e**2 for name, e in errors.items() if e is not None}
             findings = merged([*findings, *(f for f in found if f.kind != "noisy")], (), ())
         parameters = self.parameters()
+        for leaf in [leaf for leaf in parameters.leaves if leaf.name in idle]:
+            parameters.skip(leaf, idle[leaf.name])
         names = parameters.values()
         findings = merged(findings, sums, [name for name, g in sums.items() if np.any(g)])
         details = Details(names, parameters.tree, parameters.skipped, f"summed over {count:,} batches")
@@ -123,7 +124,7 @@ def _require_constant(objective: Batched, code: CodeType) -> None:
     reached.reach_names(namespace, names_in(code))
     for leaf in objective.parameters().leaves:
         in_memory = is_array(leaf.value) and any(device.overlap(leaf.value, array) for array in reached.arrays)
-        if in_memory or (leaf.path[0] in names_in(code) and not is_array(leaf.value)):
+        if in_memory or (leaf.path[0] in reached.scopes[id(namespace)][1] and not is_array(leaf.value)):
             raise DiffmagicError(
                 f"--over {objective.source} reads the parameter {leaf.name}, whose gradient would miss that use. "
                 "Iterate over data or indices, and use the parameter inside the cell."

@@ -62,7 +62,7 @@ def _fits(target: Any, value: Any) -> bool:
     if not is_array(target) or not device.writeable(target) or target.shape != np.shape(value):
         return False
     kinds = np.result_type(value).kind, target.dtype.kind
-    return kinds[1] == "c" or (kinds[1] == "f" and kinds[0] != "c") or kinds[0] in "iu"
+    return kinds[1] == "c" or (kinds[1] == "f" and kinds[0] != "c") or np.can_cast(np.result_type(value), target.dtype)
 
 
 class _Substitution(Walk):

@@ -50,14 +50,14 @@ class Cell:
         if not statements:
             raise DiffmagicError("The cell is empty. End it with the expression to differentiate.")
         parts: list[Any] = [ast.Module(statements, []), ast.Expression(_result_of(statements))]
-        self._plain = [compile(part, filename, mode, dont_inherit=True) for part, mode in _modes(parts)]
+        self.codes = [compile(part, filename, mode, dont_inherit=True) for part, mode in _modes(parts)]
         parts = [Rewriter().visit(copy.deepcopy(part)) for part in parts]
         if lines:
             LineWatcher().visit(parts[0])
         rewritten = [compile(part, filename, mode, dont_inherit=True) for part, mode in _modes(parts)]
-        self._traced = list(map(link, rewritten, self._plain))
+        self._traced = list(map(link, rewritten, self.codes))
         self.last_line = parts[1].body.lineno
-        self.names = tuple(dict.fromkeys(name for code in self._plain for name in names_in(code)))
+        self.names = tuple(dict.fromkeys(name for code in self.codes for name in names_in(code)))
         if "get_ipython" in self.names:  # an inner magic names variables in text
             self.names += tuple(re.findall(r"[^\W\d]\w*", source))
 
@@ -77,7 +77,7 @@ class Cell:
         walk.reach_names(self.namespace, self.names)
 
     def run(self, traced: bool) -> Any:
-        body, result = self._traced if traced else self._plain
+        body, result = self._traced if traced else self.codes
         exec(body, self.namespace)
         value = eval(result, self.namespace)
         return value if self.finish is None else self.finish(value)
@@ -88,12 +88,12 @@ class Cell:
         self.walk(codes)
         read: dict[str, None] = {}
         written = set()
-        for code in (inner for outer in [*self._plain, *codes.found] for inner in nested(outer)):
+        for code in (inner for outer in [*self.codes, *codes.found] for inner in nested(outer)):
             for instruction in dis.get_instructions(code):
                 if instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
                     read[instruction.argval] = None
                 elif instruction.opname == "STORE_GLOBAL" or (
-                    instruction.opname == "STORE_NAME" and code in self._plain
+                    instruction.opname == "STORE_NAME" and code in self.codes
                 ):
                     written.add(instruction.argval)
         return [name for name in read if name not in written and name in self.namespace and name[0] != "_"]

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from diffmagic.core.positions import USER_FILES, is_user_class, is_user_module
 from diffmagic.core.values import ADOPTERS, ATOMS, Array, Counterpart, Scalar, rebuild
 
 _SKIPPED = ATOMS - {type}
-_INDIRECT = frozenset(["eval", "exec", "globals", "locals", "vars"])
+INDIRECT = frozenset(["eval", "exec", "globals", "locals", "vars"])
 _WRAPPED = ("__func__", "__wrapped__", "fget", "fset", "func", "pyfunc")
 
 
@@ -68,7 +68,7 @@ class Walk:
 
     def _names(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
         done = self.scopes.setdefault(id(namespace), (namespace, {}))[1]
-        if not _INDIRECT.isdisjoint(names):  # the code can reach any variable by a name in text
+        if not INDIRECT.isdisjoint(names):  # the code can reach any variable by a name in text
             names = (*names, *(name for name, value in namespace.items() if type(value) in MODULES))
         for name in names:
             if name not in done:
@@ -108,6 +108,8 @@ class Walk:
             self._function(value)
         elif kind is MethodType:
             self._visit(value.__func__)
+            self._visit(value.__self__)
+        elif kind is BuiltinFunctionType and not isinstance(value.__self__, ModuleType | type | None):
             self._visit(value.__self__)
         elif issubclass(kind, type):
             self._class(value)

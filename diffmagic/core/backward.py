@@ -9,12 +9,12 @@ from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.indexing import WRITE, Write, entries, is_basic, log_overwrite, setitem
 from diffmagic.core.interrupts import uninterrupted
 from diffmagic.core.layout import Layout, lay
-from diffmagic.core.op import PICK, READ, fresh, moved, picks
-from diffmagic.core.tape import REAL, SCALAR_LIKES, Kind, Like, Step, Tape, state
+from diffmagic.core.op import KEEP_BELOW, PICK, READ, fresh, moved, picks
+from diffmagic.core.tape import FLOAT64, REAL, SCALAR_LIKES, Kind, Like, Step, Tape, state
 from diffmagic.core.values import Array, is_traced, plain, wrap
 from diffmagic.findings import DiffmagicError, Finding
 
-_float64 = np.float64
+_float64, _ndarray = np.float64, np.ndarray
 
 
 class Buffer:
@@ -106,13 +106,28 @@ class Backward:
                 tied = op.tie(1.0 if self.traced else plain(g), step.out, *step.args, **(step.options or {}))
                 self.ties.append((step, np.any(tied)))
             if direct and step.options is None and op.joint is None:
-                i = 0
+                i, dots = 0, type(g) is _ndarray and op.factors and g.size >= KEEP_BELOW and g.dtype is FLOAT64
                 for parent in step.parents:
                     if parent is not None and parent.live:
-                        part = op.rules[i](g, step.out, *step.args)
+                        if (
+                            dots
+                            and not parent.like[0]
+                            and type(other := step.args[1 - i]) is _ndarray
+                            and other.shape == g.shape
+                        ):
+                            part = np.einsum("i,i", g.reshape(-1), other.reshape(-1))
+                        else:
+                            part = op.rules[i](g, step.out, *step.args)
                         if type(part) is _float64 and parent.like is REAL:
                             before = parent.grad
                             parent.grad = part if before is None else before + part
+                        elif (
+                            type(part) is _ndarray
+                            and parent.grad is None
+                            and parent.like == (part.shape, part.dtype, np)
+                            and part.ndim
+                        ):
+                            parent.grad = part
                         else:
                             self.give(parent, part, step)
                     i += 1  # noqa: SIM113  (enumerate costs a tenth of a scalar step)

@@ -17,6 +17,7 @@ from diffmagic.core.op import Op, asarray, fresh, is_live
 from diffmagic.core.registry import HANDLERS, home
 from diffmagic.core.tape import SCALAR_LIKES, state
 from diffmagic.core.values import Array, Scalar, Traced, is_traced, nested_map, plain
+from diffmagic.core.whole import refuse
 
 
 class Crossing(Node):
@@ -37,6 +38,8 @@ class Crossing(Node):
 def _call_primitive(primitive: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any) -> Any:
     """Call one of autograd's primitives. Those that wrap NumPy or SciPy get our rules, and the user's keep theirs."""
     raw = primitive.fun
+    if state.tape.compiling and not isinstance(raw, np.ufunc) and home(raw).startswith("autograd"):
+        raise refuse("autograd's own steps can't be recorded")
     if primitive in HANDLERS:
         return dispatch(primitive, args, kwargs)
     library = home(raw).partition(".")[0]

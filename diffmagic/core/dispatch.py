@@ -279,7 +279,8 @@ def _into(out: Any, result: Any) -> Any:
 
 def store(ufunc: Any, out: Any, result: Any, casting: Any = "same_kind", where: Any = True) -> Any:
     """Write a ufunc's result to `out`, refusing what NumPy would refuse."""
-    dtype, shape = np.result_type(plain(result)), np.shape(plain(result))
+    raw = plain(result)
+    dtype, shape = (raw.dtype, raw.shape) if type(raw) in MODULES else (np.result_type(raw), np.shape(raw))
     if dtype != out.dtype and not np.can_cast(dtype, out.dtype, casting):
         raise TypeError(
             f"Cannot cast ufunc {ufunc.__name__!r} output from {dtype!r} to {out.dtype!r} with casting rule {casting!r}"

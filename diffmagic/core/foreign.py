@@ -44,7 +44,7 @@ _COMPUTING = tuple(f"matplotlib.{name}" for name in ("bezier", "colors", "mlab",
 _NUMERICAL = frozenset(["numpy", "scipy", "math", "cmath", "cupy", "cupyx"])
 _WRITING_KEYWORDS = ("out", "overwrite", "copy", "inplace")
 _IMPURE = re.compile(
-    r"random|ctypes|\.io\b|inplace|__set|\.(set|nditer|from(buffer|_dlpack)|resize|partition|byteswap|rvs)"
+    r"random|ctypes|\.io\b|inplace|__set|load|fromfile|genfromtxt|memmap|\.(set|nditer|from(buffer|_dlpack)|resize|partition|byteswap|rvs)"
 )
 _KERNELS = re.compile(r"cupy\.(cu|.*Kernel$)|cupyx\.(?!scipy)")  # they write to their arguments
 _NUMBER = re.compile(r"(?<![\w.])(?:\d+\.\d*(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)")
@@ -95,14 +95,16 @@ def _displaying() -> bool:
 def as_text(text: str, values: Any) -> str:
     """Remember the numbers in text made from traced values, in case they are parsed back."""
     tape = state.tape
-    sources = [step for step in map(step_of, nested_items(values)) if step is not None and step.live]
+    sources = [
+        step for step in map(step_of, nested_items(values)) if step is not None and (step.live or tape.compiling)
+    ]
     if sources:
         _remember_numbers(tape, text, sources)
     return text
 
 
 def _remember_numbers(tape: Tape, text: str, sources: Sequence[Step]) -> None:
-    step = tape.add(TEXT, (), sources, None, True)
+    step = tape.add(TEXT, (), sources, None, any(source.live for source in sources))
     for number in _NUMBER.findall(text + " " + text.replace(",", "")):
         tape.marked["number", number] = (None, step)
 

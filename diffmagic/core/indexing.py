@@ -89,7 +89,7 @@ def setitem(array: Any, key: Any, value: Any, add: bool = False) -> None:
     if not basic:
         key = settle(key)
     shared = basic and not add and type(value) is Array and value._memory is memory
-    if shared and _same_view(target[key], value._value):
+    if shared and ((array._path == () and value._path == (key,)) or _same_view(target[key], value._value)):
         return None  # the second half of `a[i:j] += b`
     if tape.device is not None:
         value = placed(value)

@@ -52,6 +52,7 @@ class Op:
     tie: Rule | None = None  # like a rule; true where the gradient that arrives is split by a convention
     cusp: bool = False  # like a norm at zero: where the rule gives 0 / 0, the convention is zero
     root: Callable[..., bool] | None = None  # given the arguments: an infinite slope is no worse than a square root's
+    factors: bool = False  # a product of two arguments, so a scalar's gradient is one dot product
     numeric: bool = False  # the rule uses finite differences
     host_only: bool = False  # the rule needs a function that CuPy lacks
     structural: bool = False  # the backward pass handles it itself
@@ -128,7 +129,7 @@ class Op:
         for i in arrays:
             arg, value = args[i], values[i]
             large = value.size >= KEEP_BELOW
-            if large and not self._is_read(step, i):
+            if large and not self._is_read(step, i) and not (tape.compiling and step.parents[i] is None):
                 if step.parents[i] is not None:
                     values[i] = None
             elif type(arg) is Array and arg._tape is tape and not arg._memory.foreign:

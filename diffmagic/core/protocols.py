@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 from autograd.tracer import Box
 
+from diffmagic.core import op
 from diffmagic.core.device import MODULES, module_of, to_host
 from diffmagic.core.dispatch import OPERANDS, dispatch, store
 from diffmagic.core.foreign import as_text, leak
 from diffmagic.core.indexing import getitem, log_overwrite, setitem
-from diffmagic.core.op import COPY, Op, Unsupported, asarray, decide
+from diffmagic.core.op import COPY, Op, Unsupported, asarray, decide, read
 from diffmagic.core.positions import is_user_class
 from diffmagic.core.registry import INTERPOSERS, UFUNCS, method, words
 from diffmagic.core.tape import LIMITS, SCALAR_LIKES, Kind, Step, state
-from diffmagic.core.values import STALE, Array, Counterpart, Scalar, Traced, adopt, is_array, is_traced, plain
+from diffmagic.core.values import STALE, Array, Counterpart, Scalar, Traced, adopt, is_array, is_traced, plain, wrap
 
 _getframe = sys._getframe
 _ARITHMETIC = {
@@ -50,7 +51,7 @@ _LIKE_FUNCTIONS = words("""
     all any argmax argmin argpartition argsort choose cumprod cumsum diagonal dot max mean min nonzero prod put ravel
     repeat round searchsorted squeeze std sum swapaxes take trace var
 """)
-_FACTS = words("base device flags is_integer itemsize nbytes setflags strides")
+_FACTS = words("base device flags itemsize nbytes setflags strides")
 
 TRUTH = Op("a condition", bool, kind=Kind.FLAT)
 WHOLE = {func: Op(func.__name__, func, kind=Kind.FLAT) for func in (int, round, math.floor, math.ceil, math.trunc)}
@@ -123,8 +124,38 @@ def _scalar_binary(name: str, ufunc: Any, swapped: bool) -> Callable[..., Any]:
     return operate
 
 
+def _array_binary(name: str, ufunc: Any, swapped: bool) -> Callable[..., Any]:
+    """The same for short host arrays, whose steps keep all their values."""
+    func, general = getattr(operator, f"__{name}__"), _binary(name, ufunc, swapped)
+
+    def operate(self: Any, other: Any) -> Any:
+        tape, value, memory, kind = self._tape, self._value, self._memory, type(other)
+        if tape is not state.tape or type(value) is not np.ndarray or tape.device is not None or memory.foreign:
+            return general(self, other)
+        mine = self._step if self._version == memory.version else read(self)
+        if kind is Array and other._tape is tape and not other._memory.foreign:
+            theirs, operand = other._step if other._version == other._memory.version else read(other), other._value
+        elif kind in SCALAR_LIKES:
+            theirs, operand = None, other
+        else:
+            return general(self, other)
+        short = value.ndim > 0 and value.size < op.KEEP_BELOW and (kind is not Array or operand.shape == value.shape)
+        if not short or (mine is None and theirs is None):
+            return general(self, other)
+        memory.used = True
+        if kind is Array:
+            other._memory.used = True
+        args, parents = ((operand, value), (theirs, mine)) if swapped else ((value, operand), (mine, theirs))
+        out = func(*args)
+        tape.bytes += out.nbytes
+        live = (mine is not None and mine.live) or (theirs is not None and theirs.live)
+        return wrap(tape, out, tape.add(UFUNCS[ufunc], args, parents, out, live))
+
+    return operate
+
+
 def _in_place(name: str, ufunc: Any) -> Callable[..., Any]:
-    func, operate = getattr(operator, f"__i{name}__"), _binary(name, ufunc, False)
+    func, operate = getattr(operator, f"__i{name}__"), _ARRAY[f"__{name}__"]
 
     def update(self: Any, other: Any) -> Any:
         if state.tape is None and not self._tape.running:
@@ -221,10 +252,7 @@ def _part(func: Any) -> property:
     def write(self: Any, value: Any) -> None:
         setitem(dispatch(func, (self,), {}), ..., value)
 
-    def read(self: Any) -> Any:
-        return dispatch(func, (self,), {})
-
-    return property(read, write)
+    return property(lambda self: dispatch(func, (self,), {}), write)
 
 
 def _transposed(name: str) -> property:
@@ -334,10 +362,10 @@ _ARRAY: dict[str, Any] = {
 
 def _install() -> None:
     for name, ufunc in _ARITHMETIC.items():
-        make = _scalar_binary if name in ("add", "sub", "mul", "truediv", "pow") else _binary
+        quick = name in ("add", "sub", "mul", "truediv", "pow")
         for prefix in ("", "r"):
-            _SCALAR[f"__{prefix}{name}__"] = make(name, ufunc, bool(prefix))
-            _ARRAY[f"__{prefix}{name}__"] = _binary(name, ufunc, bool(prefix))
+            _SCALAR[f"__{prefix}{name}__"] = (_scalar_binary if quick else _binary)(name, ufunc, bool(prefix))
+            _ARRAY[f"__{prefix}{name}__"] = (_array_binary if quick else _binary)(name, ufunc, bool(prefix))
         _ARRAY[f"__i{name}__"] = _in_place(name, ufunc)
     _BOTH.update({f"__{name}__": _binary(name, ufunc, False) for name, ufunc in _COMPARISONS.items()})
     _BOTH.update({f"__{name}__": _unary(name, ufunc) for name, ufunc in _UNARY.items()})

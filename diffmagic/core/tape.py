@@ -131,8 +131,10 @@ class Tape:
         """Record a step at the user's current position."""
         step = Step()
         step.op, step.args, step.parents, step.options = op, args, parents, options
-        step.out, step.like, step.live, step.grad = out, like(out), live, None
-        step.offset = self.locate(sys._getframe(2))
+        step.out, step.live, step.grad = out, live, None
+        step.like = (out.shape, FLOAT64, np) if type(out) is np.ndarray and out.dtype is FLOAT64 else like(out)
+        frame = sys._getframe(2)
+        step.offset = frame.f_lasti if frame is self.frame else self.locate(frame)
         step.context = self.context
         self.steps.append(step)
         if op.kind is not Kind.SMOOTH or op.numeric:

@@ -11,6 +11,7 @@ import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.backward import Backward
+from diffmagic.core.foreign import is_pure
 from diffmagic.core.leaves import argument
 from diffmagic.core.op import Op, lift, step_of
 from diffmagic.core.registry import Handler, name_of
@@ -52,7 +53,9 @@ def is_blind(handler: Handler) -> bool:
 
 def call_whole(route: Callable[..., Any], func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     others = [item for item in nested_items((args, kwargs)) if not is_traced(item) and like(item) is None]
-    if any(isinstance(item, Counterpart) or callable(item) for item in others) or kwargs.get("copy") is False:
+    if any(isinstance(item, Counterpart) or callable(item) for item in others) or (
+        kwargs and not is_pure(func, kwargs)
+    ):
         raise refuse(f"{name_of(func)} is given a function or an object that can't be recorded")
     function, inputs = lift(func, args, kwargs)
     rebuilt = lift(lambda *a, **k: route(func, a, k), args, kwargs)[0]

@@ -14,6 +14,7 @@ from diffmagic.replay.nodes import Node
 
 LONG = 8192  # entries
 _BLOCK = 32768
+_BLOCKS_PER_THREAD = 4  # fewer are not worth waking a thread for
 _NARROW = 4  # NumPy is slow along a last axis this short, so a block keeps it first
 
 
@@ -88,7 +89,9 @@ class Chain:
         starts = range(0, self.rows, height)
         partial = {node: np.zeros((len(starts), *node.shape), node.dtype) for node in self.totals}
         lanes = []
-        for numbers in np.array_split(range(len(starts)), min(os.cpu_count() or 1, 8, len(starts))):
+        for numbers in np.array_split(
+            range(len(starts)), min(os.cpu_count() or 1, 8, len(starts) // _BLOCKS_PER_THREAD or 1)
+        ):
             scratch: dict[Any, Any] = {}
             blocks = [(n, slice(starts[n], min(starts[n] + height, self.rows))) for n in numbers]
             lanes.append([call for n, rows in blocks for call in self._block(n, rows, value_of, scratch, partial)])

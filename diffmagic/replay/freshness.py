@@ -1,8 +1,11 @@
 """Telling whether anything that a recording took for granted has changed."""
 
+import dis
+import functools
+import itertools
 import pickle
 from collections.abc import Iterator
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -10,8 +13,10 @@ import numpy as np
 from diffmagic import tree
 from diffmagic.capture.parameters import Parameters
 from diffmagic.capture.programs import Cell
-from diffmagic.capture.walk import Walk
+from diffmagic.capture.twins import nested
+from diffmagic.capture.walk import INDIRECT, Walk
 from diffmagic.core import device
+from diffmagic.core.positions import is_user_class, is_user_module
 from diffmagic.core.randomness import is_generator, shared_generators
 from diffmagic.core.values import ATOMS, is_array
 from diffmagic.core.whole import NotReplayable
@@ -34,6 +39,8 @@ class Surroundings(Walk):
             for path in (leaf.path, *leaf.aliases) if not is_array(leaf.value) else ():
                 holder = cell.namespace if len(path) == 1 else parameters.tree.find(path[:-1]).value  # type: ignore[union-attr]
                 self._skipped.add((id(holder), tree.hashable(path[-1])))
+        for code in cell.codes:
+            _require_no_except(code)
         self.reach_names(cell.namespace, tuple(name for name in cell.names if name not in cell.outputs))
 
     def _fact(self, value: Any) -> Any:
@@ -45,6 +52,11 @@ class Surroundings(Walk):
         return self._own.get(id(value)) or self._numbers.setdefault(id(value), len(self._numbers))
 
     def _names(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
+        if not INDIRECT.isdisjoint(names) or (
+            "getattr" in names
+            and any(isinstance(namespace.get(n), ModuleType) and is_user_module(namespace[n]) for n in names)
+        ):
+            raise NotReplayable("it reaches variables by names in text", ())
         done = self.scopes.get(id(namespace), (None, ()))[1]
         names = tuple(name for name in names if name not in done and (id(namespace), name) not in self._skipped)
         self.facts += [(name, self._fact(namespace[name])) for name in names if name in namespace]
@@ -68,13 +80,14 @@ class Surroundings(Walk):
         self.facts += [(k, self._fact(v)) for k, v in slots if (id(holder), tree.hashable(k)) not in self._skipped]
 
     def function(self, function: FunctionType) -> None:
+        _require_no_except(function.__code__)
         self.facts += [id(function.__code__), function.__code__, self._fact(function.__defaults__)]
 
     def _expand(self, value: Any) -> None:
         if isinstance(value, type):
-            self.facts += [(name, self._fact(part)) for name, part in vars(value).items() if type(part) in ATOMS]
-        if (callable(value) and hasattr(value, "__name__")) or isinstance(value, type(np)):
-            self.facts.append(getattr(value, "__func__", value))
+            self.facts += [(name, self._fact(part)) for name, part in vars(value).items() if is_user_class(value)]
+        if (callable(value) and hasattr(value, "__name__")) or isinstance(value, ModuleType):
+            self.facts += [getattr(value, "__func__", value), self._fact(getattr(value, "__self__", None))]
         if type(value) is np.ndarray or hasattr(value, "func"):
             self.facts.append(
                 self._fact(tuple(value.flat) if type(value) is np.ndarray else getattr(value, "args", ()))
@@ -106,5 +119,16 @@ class Surroundings(Walk):
         return self.facts == now.facts and all(map(_same_bits, self.arrays.values(), now.arrays.values()))
 
 
+@functools.lru_cache(256)
+def _require_no_except(code: CodeType) -> None:
+    """An exception is a branch that leaves no step to guard."""
+    for inner in nested(code):
+        for a, b in itertools.pairwise(each.opname for each in dis.get_instructions(inner)):
+            if a == "CHECK_EXC_MATCH" or (a, b) == ("PUSH_EXC_INFO", "POP_TOP"):
+                raise NotReplayable("it catches exceptions", ())
+
+
 def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
-    return bool((a == b).all() or ((a == b) | ((a != a) & (b != b))).all())
+    if a.itemsize > 8:
+        return a.tobytes() == b.tobytes()
+    return bool((a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}")).all())

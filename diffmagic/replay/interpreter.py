@@ -10,68 +10,87 @@ from typing import Any
 import numba
 import numpy as np
 
-from diffmagic.replay.codes import ARRAY, GUARD, MULTIPLY_ADD
+from diffmagic.replay.codes import ARRAY, CODE, CODES, GUARD, MULTIPLY_ADD
 
+_COMMON = [CODES[name] for name in ("copy", "add", "subtract", "multiply", "divide", "negative")]
+_COPY, _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _NEGATIVE = _COMMON
+_LAST_COMMON = max(_COMMON)
 _inlined = numba.njit(inline="always", error_model="numpy")
 _u = np.uint64  # an unsigned index needs no check for wrapping around
 
 
 @numba.njit(cache=True, error_model="numpy")
 def _rare(code: int, a: float, b: float, c: float) -> float:
-    """In the order of `CODES`."""
-    if code < 19:
-        if code == 6:
-            return b if a != 0 else c
-        if code == 7:
-            return np.sqrt(a)
-        if code == 8:
-            return a * a
-        if code == 9:
-            return math.exp(a)
-        if code == 10:
-            return math.log(a)
-        if code == 11:
-            return math.sin(a)
-        if code == 12:
-            return math.cos(a)
-        if code == 13:
-            return math.tanh(a)
-        if code == 14:
-            return math.pow(a, b)
-        if code == 15:
-            return abs(a)
-        if code == 16:
-            return 1.0 if a > 0 else -1.0 if a < 0 else a
-        return a if a != a or (a > b if code == 17 else a < b) else b
-    if code < 27:
-        truths = (a < b, a <= b, a > b, a >= b, a == b, a != b, a * b != 0, a + b != 0)
-        return 1.0 if truths[code - 19] else 0.0
-    if code == 27:
+    if code == CODE.where:
+        return b if a != 0 else c
+    if code == CODE.sqrt:
+        return np.sqrt(a)
+    if code == CODE.square:
+        return a * a
+    if code == CODE.exp:
+        return math.exp(a)
+    if code == CODE.log:
+        return math.log(a)
+    if code == CODE.sin:
+        return math.sin(a)
+    if code == CODE.cos:
+        return math.cos(a)
+    if code == CODE.tanh:
+        return math.tanh(a)
+    if code == CODE.power:
+        return math.pow(a, b)
+    if code == CODE.absolute:
+        return abs(a)
+    if code == CODE.sign:
+        return np.sign(a)
+    if code == CODE.maximum:
+        return a if a != a or a > b else b
+    if code == CODE.minimum:
+        return a if a != a or a < b else b
+    if code == CODE.less:
+        return 1.0 if a < b else 0.0
+    if code == CODE.less_equal:
+        return 1.0 if a <= b else 0.0
+    if code == CODE.greater:
+        return 1.0 if a > b else 0.0
+    if code == CODE.greater_equal:
+        return 1.0 if a >= b else 0.0
+    if code == CODE.equal:
+        return 1.0 if a == b else 0.0
+    if code == CODE.not_equal:
+        return 1.0 if a != b else 0.0
+    if code == CODE.bitwise_and:
+        return a * b
+    if code == CODE.bitwise_or:
+        return max(a, b)
+    if code == CODE.log1p:
         return math.log1p(a)
-    if code == 28:
+    if code == CODE.expm1:
         return math.expm1(a)
-    if code == 29:
+    if code == CODE.tan:
         return math.tan(a)
-    if code == 30:
+    if code == CODE.arctan:
         return math.atan(a)
-    if code == 31:
+    if code == CODE.arctan2:
         return math.atan2(a, b)
-    if code == 32:
+    if code == CODE.sinh:
         return math.sinh(a)
-    return math.cosh(a) if code == 33 else np.floor(a)
+    if code == CODE.cosh:
+        return math.cosh(a)
+    return np.floor(a)
 
 
 @_inlined
 def _common(code: int, a: float, b: float) -> float:
-    if code == 3:
+    if code == _MULTIPLY:
         return a * b
-    if code == 1:
+    if code == _ADD:
         return a + b
-    if code == 2:
+    if code == _SUBTRACT:
         return a - b
-    if code == 4:
+    if code == _DIVIDE:
         return a / b
-    return -a if code == 5 else a
+    return -a if code == _NEGATIVE else a
 
 
 @_inlined
@@ -101,18 +120,18 @@ def _array(x: Any, p: Any, at: int) -> None:
     code, n, so, sa, sb, sc = p[at] - ARRAY, p[at + 2], p[at + 5], p[at + 8], p[at + 11], p[at + 14]
     for i in range(p[at + 1]):
         o, a, b = p[at + 3] + i * p[at + 4], p[at + 6] + i * p[at + 7], p[at + 9] + i * p[at + 10]
-        if code == 3:
-            _row(3, x, n, o, so, a, sa, b, sb)
-        elif code == 1:
-            _row(1, x, n, o, so, a, sa, b, sb)
-        elif code == 2:
-            _row(2, x, n, o, so, a, sa, b, sb)
-        elif code == 4:
-            _row(4, x, n, o, so, a, sa, b, sb)
-        elif code == 0:
-            _row(0, x, n, o, so, a, sa, b, sb)
-        elif code == 5:
-            _row(5, x, n, o, so, a, sa, b, sb)
+        if code == _MULTIPLY:
+            _row(_MULTIPLY, x, n, o, so, a, sa, b, sb)
+        elif code == _ADD:
+            _row(_ADD, x, n, o, so, a, sa, b, sb)
+        elif code == _SUBTRACT:
+            _row(_SUBTRACT, x, n, o, so, a, sa, b, sb)
+        elif code == _DIVIDE:
+            _row(_DIVIDE, x, n, o, so, a, sa, b, sb)
+        elif code == _COPY:
+            _row(_COPY, x, n, o, so, a, sa, b, sb)
+        elif code == _NEGATIVE:
+            _row(_NEGATIVE, x, n, o, so, a, sa, b, sb)
         elif code == MULTIPLY_ADD and so == 0:
             total = 0.0
             for k in range(n):
@@ -138,7 +157,7 @@ def run(x: Any, p: Any) -> int:
             at += 15
             continue
         a, b = x[_u(p[_u(at + 2)])], x[_u(p[_u(at + 3)])]
-        if code <= 5:
+        if code <= _LAST_COMMON:
             x[_u(p[_u(at + 1)])] = _common(code, a, b)
         elif code != GUARD:
             x[_u(p[_u(at + 1)])] = _rare(code, a, b, 0.0)

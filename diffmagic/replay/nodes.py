@@ -73,14 +73,22 @@ def _final(g: Any, out: Any, args: Any, wanted: Any) -> Any:
 
 
 class Translation:
-    """With `redraw`, draws are made anew in each replay; otherwise the cell's own seed fixes them."""
+    """With `redraw`, draws are made anew in each replay; otherwise the cell's own seed fixes them.
 
-    def __init__(self, tape: Tape, redraw: bool) -> None:
+    The first `forward` steps are the cell's, and the rest are its backward pass.
+    """
+
+    def __init__(self, tape: Tape, redraw: bool, forward: int) -> None:
         self.nodes: list[Node] = []
         self.of: dict[Step | None, Node] = {}
         self._redraw, self._decisions = redraw, set(tape.decisions)
         self._written = {id(device.owner(s.options.target)) for s in tape.steps if s.op is WRITE and s.options}
         self._constants: dict[Any, Node] = {}
+        self._watched = {  # an equality of the cell's own that comes true needs a finding
+            step
+            for step in tape.steps[:forward]
+            if step.op.forward in (np.equal, np.not_equal) and any(p and p.live for p in step.parents)
+        }
         self._same: dict[Any, Node] = {}
         revisit(tape, self._visit)
 
@@ -103,7 +111,9 @@ class Translation:
 
     def _visit(self, step: Step) -> None:
         op = step.op
-        if op.kind is Kind.MARK or op.name == "text" or (op is WRITE and not any(step.parents)):
+        if op.kind is Kind.MARK:
+            raise NotReplayable("showgrad and --lines watch the cell's own steps", step.spans())
+        if op.name == "text" or (op is WRITE and not any(step.parents)):
             return
         if op.kind is Kind.ESCAPE or op.kind is Kind.HOST or (op.kind is Kind.FLAT and not step.args):
             if step.live or step in self._decisions or step.like is not None:
@@ -116,8 +126,7 @@ class Translation:
             self._guard(self.of[parent], parent.out, step)
             return
         self.of[step] = node = self._node(step)
-        watched = op.forward in (np.equal, np.not_equal) and any(p and p.live for p in step.parents)
-        if step in self._decisions or watched:  # an equality that comes true needs a finding
+        if step in self._decisions or step in self._watched:
             self._guard(node, step.out, step)
 
     def _guard(self, node: Node, value: Any, step: Step) -> None:

@@ -4,6 +4,7 @@ import importlib.util
 import pickle
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from diffmagic.replay.nodes import Recorded, Translation
 from diffmagic.results import Details, Gradients
 
 _MOST_MISSES = 3  # recordings in a row that were never replayed
+_RETRY_AFTER = 50  # runs
 _MOST_RECORDINGS = 4  # for batches of different shapes
 _WORTH = 1.0, 10  # to record unasked, eager runs must have taken this many seconds, and numbered this many
 
@@ -41,10 +43,15 @@ def require_numba() -> None:
         raise DiffmagicError("Compiling needs Numba. Install it with: pip install numba")
 
 
+@dataclass
 class _Recording:
-    def __init__(self, program: Any, names: list[str], findings: Sequence[Finding], known: Surroundings) -> None:
-        self.program, self.names, self.findings, self.known = program, names, findings, known
-        self.redraws = False
+    program: Any
+    inputs: list[str]  # the leaves that it takes
+    names: list[str]  # and those whose gradients it gives, after the value
+    known: Surroundings
+    redraws: bool
+    findings: Sequence[Finding] = ()
+    skipped: dict[str, str] = field(default_factory=dict)
 
 
 class Replayed(Objective):
@@ -56,6 +63,7 @@ class Replayed(Objective):
         self._unasked, self._spent, self._runs, self._misses = unasked, 0.0, 0, 0
         self._recordings: dict[Any, _Recording] = {}
         self._refusal: Finding | None = None
+        self._waited = 0  # runs since the refusal
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_recordings": {}}
@@ -65,6 +73,9 @@ class Replayed(Objective):
             return super().gradients(real, as_jacobian)
         if as_jacobian:
             return self._noted(super().gradients(real, as_jacobian), _note("a Jacobian isn't replayed", ()))
+        self._waited += 1
+        if self._waited > _RETRY_AFTER and self._misses > _MOST_MISSES:  # the cell may have settled
+            self._refusal, self._misses = None, _MOST_MISSES
         if self._refusal is not None:
             return self._noted(super().gradients(), self._refusal)
         if self._unasked and (self._spent < _WORTH[0] or self._runs < _WORTH[1]):
@@ -96,19 +107,10 @@ class Replayed(Objective):
             trusted = recording is not None and self.steady and len(batch) == len(self.inputs)
             now = recording.known if recording and trusted else Surroundings(self.cell, parameters, tuple(batch))
             if recording is not None and (trusted or recording.known.matches(now)):
-                states = list(map(get_state, now.generators)) if recording.redraws else []
                 try:
-                    found = self._replay(recording, parameters, batch)
+                    return self._replay_or_diagnose(recording, parameters, batch, now.generators)
                 except Stale as stale:
                     blame = stale.args[0]
-                else:
-                    self._misses = 0
-                    if found is not None:
-                        return found
-                    blame = False
-                _rewind(now.generators, states)
-                if blame is False:  # the usual run explains a zero or a NaN
-                    return super().gradients()
             self._misses += recording is not None
             if self._misses > _MOST_MISSES:
                 why = "it takes another way each time" if blame else "what it reads changes each time"
@@ -118,14 +120,26 @@ class Replayed(Objective):
             self._record(key, eager, batch, now.generators, states)
             return eager
         except NotReplayable as reason:
-            self._refusal, self._recordings = _note(*reason.args), {}
+            self._refusal, self._recordings, self._waited = _note(*reason.args), {}, 0
             return self._noted(super().gradients() if eager is None else eager, self._refusal)
+
+    def _replay_or_diagnose(
+        self, recording: _Recording, parameters: Parameters, batch: dict[str, Any], generators: list[Any]
+    ) -> Gradients:
+        states, found = list(map(get_state, generators)) if recording.redraws else [], None
+        try:
+            found = self._replay(recording, parameters, batch)
+        finally:
+            if found is None:
+                _rewind(generators, states)
+        self._misses = 0
+        return super().gradients() if found is None else found  # the usual run explains a zero or a NaN
 
     def _replay(self, recording: _Recording, parameters: Parameters, batch: dict[str, Any]) -> Gradients | None:
         """None if the result needs a diagnosis."""
         values = parameters.values()
         try:
-            value, *gradients = recording.program([*values.values(), *batch.values()])
+            value, *gradients = recording.program([*map(values.get, recording.inputs), *batch.values()])
         except (ArithmeticError, ValueError, np.linalg.LinAlgError):
             return None
         sizes = dict(zip(recording.names, squared_norms(gradients), strict=True))
@@ -138,8 +152,9 @@ class Replayed(Objective):
         found = {
             name: np.conj(g) if np.iscomplexobj(g) else g for name, g in zip(recording.names, gradients, strict=True)
         }
+        values = {name: leaf for name, leaf in values.items() if name not in recording.skipped}
         entries = {name: finished(found.get(name), leaf) for name, leaf in values.items()}
-        details = Details(values, parameters.tree, parameters.skipped)
+        details = Details(values, parameters.tree, recording.skipped)
         return Gradients(entries, value.copy() if is_array(value) else value, findings, details)
 
     def _record(
@@ -159,6 +174,7 @@ class Replayed(Objective):
             _rewind(generators, states)
             with silenced():
                 recording = self._trace(batch, pickle.dumps(after) != pickle.dumps(states))
+            recording.skipped = eager._details.skipped
             recording.findings = [finding for finding in eager.findings if finding.kind != "kink"]
             _rewind(generators, states)
             try:
@@ -188,7 +204,7 @@ class Replayed(Objective):
 
         if self.device == "gpu":
             raise NotReplayable("its arrays are on the GPU", ())
-        steps, outputs = [], {}
+        steps, outputs, lengths = [], {}, []
 
         def before(tape: Tape) -> None:
             tape.compiling = True
@@ -201,19 +217,18 @@ class Replayed(Objective):
             if not all(run.tape.seeded) or (redraw and run.tape.seeded):
                 raise NotReplayable("it seeds a shared generator, or makes one without a seed", ())
             seeds = [(run.step, np.ones(*run.step.like[:2])[()])] if run.step is not None and run.step.live else []
+            lengths.append(len(run.tape.steps))
             found = Recorded(run.tape).run(seeds)
             results = {"": run.result} | {name: found[leaf] for name, leaf in run.leaves.items() if leaf in found}
             outputs.update({name: (step_of(value), plain(value)) for name, value in results.items()})
 
         with self.run(before=before, after=after) as run:
-            nodes = Translation(run.tape, redraw)
+            nodes = Translation(run.tape, redraw, *lengths)
             ends = [nodes.constant(value) if step is None else nodes.of[step] for step, value in outputs.values()]
             program = Program(nodes.nodes, [nodes.of[step] for step in (*run.leaves.values(), *steps)], ends)
         known = Surroundings(self.cell, self.parameters(), tuple(batch))
         known.keep()
-        recording = _Recording(program, list(outputs)[1:], (), known)
-        recording.redraws = redraw
-        return recording
+        return _Recording(program, list(run.leaves), list(outputs)[1:], known, redraw)
 
 
 def _note(why: str, where: Any) -> Finding:

@@ -12,10 +12,10 @@ from diffmagic.replay.nodes import Node
 
 
 def needed(nodes: list[Node], outputs: Iterable[Node]) -> list[Node]:
-    """Without the nodes that nothing depends on. Guards stay, and so do draws, which move their generator on."""
+    """Without the nodes that nothing depends on. Guards stay, and so do calls: they may draw, raise or change shape."""
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
-        if node in wanted or node.kind in ("guard", "input") or (node.kind == "call" and not node.inputs):
+        if node in wanted or node.kind in ("guard", "input", "call", "part"):
             wanted.update(node.inputs)
             kept.append(node)
     return kept[::-1]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.op import fresh
-from diffmagic.core.registry import flat, implements
+from diffmagic.core.registry import flat, implements, method
 from diffmagic.core.values import nested_map, plain
 
 PIECEWISE = """
@@ -20,7 +20,7 @@ SHAPE_ONLY = """
     min_scalar_type ndim ones_like result_type shape shares_memory size tril_indices_from triu_indices_from zeros_like
 """
 
-flat(*(getattr(np, name) for name in PIECEWISE.split()), np.linalg.matrix_rank)
+flat(*(getattr(np, name) for name in PIECEWISE.split()), np.linalg.matrix_rank, method("is_integer"))
 
 
 def _shape_only(func: Any) -> None:

@@ -51,7 +51,7 @@ def _share(g: Any, chosen: Any, other: Any) -> Any:
 
 elementwise(np.add, lambda g, out, x, y: g, lambda g, out, x, y: g)
 elementwise(np.subtract, lambda g, out, x, y: g, lambda g, out, x, y: -g)
-elementwise(np.multiply, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x)
+elementwise(np.multiply, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x, factors=True)
 elementwise(np.divide, lambda g, out, x, y: g / y, lambda g, out, x, y: -(g * out / y))
 for _power in (np.power, np.float_power):
     elementwise(_power, _base_rule, _exponent_rule, root=lambda x, y: bool(np.all(np.real(y) >= 0.5)))
@@ -192,7 +192,7 @@ def real_if_close(a: Any, tol: float = 100) -> Any:
 @defines(np.sinc)
 def sinc(x: Any) -> Any:
     y = np.pi * asarray(x)
-    small = np.abs(plain(y)) < 0.1  # the quotient's derivatives cancel there, so use the series
+    small = np.abs(y) < 0.1  # the quotient's derivatives cancel there, so use the series
     safe, z = np.where(small, 1, y), y * y
     return np.where(small, 1 - z / 6 * (1 - z / 20 * (1 - z / 42 * (1 - z / 72 * (1 - z / 110)))), np.sin(safe) / safe)
 

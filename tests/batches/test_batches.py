@@ -138,3 +138,9 @@ def test_a_worker_is_killed_midway(ready, client, tmp_path):
     )
     killer.join()
     assert_whole(ready, grads)
+
+
+def test_a_parameter_that_only_some_batches_use(nb):
+    nb.run("a, b, shown = 1.0, 3.0, 1.0\ndef scaled(): return [a, 2 * a]")
+    assert dict(nb.run("%%grad --over k=[0, 1]\nprint(shown)\na * a if k == 0 else a * b")) == {"a": 5, "b": 1}
+    assert "reads the parameter a" in str(nb.error("%%grad a --over k=scaled()\na * k"))

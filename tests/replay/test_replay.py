@@ -147,3 +147,20 @@ def test_python_functions(capsys):
         value, gradient = fast({"w": w}, scale, x)
         np.testing.assert_allclose([value, gradient["w"]], [scale * np.sin(w * x).sum(), scale * x @ np.cos(w * x)])
     assert capsys.readouterr().out.count("ran") == 2
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "np.sum(w) / len(np.flatnonzero(w > 0)) + a",
+        "c = np.ones(6000)\ny = np.where(np.tile(w, 2000) > 0, a, c)\nc[:] = 7\nnp.sum(y * w[0])",
+        "np.sum(np.sinc((w - 0.3) * a))",
+        "diffmagic.grad(lambda x: np.max(x) ** 2)(w) @ data * a",
+        "try:\n    r = math.log(w[1])\nexcept ValueError:\n    r = w @ w\nr * a",
+        "float(f'{np.floor(w[2] * 3)}') * a + w.sum()",
+    ],
+)
+def test_choices_that_leave_no_branch(nb, body):
+    nb.run(SETUP + "import diffmagic")
+    eager, fast = both(nb, body)
+    assert_same(fast.grad(w=[-0.9, 2.0, -0.4]), eager.grad(w=[-0.9, 2.0, -0.4]))
