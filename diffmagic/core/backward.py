@@ -10,10 +10,12 @@ from diffmagic.core.indexing import WRITE, Write, entries, is_basic, log_overwri
 from diffmagic.core.interrupts import uninterrupted
 from diffmagic.core.layout import Layout, lay
 from diffmagic.core.op import KEEP_BELOW, PICK, READ, fresh, moved, picks
+from diffmagic.core.registry import UFUNCS
 from diffmagic.core.tape import FLOAT64, REAL, SCALAR_LIKES, Kind, Like, Step, Tape, state
 from diffmagic.core.values import Array, is_traced, plain, wrap
 from diffmagic.findings import DiffmagicError, Finding
 
+_ARITHMETIC = (np.add, np.subtract, np.multiply, np.divide, np.power)
 _float64, _ndarray = np.float64, np.ndarray
 
 
@@ -89,8 +91,24 @@ class Backward:
     def _sweep(self, steps: list[Step]) -> None:
         direct = not self.traced and type(self).pull is Backward.pull
         smooth = Kind.SMOOTH
+        arithmetic = {UFUNCS.get(ufunc) for ufunc in _ARITHMETIC} if direct else ()
         for step in reversed(steps):
             g, op = step.grad, step.op
+            if type(g) is _float64 and op in arithmetic:  # the bulk of a long loop, so it is spelled out
+                (x, y), (left, right), step.grad = step.args, step.parents, None
+                if left is not None and left.live:
+                    part = op.rules[0](g, step.out, x, y)
+                    if type(part) is _float64 and left.like is REAL:
+                        left.grad = part if left.grad is None else left.grad + part
+                    else:
+                        self.give(left, part, step)
+                if right is not None and right.live:
+                    part = op.rules[1](g, step.out, x, y)
+                    if type(part) is _float64 and right.like is REAL:
+                        right.grad = part if right.grad is None else right.grad + part
+                    else:
+                        self.give(right, part, step)
+                continue
             if op.structural:
                 self._structural(step)
                 continue
@@ -118,10 +136,7 @@ class Backward:
                             part = np.einsum("i,i", g.reshape(-1), other.reshape(-1))
                         else:
                             part = op.rules[i](g, step.out, *step.args)
-                        if type(part) is _float64 and parent.like is REAL:
-                            before = parent.grad
-                            parent.grad = part if before is None else before + part
-                        elif (
+                        if (
                             type(part) is _ndarray
                             and parent.grad is None
                             and parent.like == (part.shape, part.dtype, np)

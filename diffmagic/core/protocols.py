@@ -223,7 +223,10 @@ class Bound:
 
 def _iterate(self: Array) -> Iterator[Any]:
     iter(self._value)  # a 0-d array refuses at once
-    return (getitem(self, i) for i in range(len(self._value)))
+    value, memory = self._value, self._memory
+    if type(value) is np.ndarray and value.ndim == 1 and self._tape is state.tape:
+        return (value[i] if memory.step is None else getitem(self, i) for i in range(len(value)))
+    return (getitem(self, i) for i in range(len(value)))
 
 
 def _round(self: Array, digits: int | None = None) -> Any:

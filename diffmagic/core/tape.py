@@ -192,8 +192,7 @@ class Tape:
     def release(self) -> None:
         """Free the records. A traced value that outlives the run keeps the tape itself alive."""
         for step in self.steps:
-            step.args = step.parents = ()
-            step.out = step.options = None
+            step.parents = ()
         for records in (self.steps, self.events, self.decisions, self.loose, self.marked, self.pinned):
             records.clear()
 
