@@ -63,22 +63,31 @@ def recording(base: Any) -> Iterator[tuple[Tape, Swap]]:
     tape, swap = Tape(base), Swap()
     tape.hooks = swap
     outer, show = state.tape, warnings.showwarning
+
+    def put_back() -> None:
+        with uninterrupted():
+            if not tape.running:
+                return
+            state.tape = None
+            tape.finish()
+            if isinstance(warnings.showwarning, _Relocating):
+                warnings.showwarning = show
+            try:
+                swap.restore()
+                for cleanup in reversed(tape.cleanups):
+                    cleanup()
+            finally:
+                state.tape = outer
+
     with boxes():
         try:
             state.tape, warnings.showwarning = tape, _Relocating(show)
             yield tape, swap
         finally:
-            with uninterrupted():
-                state.tape = None
-                tape.finish()
-                if isinstance(warnings.showwarning, _Relocating):
-                    warnings.showwarning = show
-                try:
-                    swap.restore()
-                    for cleanup in reversed(tape.cleanups):
-                        cleanup()
-                finally:
-                    state.tape = outer
+            try:
+                put_back()
+            finally:
+                put_back()  # an interrupt may have come just before it was held back
 
 
 class _Relocating:

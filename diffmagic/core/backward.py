@@ -78,15 +78,21 @@ class Backward:
                 step.grad = None
             raise
         finally:
+            try:
+                self._redo()
+            finally:
+                self._redo()  # an interrupt may have come just before it was held back
             for step in steps if self.start else ():
                 for parent in step.parents:
                     if parent is not None:
                         parent.grad = None  # it may lie before `start`
-            if self._undone:
-                with uninterrupted():
-                    while self._undone:
-                        self._put(*self._undone.pop())
         return self.leaves
+
+    def _redo(self) -> None:
+        if self._undone:
+            with uninterrupted():
+                while self._undone:
+                    self._put(*self._undone.pop())
 
     def _sweep(self, steps: list[Step]) -> None:
         direct = not self.traced and type(self).pull is Backward.pull

@@ -133,11 +133,12 @@ def test_interrupts_at_any_moment(nb):
     try:
         for delay in np.random.default_rng(0).uniform(1e-4, 0.012, 60):
             try:
-                signal.setitimer(signal.ITIMER_REAL, delay)
+                signal.setitimer(signal.ITIMER_REAL, delay, 2)  # again, if it lands where Python ignores errors
                 while True:
                     nb.shell.run_cell_magic("grad", "--quiet", "work()")
             except KeyboardInterrupt:
-                pass
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            gc.collect(0)
             assert all(
                 a is b for a, b in zip(originals, (nb["w"], nb["held"]["pair"], nb["work"].__code__), strict=True)
             )
