@@ -129,6 +129,7 @@ def test_interrupts_at_any_moment(nb):
         %params w held
     """)
     originals = nb["w"], nb["held"]["pair"], nb["work"].__code__
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     previous = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         for delay in np.random.default_rng(0).uniform(1e-4, 0.012, 60):
@@ -146,6 +147,7 @@ def test_interrupts_at_any_moment(nb):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+        signal.signal(signal.SIGINT, inherited)
     assert kinds(nb.run("%%grad --check\nwork()")) == []
 
 
