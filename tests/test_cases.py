@@ -75,7 +75,7 @@ def test_case(nb, case):
     assert want is None or reported(grads.findings, want)
     if "or_finding" in case and reported(grads.findings, case["or_finding"]):
         return
-    allowed = want["kind"].split("|") if want else []
+    allowed = want["kind"].split("|") if want else ["numeric"] if case.get("numeric") else []
     assert [
         f for f in grads.findings if (f.severity == "warning" or f.kind == "numeric") and f.kind not in allowed
     ] == []
