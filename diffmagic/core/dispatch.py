@@ -16,7 +16,7 @@ from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.foreign import DISPLAYS, answering, call_foreign, gather, is_pure
 from diffmagic.core.indexing import setitem
 from diffmagic.core.numeric import call_numeric, is_candidate
-from diffmagic.core.op import LEAF, Op, Unsupported, asarray, fresh, is_live, moved
+from diffmagic.core.op import Op, Unsupported, asarray, fresh, is_live, moved
 from diffmagic.core.placement import call_placed
 from diffmagic.core.registry import HANDLERS, INTERPOSERS, UFUNCS, Handler, home, identify, load_families, name_of
 from diffmagic.core.tape import SCALAR_LIKES, like, state, using
@@ -155,9 +155,14 @@ def _has_own_meaning(item: Any) -> bool:
         return True
     if issubclass(kind, Counterpart) or kind in INTERPOSERS or kind in MODULES:
         return False
-    if kind.__module__.startswith("scipy.interpolate") and any(s.op is LEAF for s in gather(state.tape, item)[0]):
-        return True  # it keeps a parameter's own array
+    if kind.__module__.startswith("scipy.interpolate") and _is_parameter(getattr(item, "c", None)):
+        return True  # a spline's rule takes its coefficients for constants
     return issubclass(kind, np.ndarray) or hasattr(kind, "__array_ufunc__") or hasattr(kind, "__array_function__")
+
+
+def _is_parameter(value: Any) -> bool:
+    memory = state.tape.owners.get(id(device.owner(value))) if type(value) in MODULES else None
+    return memory is not None and bool(memory.guards)
 
 
 def fall_back(func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str = "") -> Any:

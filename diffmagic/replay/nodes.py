@@ -51,6 +51,8 @@ class Recorded(Backward):
     def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
         op = step.op
         numpys = op.elementwise and op.name in CODES and getattr(np, op.name, None) is op.forward
+        if op.tie is not None and not step.like[0]:  # its rule compares numbers, and each comparison would be a guard
+            numpys = False
         if (numpys or op.name in _BLIND_RULES) and (
             op.joint is None or op is ASSEMBLE or "ends" in (step.options or ())
         ):
