@@ -18,6 +18,7 @@ from diffmagic.capture.parameters import Parameters, number_kind
 from diffmagic.capture.programs import Cell, Thunk
 from diffmagic.capture.recording import recording, running, turn, uncollected
 from diffmagic.core.foreign import answering, call_foreign
+from diffmagic.core.interrupts import interruptibly
 from diffmagic.core.leaves import argument, demote
 from diffmagic.core.marks import watch
 from diffmagic.core.numeric import call_numeric
@@ -183,7 +184,7 @@ def _differentiate(
             for name, n in zip(names, numbers, strict=True):
                 given[n] = inputs.tree.children[name].build(lambda path: made[path][1], keep=True)
             given, kwargs = swap.reach(given), swap.reach(dict(kwargs))
-            result = hooks.call(swap.reach(f))(*given, **kwargs)
+            result = interruptibly(functools.partial(hooks.call(swap.reach(f)), *given, **kwargs))
             outputs = _outputs(result, as_jacobian)
             steps = [(as_result(leaf.value), leaf.name) for leaf in outputs.leaves]
             results = {name: (plain(value), step_of(value)) for value, name in steps}

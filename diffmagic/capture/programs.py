@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from diffmagic.capture.rewrite import LineWatcher, Rewriter, link
 from diffmagic.capture.twins import nested
 from diffmagic.capture.walk import Walk, names_in
+from diffmagic.core.interrupts import interruptibly
 from diffmagic.findings import DiffmagicError
 
 
@@ -32,7 +33,7 @@ class Thunk:
         walk.reach(self.function)
 
     def run(self, traced: bool) -> Any:
-        return self.function()
+        return interruptibly(self.function)
 
 
 class Cell:
@@ -78,8 +79,8 @@ class Cell:
 
     def run(self, traced: bool) -> Any:
         body, result = self._traced if traced else self.codes
-        exec(body, self.namespace)
-        value = eval(result, self.namespace)
+        interruptibly(exec, body, self.namespace)
+        value = interruptibly(eval, result, self.namespace)
         return value if self.finish is None else self.finish(value)
 
     def inputs(self) -> list[str]:

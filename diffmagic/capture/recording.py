@@ -11,7 +11,7 @@ from typing import Any
 from diffmagic.capture.swap import Swap
 from diffmagic.core import protocols  # noqa: F401  (gives traced values their behaviour)
 from diffmagic.core.bridge import boxes
-from diffmagic.core.interrupts import uninterrupted
+from diffmagic.core.interrupts import deliver, uninterrupted
 from diffmagic.core.positions import PACKAGE, USER_FILES
 from diffmagic.core.registry import load_families
 from diffmagic.core.tape import Tape, state
@@ -29,19 +29,22 @@ def running() -> Tape | None:
 
 @contextmanager
 def turn() -> Iterator[None]:
-    """Wait until no other thread is differentiating."""
-    while not _turn.acquire(timeout=0.05):
-        if state.tape is not None and state.tape.threaded:
-            raise DiffmagicError(
-                "A gradient can't be taken in a thread that differentiated code has started. "
-                "Take it in that code's own thread."
-            )
-    _mine.turns = getattr(_mine, "turns", 0) + 1
-    try:
-        yield
-    finally:
-        _mine.turns -= 1
-        _turn.release()
+    """Wait until no other thread is differentiating, and hold back a first interrupt."""
+    with uninterrupted(1):
+        deliver()
+        while not _turn.acquire(timeout=0.05):
+            deliver()
+            if state.tape is not None and state.tape.threaded:
+                raise DiffmagicError(
+                    "A gradient can't be taken in a thread that differentiated code has started. "
+                    "Take it in that code's own thread."
+                )
+        _mine.turns = getattr(_mine, "turns", 0) + 1
+        try:
+            yield
+        finally:
+            _mine.turns -= 1
+            _turn.release()
 
 
 @contextmanager
@@ -63,31 +66,22 @@ def recording(base: Any) -> Iterator[tuple[Tape, Swap]]:
     tape, swap = Tape(base), Swap()
     tape.hooks = swap
     outer, show = state.tape, warnings.showwarning
-
-    def put_back() -> None:
-        with uninterrupted():
-            if not tape.running:
-                return
-            state.tape = None
-            tape.finish()
-            if isinstance(warnings.showwarning, _Relocating):
-                warnings.showwarning = show
-            try:
-                swap.restore()
-                for cleanup in reversed(tape.cleanups):
-                    cleanup()
-            finally:
-                state.tape = outer
-
     with boxes():
         try:
             state.tape, warnings.showwarning = tape, _Relocating(show)
             yield tape, swap
         finally:
-            try:
-                put_back()
-            finally:
-                put_back()  # an interrupt may have come just before it was held back
+            with uninterrupted():
+                state.tape = None
+                tape.finish()
+                if isinstance(warnings.showwarning, _Relocating):
+                    warnings.showwarning = show
+                try:
+                    swap.restore()
+                    for cleanup in reversed(tape.cleanups):
+                        cleanup()
+                finally:
+                    state.tape = outer
 
 
 class _Relocating:

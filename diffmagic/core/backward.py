@@ -7,7 +7,7 @@ import numpy as np
 
 from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.indexing import WRITE, Write, entries, is_basic, log_overwrite, setitem
-from diffmagic.core.interrupts import uninterrupted
+from diffmagic.core.interrupts import interruptibly, uninterrupted
 from diffmagic.core.layout import Layout, lay
 from diffmagic.core.op import KEEP_BELOW, PICK, READ, fresh, moved, picks
 from diffmagic.core.registry import UFUNCS
@@ -72,27 +72,21 @@ class Backward:
             with np.errstate(all="ignore"):
                 for step, g in seeds:
                     self.give(step, g)
-                self._sweep(steps)
+                interruptibly(self._sweep, steps)
         except BaseException:
             for step in steps:
                 step.grad = None
             raise
         finally:
-            try:
-                self._redo()
-            finally:
-                self._redo()  # an interrupt may have come just before it was held back
+            if self._undone:
+                with uninterrupted():
+                    while self._undone:
+                        self._put(*self._undone.pop())
             for step in steps if self.start else ():
                 for parent in step.parents:
                     if parent is not None:
                         parent.grad = None  # it may lie before `start`
         return self.leaves
-
-    def _redo(self) -> None:
-        if self._undone:
-            with uninterrupted():
-                while self._undone:
-                    self._put(*self._undone.pop())
 
     def _sweep(self, steps: list[Step]) -> None:
         direct = not self.traced and type(self).pull is Backward.pull

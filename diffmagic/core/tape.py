@@ -2,8 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from types import FrameType
@@ -209,14 +208,22 @@ class _State:
 state = _State()
 
 
-@contextmanager
-def using(tape: Tape | None) -> Iterator[None]:
-    """Record on `tape`. With None, traced values act as their plain values."""
-    before, state.tape = state.tape, tape
-    try:
-        yield
-    finally:
-        state.tape = before
+class using:
+    """Record on `tape`. With None, traced values act as their plain values.
+
+    It is no generator, because one that an interrupt has left open would set the tape when it is collected.
+    """
+
+    __slots__ = ("_before", "_tape")
+
+    def __init__(self, tape: Tape | None) -> None:
+        self._tape = tape
+
+    def __enter__(self) -> None:
+        self._before, state.tape = state.tape, self._tape
+
+    def __exit__(self, *_: object) -> None:
+        state.tape = self._before
 
 
 def ancestors(steps: Iterable[Step | None]) -> set[Step]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from diffmagic.core.backward import Buffer
 from diffmagic.core.indexing import WRITE, entries
-from diffmagic.core.interrupts import uninterrupted
+from diffmagic.core.interrupts import deliver, uninterrupted
 from diffmagic.core.op import READ
 from diffmagic.core.tape import Kind, Step, Tape, using
 
@@ -23,6 +23,7 @@ def revisit(tape: Tape, visit: Callable[[Step], None] | None = None) -> None:
                     undone.append((record, entries(record.target, record.key)))
                     record.target[record.key] = record.old
             for step in steps:
+                deliver()
                 if step.op is WRITE and step.options is not None:
                     step.options.target[step.options.key] = undone[-1][1]
                     undone.pop()

@@ -1,13 +1,14 @@
 """Ordinary Python behaves as it does without the magic, and is put back afterwards."""
 
 import gc
+import operator
 import signal
 import sys
 
 import numpy as np
 import pytest
 
-from diffmagic.core.tape import Step
+from diffmagic.core.tape import Step, state
 from diffmagic.core.values import is_traced
 from tests.notebook import kinds
 
@@ -117,37 +118,61 @@ def test_a_magic_inside_traced_code_is_refused(nb):
     assert type(nb["a"]) is float
 
 
-@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs an interval timer")
-def test_interrupts_at_any_moment(nb):
+def interrupted(action, moment):
+    """Run with an interrupt at one of the places where Python looks for signals. Returns the error, and their count."""
+    count = 0
+
+    def profile(frame, event, arg):
+        nonlocal count
+        if event in ("call", "c_return"):
+            count += 1
+            if count == moment:
+                signal.raise_signal(signal.SIGINT)
+
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        sys.setprofile(profile)
+        action()
+    except KeyboardInterrupt as error:
+        return error, count
+    finally:
+        sys.setprofile(None)
+        assert signal.signal(signal.SIGINT, inherited) is signal.default_int_handler
+    return None, count
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # it may land in a finalizer
+@pytest.mark.parametrize("how", ["magic", "function", "transform", "fit"])
+def test_interrupts_at_any_moment(nb, how):
     nb.run("""
+        import diffmagic
         w, buffer = np.ones(3), np.zeros(3)
         held = {"pair": (w, 2.0)}
-        def work():
-            for i in range(150):
-                buffer[i % 3] = math.sin(buffer[i % 3 - 1] + w[0] * held["pair"][1])
-            return buffer.sum()
+        def work(scale=1.0):
+            for i in range(3):
+                buffer[i] = math.sin(scale * i + w[i] * held["pair"][1])
+            return (buffer * buffer).sum()
         %params w held
     """)
+    nb.run("%%grad --function f\nwork()")
+    action = {
+        "magic": lambda: nb.shell.run_cell_magic("grad", "--quiet", "work()"),
+        "function": lambda: nb["f"].grad(w=np.zeros(3)),
+        "transform": lambda: nb["diffmagic"].grad(nb["work"])(2.0),
+        "fit": lambda: nb.shell.run_cell_magic("fit", "w --quiet --method adam --steps 2 --no-compile", "work()"),
+    }[how]
     originals = nb["w"], nb["held"]["pair"], nb["work"].__code__
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    previous = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
-    try:
-        for delay in np.random.default_rng(0).uniform(1e-4, 0.012, 60):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, delay, 2)  # again, if it lands where Python ignores errors
-                while True:
-                    nb.shell.run_cell_magic("grad", "--quiet", "work()")
-            except KeyboardInterrupt:
-                signal.setitimer(signal.ITIMER_REAL, 0)
-            gc.collect(0)
-            assert all(
-                a is b for a, b in zip(originals, (nb["w"], nb["held"]["pair"], nb["work"].__code__), strict=True)
-            )
-            assert not is_traced(nb["buffer"])
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)
-        signal.signal(signal.SIGINT, inherited)
+    action()
+    moments = interrupted(action, 0)[1]
+    errors = []  # as in a notebook, the traceback keeps any generator that was left open from being closed
+    for moment in np.random.default_rng(0).integers(1, moments, 100):
+        nb["w"][:] = 1
+        errors.append(interrupted(action, moment)[0])
+        now = nb["w"], nb["held"]["pair"], nb["work"].__code__
+        assert all(map(operator.is_, originals, now)), moment
+        assert not is_traced(nb["buffer"]) and state.tape is None and gc.isenabled(), moment
+        assert (abs(nb["w"] - 1) <= (0.5 if how == "fit" else 0)).all(), moment
+    assert errors.count(None) < 10
     assert kinds(nb.run("%%grad --check\nwork()")) == []
 
 
