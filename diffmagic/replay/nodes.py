@@ -14,32 +14,29 @@ from diffmagic.core.tape import Kind, Step, Tape, like, using
 from diffmagic.core.values import nested_map, plain
 from diffmagic.core.whole import NotReplayable
 from diffmagic.diagnose.recompute import revisit
-from diffmagic.replay.codes import CODES
+from diffmagic.replay.operations import FORMULAS
 
 # Besides NumPy's elementwise functions, the steps whose rules do the same whatever the values are.
 _BLIND_RULES = ("array", "cast", "clip", "concatenate", "copy", "matmul", "mean", "sum", "where")
 
 
 class Node:
-    """`kind` is input, constant, map (elementwise), sum, matmul, view, read, write, call, part or guard."""
+    """`kind` is input, constant, map (elementwise), sum, matmul, read, write, call, part or guard."""
 
-    __slots__ = ("array", "at", "data", "dtype", "inputs", "kind", "last", "order", "shape", "size", "step", "type")
-    array: Any  # where the value lives
-    order: Any  # its axes from the slowest to the fastest, or None for C order
-    step: Any  # for a guard: the position to blame
-    at: int  # its place in the arena, or -1
-    last: int  # the position of the last node that needs it
+    __slots__ = ("data", "dtype", "inputs", "kind", "last", "order", "place", "shape", "size", "type")
+    order: tuple[int, ...] | None  # its axes from the slowest to the fastest, if not in C order
+    last: "Node | None"  # the last node that needs it; itself, for an output
+    place: Any  # where the value lives
 
     def __init__(self, kind: str, inputs: Sequence["Node"], sample: Any, data: Any = None) -> None:
         self.kind, self.inputs, self.data, self.type = kind, inputs, data, type(sample)
-        self.array, self.at, self.last, self.step = None, -1, -1, None
-        if self.type is np.ndarray:
+        self.last = self.place = self.order = None
+        if self.type in device.MODULES:
             self.shape, self.dtype, self.size = sample.shape, sample.dtype, sample.size
-            self.order = (
-                None if sample.flags.c_contiguous else np.argsort([-abs(s) for s in sample.strides], kind="stable")
-            )
+            if not sample.flags.c_contiguous:
+                self.order = tuple(sorted(range(sample.ndim), key=lambda axis: -abs(sample.strides[axis])))
         else:
-            self.shape, self.dtype, self.size, self.order = (), _DTYPES.get(self.type) or np.dtype(self.type), 1, None
+            self.shape, self.dtype, self.size = (), _DTYPES.get(self.type) or np.dtype(self.type), 1
 
 
 _DTYPES = {kind: np.dtype(kind) for kind in (float, np.float64, int, bool, np.bool_)}
@@ -50,7 +47,7 @@ class Recorded(Backward):
 
     def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
         op = step.op
-        numpys = op.elementwise and op.name in CODES and getattr(np, op.name, None) is op.forward
+        numpys = op.elementwise and op.name in FORMULAS and getattr(np, op.name, None) is op.forward
         if op.tie is not None and not step.like[0]:  # its rule compares numbers, and each comparison would be a guard
             numpys = False
         if (numpys or op.name in _BLIND_RULES) and (
@@ -97,7 +94,7 @@ class Translation:
     def constant(self, value: Any) -> Node:
         if type(value) is np.memmap or like(value) is None:
             value = np.asarray(value)
-        if type(value) is not np.ndarray:
+        if type(value) not in device.MODULES:
             key: Any = (type(value), value, value == 0 and repr(value))
         elif id(device.owner(value)) in self._written:
             key, value = object(), value.copy("K")
@@ -121,8 +118,6 @@ class Translation:
             if step.live or step in self._decisions or step.like is not None:
                 raise NotReplayable(f"{op.name} can't be recorded", step.spans())
             return
-        if step.like is not None and step.like[2] is not np:
-            raise NotReplayable("its arrays are on the GPU", ())
         if op is DECIDE:
             parent: Any = step.parents[0]
             self._guard(self.of[parent], parent.out, step)
@@ -132,8 +127,8 @@ class Translation:
             self._guard(node, step.out, step)
 
     def _guard(self, node: Node, value: Any, step: Step) -> None:
-        expected = self.constant(value.copy() if type(value) is np.ndarray else value)
-        self._add(Node("guard", (node, expected), True)).step = step.context, step.offset
+        expected = self.constant(value.copy() if type(value) in device.MODULES else value)
+        self._add(Node("guard", (node, expected), True, (step.context, step.offset)))
 
     def _node(self, step: Step) -> Node:
         op, out, of = step.op, step.out, self.of
@@ -142,8 +137,7 @@ class Translation:
         if op is PICK:
             return self._add(Node("part", (of[step.parents[0]],), out, step.args[0]))
         if op is READ:
-            path, key = step.args
-            return self._add(Node("view" if key is None else "read", (of[step.parents[0]],), out, (path, key)))
+            return self._add(Node("read", (of[step.parents[0]],), out, step.args))
         if op is WRITE:
             return self._write(step)
         if op.kind in (Kind.NOISE, Kind.DRAW):
@@ -157,7 +151,7 @@ class Translation:
                 return inputs[0]
             name = "copy"
         if (
-            name in CODES
+            name in FORMULAS
             and (op.elementwise or name == "copy")
             and op.joint is None
             and (name == "copy" or not options)

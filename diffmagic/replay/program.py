@@ -1,303 +1,123 @@
-"""Nodes as something to run: stretches of interpreter instructions, chains, and calls of NumPy for the rest."""
+"""Nodes as something to run: one piece of memory, and stages that are kernels or calls of the array library."""
 
 import functools
 import itertools
-import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.indexing import is_basic
-from diffmagic.core.layout import Layout, lay
-from diffmagic.core.whole import NotReplayable
-from diffmagic.replay import interpreter
-from diffmagic.replay.blocks import LONG, summed_axes
-from diffmagic.replay.codes import ARRAY, CODES, GUARD, LOGICAL, MULTIPLY_ADD, ON_TRUTHS
+from diffmagic.replay.fusion import fused
+from diffmagic.replay.loops import Loop, Looping, templates
+from diffmagic.replay.lowering import Call, Lowering, Stale, as_recorded
 from diffmagic.replay.nodes import Node
-from diffmagic.replay.schedule import Memory, chained, needed
+from diffmagic.replay.places import ITEM_SIZES, Block, Place
 
-_MOST_SLICES = 32  # an array of more than two axes takes an instruction for each slice
-
-
-class Stale(Exception):
-    """The recording doesn't hold at these values. The argument is the position of the step to blame, if known."""
+_LINE = 64  # bytes: arrays start on a cache line
 
 
 class Program:
+    """If any of its values is on the GPU, it keeps them all there."""
+
     def __init__(self, nodes: list[Node], inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
-        order = chained(needed(nodes, outputs))
-        self._memory = Memory(order, outputs)
-        if self._memory.size >= 2**31 - 2:
-            raise NotReplayable("it needs too much memory", ())
-        self._arena = np.zeros(self._memory.size + 2)
-        self._arena[-1], self._start = 1.0, device.address(self._arena)
-        self._zero, self._one = self._arena[-2, ...], self._arena[-1, ...]
-        self._stages: list[Callable[[], None]] = []
-        self._code: list[int] = []
-        self._guards: dict[int, Any] = {}
-        for item in order:
-            getattr(self, f"_{item.kind}")(item)
-        self._flush()
-        self._inputs, self._outputs = list(map(self._array, inputs)), list(map(self._getter, outputs))
+        modules = {device.MODULES.get(kind, np) for kind in {node.type for node in nodes}} - {np}
+        self._module = module = modules.pop() if modules else np
+        lowering = Lowering(nodes, outputs, module)
+        zero, self._blames = lowering.number(0.0), [blame for _, blame in lowering.guards]
+        kept = [place for place, _ in (*lowering.guards, *lowering.constants)] + [n.place for n in (*inputs, *outputs)]
+        for place in kept:
+            place.block.lasting = True
+        items = Looping(zero, module is np).of(fused(lowering.items))
+        size = _allocate([place.block for place in kept], items)
+        spacious = module.zeros(size + _LINE, np.uint8)
+        self._memory = spacious[-device.address(spacious) % _LINE :][:size]
+        self._fill(lowering.constants)
+        self._stages = self._staged(items)
+        self._inputs = [self._array(node.place) for node in inputs]
+        self._outputs = [(as_recorded(node), self._array(node.place)) for node in outputs]
 
     def __call__(self, values: Sequence[Any]) -> list[Any]:
         """The outputs, which the next call overwrites."""
         for place, value in zip(self._inputs, values, strict=True):
-            place[...] = value
+            place[...] = value if self._module is np or np.isscalar(value) else self._module.asarray(value)
         with np.errstate(all="ignore"):
             for stage in self._stages:
                 stage()
-        return [get() for get in self._outputs]
+        return [convert(array) for convert, array in self._outputs]
 
-    def _array(self, node: Node) -> Any:
-        if node.array is None:
-            flat = self._arena[node.at : node.at + node.size] if node.at >= 0 else np.zeros(node.size, node.dtype)
-            if node.order is None:
-                node.array = flat.reshape(node.shape)
-            else:
-                node.array = flat.reshape([node.shape[i] for i in node.order]).transpose(np.argsort(node.order))
-        return node.array
+    def _array(self, place: Place) -> Any:
+        size = ITEM_SIZES[place.kind]
+        start = 0 if 0 in place.shape else (place.block.address + place.offset) // size
+        return device.strided(self._memory.view(place.kind), start, place.shape, tuple(s // size for s in place.strides))
 
-    def _getter(self, node: Node) -> Callable[[], Any]:
-        """What gives the node's value in the type that the cell saw."""
-        array, kind, dtype = self._array(node), node.type, node.dtype
-        if kind is not np.ndarray:
-            return lambda: kind(array[()])
-        return (lambda: array) if array.dtype == dtype else lambda: array.astype(dtype)
+    def _fill(self, constants: list[tuple[Place, Any]]) -> None:
+        numbers = {p.block.address // 8: value for p, value in constants if not p.shape and p.kind == "d"}
+        self._memory.view("d")[self._module.array(list(numbers))] = self._module.array(list(numbers.values()))
+        for place, value in constants:
+            if place.shape or place.kind != "d":
+                self._array(place)[...] = self._module.asarray(value)
 
-    def _later(self, stage: Callable[[], Any]) -> None:
-        self._flush()
-        self._stages.append(stage)
-
-    def _flush(self) -> None:
-        if self._code:
-            code, guards, arena = np.array(self._code, np.int32), self._guards, self._arena
-            self._code, self._guards = [], {}
-
-            def stage() -> None:
-                if (failed := interpreter.run(arena, code)) >= 0:
-                    raise Stale(guards[failed])
-
-            self._stages.append(stage)
-
-    def _emit(self, code: int, *arrays: Any) -> bool:
-        """One operation over broadcast arrays, of which the first is written. False if the interpreter doesn't suit."""
-        shape = arrays[0].shape
-        if any(array.shape and array.shape != shape for array in arrays):
-            shape = np.broadcast_shapes(*(array.shape for array in arrays))
-        if math.prod(shape) >= LONG or any(array.base is not self._arena for array in arrays):
-            return False
-        starts = [(device.address(array) - self._start) // 8 for array in arrays]
-        steps = [
-            [0] * (len(shape) - a.ndim) + [s // 8 if n > 1 else 0 for s, n in zip(a.strides, a.shape, strict=True)]
-            for a in arrays
-        ]
-        axes: list[tuple[int, tuple[int, ...]]] = []
-        for n, strides in zip(shape, zip(*steps, strict=True), strict=True):
-            if n != 1 and axes and all(a == b * n for a, b in zip(axes[-1][1], strides, strict=True)):
-                axes[-1] = (axes[-1][0] * n, strides)
-            elif n != 1:
-                axes.append((n, strides))
-        axes.sort(key=lambda axis: (axis[0], not axis[1][0]))  # the longest goes innermost
-        *outer, (rows, down), (columns, across) = [(1, (0,) * len(arrays))] * max(2 - len(axes), 0) + axes
-        if math.prod(n for n, _ in outer) > _MOST_SLICES:
-            return False
-        for index in itertools.product(*(range(n) for n, _ in outer)):
-            self._code += (ARRAY + code, rows, columns)
-            for k in (0, 1, min(2, len(arrays) - 1), len(arrays) - 1):
-                self._code += (
-                    starts[k] + sum(i * s[k] for i, (_, s) in zip(index, outer, strict=True)),
-                    down[k],
-                    across[k],
-                )
-        return True
-
-    def _copy(self, target: Any, source: Any) -> None:
-        if source.ndim > target.ndim or not self._emit(CODES["copy"], target, source):
-            self._later(functools.partial(target.__setitem__, ..., source))
-
-    def _input(self, node: Node) -> None:
-        self._array(node)
-
-    def _constant(self, node: Node) -> None:
-        if not node.shape and node.at >= 0:
-            self._arena[node.at] = node.data
-        elif node.at < 0:
-            node.array = np.array(node.data, order="K")
-        elif all(node.data.strides) or not node.size:
-            self._array(node)[...] = node.data
+    def _staged(self, items: list[Any]) -> list[Callable[[], Any]]:
+        if self._module is np:
+            from diffmagic.replay.host import Host as Machine
         else:
-            once = node.data[tuple(slice(None if stride else 1) for stride in node.data.strides)]
-            self._arena[node.at : node.at + once.size] = once.ravel()
-            node.array = device.strided(self._arena, node.at, node.shape, _broadcast_strides(once))
-        node.data = None
+            from diffmagic.replay.cuda import Gpu as Machine  # type: ignore[assignment]
 
-    def _map(self, node: Node) -> None:
-        name, inputs = node.data[0], node.inputs
-        truths = node.dtype.char == "?" and name in ON_TRUTHS
-        if name in LOGICAL or name == "copy":
-            truths = truths and all(each.dtype.char == "?" for each in inputs)
-        if truths or node.dtype.char == "d":
-            a, b = inputs[0].at, inputs[-1].at
-            if not node.shape and len(inputs) < 3 and a >= 0 and b >= 0:
-                self._code += (CODES[name], node.at, a, b)
-                return
-            if self._emit(CODES[name], self._array(node), *map(self._array, inputs)):
-                return
-        self._call(node, node.data[1])
-
-    def _sum(self, node: Node) -> None:
-        source, out = self._array(node.inputs[0]), self._array(node)
-        if node.dtype.char == "d" and source.base is self._arena and 0 < source.size < LONG and source.ndim <= 2:
-            out = np.expand_dims(out, summed_axes(node)) if out.ndim < source.ndim else out
-            if not node.data[2]:
-                self._copy(out, self._zero)
-                self._emit(MULTIPLY_ADD, out, source, self._one)
-                return
-        self._call(node, node.data[0])
-
-    def _matmul(self, node: Node) -> None:
-        out, a, b = map(self._array, (node, *node.inputs))
-        if any(each.dtype.char != "d" for each in (node, *node.inputs)):
-            return self._call(node)
-        left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-        if not 0 < left.size * right.shape[1] < LONG // 4:
-            return self._later(functools.partial(np.matmul, a, b, out))
-        wide = out[None] if a.ndim == 1 else out
-        self._copy(out, self._zero)
-        if not self._emit(
-            MULTIPLY_ADD, (wide[:, None] if b.ndim == 1 else wide)[:, None], left[:, :, None], right[None]
-        ):
-            self._call(node)
-        return None
-
-    def _follow(self, node: Node, path: Sequence[Any]) -> Any:
-        """A path, followed from a node's own place."""
-        array = self._array(node)
-        for key in path:
-            if type(key) is not Layout:
-                array = array[key]
+        used = templates(items)
+        self._machine = machine = Machine(list(dict.fromkeys(itertools.chain(*used))), self._memory)
+        stages: list[Callable[[], Any]] = []
+        checked = 0
+        for kind, run in itertools.groupby(zip(items, used, strict=True), lambda pair: type(pair[0])):
+            if kind is Loop:
+                stages.append(machine.in_order([(loop, template) for loop, (template,) in run]))
                 continue
-            ours = Layout(array, array)
-            offset, strides = (key.offset, key.strides) if ours.root == key.root else _relaid(key, ours)
-            start = (device.address(array) - device.address(device.owner(array))) // array.itemsize - ours.root[0]
-            array = lay(device.owner(array).ravel("K"), start + offset, key.shape, strides, key.part)
-        return array
+            for item, its in run:
+                if kind is Call:
+                    stages += self._check(checked, checked := item.guards)
+                    stages.append(functools.partial(item.function, *map(self._array, item.places)))
+                else:
+                    stages.append(machine.together(list(zip(item.loops, its, strict=True))))
+        return stages + self._check(checked, len(self._blames))
 
-    def _view(self, node: Node) -> None:
-        found = self._follow(node.inputs[0], node.data[0])
-        if node in self._memory.aliases:
-            node.array = found
-            node.at = (device.address(found) - self._start) // 8 if found.base is self._arena else -1
+    def _check(self, start: int, end: int) -> list[Callable[[], None]]:
+        """The stage that looks at some guards. Their numbers are at the start of the memory."""
+        flags, blames = self._memory.view("d")[start:end], self._blames
+
+        def check() -> None:
+            if flags.any():
+                raise Stale(blames[start + int((flags != 0).argmax())])
+
+        return [check] if start < end else []
+
+
+def _allocate(lasting: list[Block], items: list[Any]) -> int:
+    """Give each block an address, and return the size of the memory. An array's room is used again after it."""
+    size = 0
+    free: dict[int, list[int]] = defaultdict(list)
+
+    def place(block: Block) -> None:
+        nonlocal size
+        if block.size > 8 and free[block.size]:
+            block.address = free[block.size].pop()
         else:
-            self._copy(self._array(node), found)
+            block.address = size + -size % (8 if block.size <= 8 else 32 if block.size < _LINE else _LINE)
+            size = block.address + block.size
 
-    def _read(self, node: Node) -> None:
-        (path, key), source = node.data, node.inputs[0]
-        if (
-            type(key) is int
-            and not path
-            and len(source.shape) == 1
-            and source.kind != "view"
-            and source.kind != "constant"
-            and min(source.at, node.at) >= 0
-        ):
-            self._code += (CODES["copy"], node.at, source.at + key % source.size, 0)
-        elif is_basic(key):
-            self._copy(self._array(node), self._follow(source, path)[_as_view(key)])
-        else:
-            out, found = self._array(node), self._follow(source, path)
-            self._later(lambda: out.__setitem__(..., found[key]))
-
-    def _write(self, node: Node) -> None:
-        (path, key, add), value = node.data, node.inputs[0]
-        if node in self._memory.in_place:
-            node.array = self._array(node.inputs[1])
-        elif len(node.inputs) > 1:
-            self._copy(self._array(node), self._array(node.inputs[1]))
-        target, get = self._follow(node, path), self._getter(value)
-        if target.dtype != node.dtype and node.dtype.char in "?lq":  # it is kept as doubles, but must round as itself
-            return self._later(
-                lambda: target.__setitem__(key, np.asarray(get() + (target[key] if add else 0)).astype(node.dtype))
-            )
-        if not is_basic(key):
-            return self._later(lambda: np.add.at(target, key, get()) if add else target.__setitem__(key, get()))
-        target, source = target[_as_view(key)], self._array(value)
-        if not add:
-            self._copy(target, source)
-        elif source.ndim > target.ndim or not self._emit(CODES["add"], target, target, source):
-            self._later(functools.partial(np.add, target, source, target))
-        return None
-
-    def _call(self, node: Node, function: Any = None) -> None:
-        function, getters = function or node.data, list(map(self._getter, node.inputs))
-        out, shape, several = self._array(node), node.shape, node.type is type(None)
-
-        def stage() -> None:
-            result = function(*[get() for get in getters])
-            if several:
-                out[()] = _Parts(result)
-            elif np.shape(result) != shape or np.iscomplexobj(result) != (out.dtype.kind == "c"):
-                raise Stale(None)
-            else:
-                out[...] = result
-
-        self._later(stage)
-
-    def _part(self, node: Node) -> None:
-        index = node.data
-        holder = self._array(node.inputs[0])
-        node.inputs = ()
-        self._call(node, lambda: holder[()].parts[index])
-
-    def _guard(self, node: Node) -> None:
-        value, expected = node.inputs
-        if not value.shape and min(value.at, expected.at) >= 0:
-            self._guards[len(self._code)] = node.step
-            self._code += (GUARD, 0, value.at, expected.at)
-            return
-        found, wanted, step = self._array(value), self._array(expected), node.step
-
-        def stage() -> None:
-            if not np.array_equal(found, wanted):
-                raise Stale(step)
-
-        self._later(stage)
-
-    def _chain(self, chain: Any) -> None:
-        def place(node: Node) -> Any:
-            return self._array(node) if node not in chain.nodes or node in self._memory.stored else None
-
-        self._later(chain.build(place))
-
-
-class _Parts:
-    def __init__(self, parts: Sequence[Any]) -> None:
-        self.parts = parts
-
-
-def _relaid(view: Layout, ours: Layout) -> tuple[int, tuple[int, ...]]:
-    """A view's offset and strides in a root that is arranged differently from the one that it was made from."""
-    places = np.zeros(view.length, np.intp)
-    lay(places, *view.root)[...] = lay(np.arange(ours.length), *ours.root)
-    found = lay(places, view.offset, view.shape, view.strides)
-    if not found.size:
-        return 0, view.strides
-    offset = int(found.flat[0])
-    strides = tuple(int(found.take(1, axis).flat[0]) - offset if n > 1 else 0 for axis, n in enumerate(view.shape))
-    if not np.array_equal(
-        found, offset + sum(s * i for s, i in zip(strides, np.indices(view.shape, sparse=True), strict=True))
-    ):
-        raise NotReplayable("it reshapes an array with gaps", ())
-    return offset, strides
-
-
-def _as_view(key: Any) -> Any:
-    keys = key if type(key) is tuple else (key,)
-    return keys if any(each is ... for each in keys) else (*keys, ...)
-
-
-def _broadcast_strides(array: Any) -> tuple[int, ...]:
-    return tuple(0 if n == 1 else math.prod(array.shape[i + 1 :]) for i, n in enumerate(array.shape))
+    for block in lasting:
+        if block.address < 0:
+            place(block)
+    blocks = [[each.block for each in item.places] for item in items]
+    for position, used in enumerate(blocks):
+        for block in used:
+            block.last = position
+    for position, used in enumerate(blocks):
+        for block in used:
+            if block.address < 0:
+                place(block)
+        for block in used:
+            if block.size > 8 and block.last == position and not block.lasting:
+                block.last = -1
+                free[block.size].append(block.address)
+    return size + -size % _LINE

@@ -25,7 +25,9 @@ from diffmagic.findings import DiffmagicError, Finding, merged
 from diffmagic.objective import Objective
 from diffmagic.paths import Path
 from diffmagic.replay.freshness import Surroundings
+from diffmagic.replay.lowering import Stale
 from diffmagic.replay.nodes import Recorded, Translation
+from diffmagic.replay.program import Program
 from diffmagic.results import Details, Gradients
 
 _MOST_MISSES = 3  # recordings in a row that were never replayed
@@ -98,8 +100,6 @@ class Replayed(Objective):
         }
 
     def _replay_or_record(self) -> Gradients:
-        from diffmagic.replay.program import Stale  # this imports Numba
-
         parameters, batch, eager = self.parameters(), self._batch(), None
         key = (self.cell.finish, *((name, np.shape(v), np.result_type(v)) for name, v in batch.items()))
         recording, blame = self._recordings.get(key), None
@@ -161,8 +161,6 @@ class Replayed(Objective):
         self, key: Any, eager: Gradients, batch: dict[str, Any], generators: list[Any], states: list[Any]
     ) -> None:
         """Record the run that gave `eager`, from the same random numbers, and check the program against it."""
-        from diffmagic.replay.program import Stale
-
         for finding in eager.findings:
             if finding.kind in ("escaped", "sampled", "nonfinite") or (finding.kind, finding.severity) == (
                 "kink",
@@ -200,8 +198,6 @@ class Replayed(Objective):
         self._recordings[key] = recording
 
     def _trace(self, batch: dict[str, Any], redraw: bool) -> _Recording:
-        from diffmagic.replay.program import Program
-
         if self.device == "gpu":
             raise NotReplayable("its arrays are on the GPU", ())
         steps, outputs, lengths = [], {}, []
