@@ -65,8 +65,7 @@ class CellFunction:
         with self._objective.exclusive():
             parameters = self._objective.parameters()
             layout = Flattening(parameters.values())
-            with assigned(self._objective.cell, parameters, layout.split(x)):
-                gradients = self._objective.gradients()
+            gradients = self._objective.gradients_at(parameters, layout.split(x))
         self._raise_or_warn(gradients.findings)
         return np.asarray(device.to_host(gradients.value), float).item(), layout.join(gradients)
 
@@ -77,8 +76,10 @@ class CellFunction:
         return {name: node.build(parts.__getitem__, keep=True) for name, node in parameters.tree.children.items()}
 
     def _gradients(self, values: dict[str, Any], as_jacobian: bool) -> Gradients:
-        with self._at(values) as given:
-            gradients = self._objective.gradients(as_jacobian=as_jacobian)
+        with self._objective.exclusive():
+            parameters = self._objective.parameters()
+            given = _by_leaf(parameters, values)
+            gradients = self._objective.gradients_at(parameters, given, as_jacobian)
         gradients._details.values |= {name: value for name, value in given.items() if name in gradients}
         if self._strict:
             self._raise_or_warn(gradients.findings)
@@ -99,15 +100,11 @@ class CellFunction:
                 warnings.warn(str(finding).partition(": ")[2], GradientWarning, stacklevel=3)
 
     @contextlib.contextmanager
-    def _at(self, values: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        if not values:
-            yield {}
-            return
+    def _at(self, values: dict[str, Any]) -> Iterator[None]:
         with self._objective.exclusive():
             parameters = self._objective.parameters()
-            given = _by_leaf(parameters, values)
-            with assigned(self._objective.cell, parameters, given):
-                yield given
+            with assigned(self._objective.cell, parameters, _by_leaf(parameters, values)):
+                yield
 
 
 def _by_leaf(parameters: Parameters, values: dict[str, Any]) -> dict[str, Any]:

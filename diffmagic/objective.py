@@ -1,11 +1,12 @@
 """A cell with its declared parameters: the thing that can be evaluated and differentiated again and again."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from diffmagic.capture.assign import assigned
 from diffmagic.capture.parameters import Parameters
 from diffmagic.capture.programs import Cell
 from diffmagic.capture.recording import turn
@@ -84,6 +85,11 @@ class Objective:
         with self.run(real) as run:
             gradients = gradients_of(run, as_jacobian, self.cell)
         return gradients
+
+    def gradients_at(self, parameters: Parameters, given: Mapping[str, Any], as_jacobian: bool = False) -> Gradients:
+        """The gradients with some leaves at other values. The caller is `exclusive`."""
+        with assigned(self.cell, parameters, given):
+            return self.gradients(as_jacobian=as_jacobian)
 
     def value(self) -> Any:
         return self.one_value()

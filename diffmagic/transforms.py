@@ -56,13 +56,14 @@ def value_and_grad(f: Function, argnum: ArgNum = 0, compile: bool = False) -> Fu
 def jacobian(f: Function, argnum: ArgNum = 0, compile: bool = False) -> Function:
     """The function that gives the Jacobian of `f`: the result's shape, followed by the argument's.
 
-    Only gradients are replayed, so here and in `hessian` the results are eager ones whatever `compile` is.
+    With `compile`, a result that is a number or an array is replayed.
     """
-    return _transformed(f, lambda args, kwargs: _differentiate(f, argnum, args, kwargs, as_jacobian=True)[1])
+    both = _Compiled(f, argnum, True) if compile else functools.partial(_differentiate, f, argnum, as_jacobian=True)
+    return _transformed(f, lambda args, kwargs: both(args, kwargs)[1])
 
 
 def hessian(f: Function, argnum: ArgNum = 0, compile: bool = False) -> Function:
-    """The function that gives the second derivatives of `f`."""
+    """The function that gives the second derivatives of `f`. They are not replayed, whatever `compile` is."""
 
     def first(*args: Any, **kwargs: Any) -> Any:
         return _differentiate(f, argnum, args, kwargs, as_jacobian=True, kinks=True)[1]
@@ -204,14 +205,21 @@ def _differentiate(
 class _Compiled:
     """A call as a one-line cell, whose parameters are copies of the arguments."""
 
-    def __init__(self, f: Function, argnum: ArgNum) -> None:
-        self.f, self.argnum = f, argnum
+    def __init__(self, f: Function, argnum: ArgNum, as_jacobian: bool = False) -> None:
+        self.f, self.argnum, self.as_jacobian = f, argnum, as_jacobian
+        self.several = False  # the result has turned out to be a container
         self.objectives: dict[tuple[str, ...], Replayed] = {}
         require_numba()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        if running() is not None:  # inside another gradient, the steps belong on its tape
-            return _differentiate(self.f, self.argnum, args, kwargs)
+        if running() is None and not self.several:  # inside another gradient, the steps belong on its tape
+            try:
+                return self._replayed(args, kwargs)
+            except _Several:
+                self.several = True
+        return _differentiate(self.f, self.argnum, args, kwargs, self.as_jacobian)
+
+    def _replayed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         numbers = [self.argnum] if isinstance(self.argnum, int) else list(self.argnum)
         names = _argument_names(self.f, list(range(len(args))), args)
         chosen = _argument_names(self.f, numbers, args)
@@ -223,19 +231,36 @@ class _Compiled:
             if tuple(names) not in self.objectives:
                 source = f"_function({', '.join(names)}, **_keywords)"
                 cell = Cell(source, os.path.join(PACKAGE, source), {})
+                cell.finish = _single if self.as_jacobian else None
                 self.objectives[tuple(names)] = Replayed(cell, [(name,) for name in chosen])
             objective = self.objectives[tuple(names)]
             objective.cell.namespace.update(values, _function=self.f, _keywords=kwargs)
-            found = objective.gradients()
+            found = objective.gradients(as_jacobian=self.as_jacobian)
         _warn(found.findings)
+        rows = np.shape(found.value) if self.as_jacobian else ()
         parts = [
-            inputs.tree.children[name].build(lambda path: _or_zeros(found.get(path), copies[path])) for name in chosen
+            inputs.tree.children[name].build(lambda path: _or_zeros(found.get(path), copies[path], rows))
+            for name in chosen
         ]
         return found.value, parts[0] if isinstance(self.argnum, int) else tuple(parts)
 
 
-def _or_zeros(gradient: Any, value: Any) -> Any:
-    return finished(like(value)[2].zeros(np.shape(value)) if gradient is None else gradient, value, owned=True)
+class _Several(Exception):
+    pass
+
+
+def _single(result: Any) -> Any:
+    if not _is_single(result):
+        raise _Several
+    return result
+
+
+def _is_single(result: Any) -> bool:
+    return bool(number_kind(result)) or hasattr(result, "__array__") or result is None
+
+
+def _or_zeros(gradient: Any, value: Any, rows: tuple[int, ...]) -> Any:
+    return finished(like(value)[2].zeros(rows + np.shape(value)) if gradient is None else gradient, value, owned=True)
 
 
 def _argument_names(f: Function, numbers: list[int], args: tuple[Any, ...]) -> list[str]:
@@ -253,7 +278,7 @@ def _argument_names(f: Function, numbers: list[int], args: tuple[Any, ...]) -> l
 
 def _outputs(result: Any, as_jacobian: bool) -> Parameters:
     """The numbers in a result. Only a Jacobian's may be a container."""
-    if not as_jacobian or number_kind(result) or hasattr(result, "__array__") or result is None:
+    if not as_jacobian or _is_single(result):
         result = as_result(result)
         result = result if number_kind(result) else result * 1.0
         if not as_jacobian:

@@ -9,6 +9,7 @@ from typing import Any
 
 from diffmagic.capture.programs import Program
 from diffmagic.capture.snapshot import Snapshot
+from diffmagic.core.randomness import Bookmark
 
 # Each gives a context in which the front end shows nothing.
 SILENCERS: list[Callable[[], Any]] = []
@@ -49,12 +50,12 @@ class Start:
         program.walk(self.snapshot)
         if earlier is not None:  # the run may have let go of things that it changed
             self.snapshot.reach([*earlier.snapshot.seen.values(), *earlier.snapshot.arrays()])
-        self._random = self.snapshot.random_states()
+        self._random = Bookmark(self.snapshot.generators)
 
     def rewind(self, draws: bool = True) -> None:
         self.snapshot.restore()
         if draws:
-            self.snapshot.set_random_states(self._random)
+            self._random()
 
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:

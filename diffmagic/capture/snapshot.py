@@ -12,7 +12,7 @@ from diffmagic import tree
 from diffmagic.capture.walk import Walk
 from diffmagic.core import device
 from diffmagic.core.interrupts import uninterrupted
-from diffmagic.core.randomness import get_state, is_generator, set_state, shared_generators
+from diffmagic.core.randomness import is_generator, shared_generators
 from diffmagic.core.registry import load_families
 from diffmagic.core.values import SAVERS, is_array
 
@@ -113,13 +113,6 @@ class Snapshot(Walk):
             else:
                 before = dict(attributes) | (items if type(items) is dict else {})
                 yield from ((holder, k, v) for k, v in tree.slots(holder) if before.get(k, _ABSENT) is not v)
-
-    def random_states(self) -> list[Any]:
-        return [get_state(generator) for generator in self.generators]
-
-    def set_random_states(self, states: list[Any]) -> None:
-        for generator, state in zip(self.generators, states, strict=True):
-            set_state(generator, state)
 
 
 def _refill(holder: Any, items: Any, attributes: list[tuple[Any, Any]]) -> None:

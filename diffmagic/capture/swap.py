@@ -18,6 +18,7 @@ from diffmagic.capture.walk import Walk, names_in
 from diffmagic.core import device
 from diffmagic.core.foreign import escape, let_loose
 from diffmagic.core.op import is_live
+from diffmagic.core.randomness import Bookmark
 from diffmagic.core.registry import home
 from diffmagic.core.tape import state
 from diffmagic.core.values import Array, Counterpart, adopt, is_traced, plain
@@ -106,13 +107,13 @@ class Swap(Walk):
         """
         snapshot = Snapshot()
         snapshot.reach(roots)
-        states = snapshot.random_states()
+        rewind = Bookmark(snapshot.generators)
         try:
             yield
         finally:
             moving = [(holder, key) for holder, key, value in snapshot.changes() if is_live(value)]
             snapshot.restore()
-            snapshot.set_random_states(states)
+            rewind()
         for holder, key in moving:
             with contextlib.suppress(LookupError, AttributeError):
                 if key is None:

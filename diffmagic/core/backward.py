@@ -12,7 +12,7 @@ from diffmagic.core.layout import Layout, lay
 from diffmagic.core.op import KEEP_BELOW, PICK, READ, fresh, moved, picks
 from diffmagic.core.registry import UFUNCS
 from diffmagic.core.tape import FLOAT64, REAL, SCALAR_LIKES, Kind, Like, Step, Tape, state
-from diffmagic.core.values import Array, is_traced, plain, wrap
+from diffmagic.core.values import Array, Scalar, is_traced, plain, wrap
 from diffmagic.findings import DiffmagicError, Finding
 
 _ARITHMETIC = (np.add, np.subtract, np.multiply, np.divide, np.power)
@@ -52,8 +52,10 @@ class Backward:
     """One pass over `tape.steps[start:]`.
 
     While `tape` itself is being recorded, the pass is traced too, which gives higher derivatives.
-    Subclasses override `pull` to watch or correct each rule.
+    Subclasses override `pull` to watch or correct rules.
     """
+
+    watchful = True  # an overriding `pull` must see every step, the plainest too
 
     def __init__(self, tape: Tape, start: int = 0, end: int | None = None) -> None:
         self.tape, self.start, self.end = tape, start, end
@@ -89,22 +91,26 @@ class Backward:
         return self.leaves
 
     def _sweep(self, steps: list[Step]) -> None:
-        direct = not self.traced and type(self).pull is Backward.pull
+        overridden = type(self).pull is not Backward.pull
+        direct = not self.traced and not overridden
         smooth = Kind.SMOOTH
-        arithmetic = {UFUNCS.get(ufunc) for ufunc in _ARITHMETIC} if direct else ()
+        arithmetic = () if overridden and self.watchful else {UFUNCS.get(ufunc) for ufunc in _ARITHMETIC}
+        number, tape = Scalar if self.traced else _float64, self.tape
         for step in reversed(steps):
             g, op = step.grad, step.op
-            if type(g) is _float64 and op in arithmetic:  # the bulk of a long loop, so it is spelled out
-                (x, y), (left, right), step.grad = step.args, step.parents, None
+            if type(g) is number and op in arithmetic:  # the bulk of a long loop, so it is spelled out
+                (x, y), out, (left, right), step.grad = step.args, step.out, step.parents, None
+                if number is Scalar:
+                    x, y, out = wrap(tape, x, left), wrap(tape, y, right), wrap(tape, out, step)
                 if left is not None and left.live:
-                    part = op.rules[0](g, step.out, x, y)
-                    if type(part) is _float64 and left.like is REAL:
+                    part = op.rules[0](g, out, x, y)
+                    if left.like is REAL and type(part._value if type(part) is Scalar else part) is _float64:
                         left.grad = part if left.grad is None else left.grad + part
                     else:
                         self.give(left, part, step)
                 if right is not None and right.live:
-                    part = op.rules[1](g, step.out, x, y)
-                    if type(part) is _float64 and right.like is REAL:
+                    part = op.rules[1](g, out, x, y)
+                    if right.like is REAL and type(part._value if type(part) is Scalar else part) is _float64:
                         right.grad = part if right.grad is None else right.grad + part
                     else:
                         self.give(right, part, step)

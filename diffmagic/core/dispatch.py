@@ -31,7 +31,7 @@ from diffmagic.core.values import (
     plain,
     rebuild,
 )
-from diffmagic.core.whole import call_whole, is_blind, refuse
+from diffmagic.core.whole import call_whole, refuse
 
 OPERANDS = frozenset([Array, Scalar, *SCALAR_LIKES])
 
@@ -111,10 +111,10 @@ def _route(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _into(out, dispatch(func, args, kwargs))
     handler = handler_of(key)
     why = ""
-    if state.tape.compiling and (active or (handler is not None and handler.always)):
-        if handler is not None and handler.always and not is_blind(handler) and not name_of(func).startswith("nan_to"):
+    if state.tape.compiling and handler is not None and not handler.blind:
+        if handler.always:
             raise refuse(f"{name_of(func)} can't be recorded")
-        if active and handler is not None and not is_blind(handler):
+        if active:
             return call_whole(dispatch, func, args, kwargs)
     if handler is not None and (active or handler.always) and not any(map(_has_own_meaning, (receiver, *odd))):
         try:
@@ -145,7 +145,7 @@ def _hashable(key: Any) -> bool:
 def handler_of(key: Any) -> Handler | None:
     if not _hashable(key):
         return None
-    return Handler(UFUNCS[key], False, False) if key in UFUNCS else HANDLERS.get(key)
+    return Handler(UFUNCS[key], False, False, True) if key in UFUNCS else HANDLERS.get(key)
 
 
 def _has_own_meaning(item: Any) -> bool:

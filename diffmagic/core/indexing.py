@@ -110,7 +110,7 @@ def setitem(array: Any, key: Any, value: Any, add: bool = False) -> None:
     whole = basic and not add and old.size == memory.root.size and old.dtype == memory.root.dtype
     before = None if whole else memory.step
     live = (before is not None and before.live) or (parent is not None and parent.live)
-    record = Write(target, key, old, np.array(raw) if tape.compiling and parent is None else None, add, won)
+    record = Write(target, key, old, module_of(raw).array(raw) if tape.compiling and parent is None else None, add, won)
     step = tape.add(WRITE, (path_of(array), key), (before, parent), memory.root, live, record)
     tape.bytes += old.nbytes
     if not memory.used and not memory.fresh:

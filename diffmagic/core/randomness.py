@@ -1,5 +1,6 @@
 """Reading and setting the state of any of the three kinds of random generator."""
 
+import pickle
 import random
 from typing import Any
 
@@ -27,6 +28,20 @@ def set_state(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
     else:
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
+class Bookmark:
+    """Calling it sets some generators back to where they were when it was made."""
+
+    def __init__(self, generators: list[Any]) -> None:
+        self.generators, self._states = generators, list(map(get_state, generators))
+
+    def __call__(self) -> None:
+        for generator, state in zip(self.generators, self._states, strict=True):
+            set_state(generator, state)
+
+    def differs(self, other: "Bookmark") -> bool:
+        return pickle.dumps(self._states) != pickle.dumps(other._states)
 
 
 def reseed(generator: Any, seed: np.random.SeedSequence) -> None:

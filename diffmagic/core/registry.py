@@ -20,6 +20,7 @@ class Handler(NamedTuple):
     function: Callable[..., Any]
     checked: bool  # the value is the library's own, and the handler's must agree with it
     always: bool  # called even if no argument is active
+    blind: bool = False  # it takes the same steps whatever the values are, so they can be recorded for replay
 
 
 UFUNCS: dict[Any, Op] = {}
@@ -56,7 +57,7 @@ def flat(*funcs: Any) -> None:
         if hasattr(func, "nin") and func.nout == 1:
             UFUNCS[func] = Op(func.__name__, func, kind=Kind.FLAT, elementwise=True)
         else:
-            HANDLERS[func] = Handler(partial(_flat_call, func), False, False)
+            HANDLERS[func] = Handler(partial(_flat_call, func), False, False, True)
 
 
 def _flat_call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,6 +90,14 @@ def _registering(funcs: tuple[Any, ...], checked: bool, always: bool) -> Callabl
         return function
 
     return register
+
+
+def blind(family: str, but: tuple[Any, ...] = ()) -> None:
+    """Declare that the handlers which a module has registered so far choose nothing by the values that they are given."""
+    for func, handler in HANDLERS.items():
+        function = getattr(handler.function, "func", handler.function)
+        if function.__module__ == family and function not in but:
+            HANDLERS[func] = handler._replace(blind=True)
 
 
 @cache

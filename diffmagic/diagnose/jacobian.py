@@ -1,6 +1,7 @@
 """Jacobians: a pass for each result, or for each parameter entry when those are fewer."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from diffmagic.core.backward import Backward
 from diffmagic.core.bridge import boxes
 from diffmagic.core.leaves import argument
 from diffmagic.core.op import step_of
-from diffmagic.core.tape import LIMITS, Kind, Tape, state, using
+from diffmagic.core.tape import LIMITS, Kind, Step, Tape, state, using
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.careful import finite
 from diffmagic.findings import DiffmagicError
@@ -30,12 +31,21 @@ def jacobian(analysis: Analysis) -> dict[str, Any]:
         return {}
     if results == 0:
         return {name: leaf.like[2].zeros(shape + leaf.like[0], leaf.like[1]) for name, leaf in graph.leaves.items()}
-    if state.tape is None and results > 2 * entries + 4 and (found := _by_columns(analysis)) is not None:
+    if (
+        state.tape is None
+        and has_few_columns(shape, graph.leaves.values())
+        and (found := _by_columns(analysis)) is not None
+    ):
         return found
     rows = [analysis.pull(_unit(graph.result.like, index)) for index in np.ndindex(shape)]
     return {
         name: np.reshape(np.stack([row[name] for row in rows]), shape + graph.leaves[name].like[0]) for name in rows[0]
     }
+
+
+def has_few_columns(shape: tuple[int, ...], leaves: Iterable[Step]) -> bool:
+    """Whether a pass for each entry of the leaves is quicker than one for each entry of a result of this shape."""
+    return math.prod(shape) > 2 * sum(math.prod(leaf.like[0]) for leaf in leaves) + 4
 
 
 def _unit(like: Any, index: tuple[int, ...], value: complex = 1) -> Any:

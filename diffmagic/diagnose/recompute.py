@@ -9,7 +9,7 @@ from diffmagic.core.backward import Buffer
 from diffmagic.core.indexing import WRITE, entries
 from diffmagic.core.interrupts import deliver, uninterrupted
 from diffmagic.core.op import READ
-from diffmagic.core.tape import Kind, Step, Tape, using
+from diffmagic.core.tape import REAL, Kind, Step, Tape, using
 
 
 def revisit(tape: Tape, visit: Callable[[Step], None] | None = None) -> None:
@@ -27,6 +27,8 @@ def revisit(tape: Tape, visit: Callable[[Step], None] | None = None) -> None:
                 if step.op is WRITE and step.options is not None:
                     step.options.target[step.options.key] = undone[-1][1]
                     undone.pop()
+                elif step.like is REAL and step.op.elementwise:
+                    pass  # numbers are never dropped
                 elif step.like is not None and step.op.kind is Kind.SMOOTH and step.like[0]:
                     _fill(step)
                 elif not step.op.structural and step.op.kind is Kind.SMOOTH:

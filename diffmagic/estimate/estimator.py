@@ -12,7 +12,7 @@ from diffmagic.capture.parameters import Parameters
 from diffmagic.capture.recording import turn
 from diffmagic.capture.repeats import Start, silenced
 from diffmagic.capture.snapshot import Snapshot
-from diffmagic.core.randomness import reseed
+from diffmagic.core.randomness import Bookmark, reseed
 from diffmagic.findings import DiffmagicError, Finding, listed, merged
 from diffmagic.flattening import Flattening
 from diffmagic.results import Details, Gradients
@@ -85,7 +85,7 @@ class Estimator(Repeated):
                     f"The cell reads a {type(snapshot.iterators[0]).__name__}, which can't be rewound for each run of "
                     "an estimate. Put its items in a list."
                 )
-            states = snapshot.random_states()
+            rewind = Bookmark(snapshot.generators)
 
             def stream(entropy: int, index: int) -> None:
                 for i, generator in enumerate(snapshot.generators):
@@ -94,7 +94,7 @@ class Estimator(Repeated):
             try:
                 yield stream
             finally:
-                snapshot.set_random_states(states)
+                rewind()
 
     def _gradients(self) -> Gradients:
         parameters = self.parameters()

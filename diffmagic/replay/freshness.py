@@ -63,10 +63,8 @@ class Surroundings(Walk):
         super()._names(namespace, names)
 
     def convert(self, value: Any) -> Any:
-        if not is_array(value) or device.module_of(value) is not np:
-            raise NotReplayable(
-                "its arrays are on the GPU" if is_array(value) else f"it reads a {type(value).__name__}", ()
-            )
+        if not is_array(value):
+            raise NotReplayable(f"it reads a {type(value).__name__}", ())
         base = self._blocks.get(id(device.owner(value)))
         offset = None if base is None else device.address(value) - device.address(base)
         self.facts.append((self._fact(value), value.shape, value.strides, value.dtype, offset))
@@ -128,7 +126,9 @@ def _require_no_except(code: CodeType) -> None:
                 raise NotReplayable("it catches exceptions", ())
 
 
-def _same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+def _same_bits(a: Any, b: Any) -> bool:
+    if a.dtype.kind == "c":
+        return _same_bits(a.real, b.real) and _same_bits(a.imag, b.imag)
     if a.itemsize > 8:
-        return a.tobytes() == b.tobytes()
+        return bool(np.array_equal(a, b, equal_nan=True))
     return bool((a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}")).all())

@@ -96,7 +96,9 @@ class Vectors:
         return self.let(f"fcmp {_COMPARISONS[sign]} {self.doubles} {self.spell(a)}, {self.spell(b)}")
 
     def choose(self, condition: str, a: Any, b: Any) -> str:
-        return self.let(f"select {self.truths} {condition}, {self.doubles} {self.spell(a)}, {self.doubles} {self.spell(b)}")
+        return self.let(
+            f"select {self.truths} {condition}, {self.doubles} {self.spell(a)}, {self.doubles} {self.spell(b)}"
+        )
 
     def single(self, a: str) -> str:
         return self.convert("fpext", "float", self.convert("fptrunc", "double", a, "float"), "double")
@@ -164,7 +166,9 @@ class _Function:
         self.starts = [numbers[0] for numbers in operands]
         self.strides = [[self._number(*number) for number in numbers[1:]] for numbers in operands]
         # The sums over the innermost axis, which stay in registers along it.
-        self.sums = [s for s in self.kernel.steps if s[0] in ("sum", "total") and self.kernel.operands[s[1]][1] == FIXED]
+        self.sums = [
+            s for s in self.kernel.steps if s[0] in ("sum", "total") and self.kernel.operands[s[1]][1] == FIXED
+        ]
 
     def source(self, name: str) -> str:
         if self.kernel.rank:
@@ -178,7 +182,9 @@ class _Function:
         if argument is None:
             return str(constant)
         let = self.code.let
-        return let(f"add i64 {let(f'load i64, i64* ' + let(f'getelementptr i64, i64* %arguments, i64 {argument}'))}, {constant}")
+        return let(
+            f"add i64 {let('load i64, i64* ' + let(f'getelementptr i64, i64* %arguments, i64 {argument}'))}, {constant}"
+        )
 
     def _start(self, operand: int) -> str:
         return self._moved("%memory", self._number(*self.starts[operand]))
@@ -271,7 +277,9 @@ class _Function:
         (kind, widen, _), movement = self.kinds[operand], self.kernel.operands[operand][1]
         if movement == ADJACENT or to.width == 1:
             return to.convert(widen, kind, self._read(to.of(kind), pointer), "double")
-        return self._gather(to, operand, [pointer] * to.width if movement == FIXED else self._lanes(to, operand, pointer))
+        return self._gather(
+            to, operand, [pointer] * to.width if movement == FIXED else self._lanes(to, operand, pointer)
+        )
 
     def _store(self, to: Vectors, operand: int, pointer: str, value: str) -> None:
         kind, _, narrow = self.kinds[operand]

@@ -179,7 +179,9 @@ class Looping:
                     steps = (*steps[:i], ("total", operand, *rest), *steps[i + 1 :])
                 else:
                     sums.block.stored = True
-                    yield from self._loops(_Draft([("copy", sums.spread(sums.shape), (self._zero.spread(sums.shape),))]))
+                    yield from self._loops(
+                        _Draft([("copy", sums.spread(sums.shape), (self._zero.spread(sums.shape),))])
+                    )
         kernel = Kernel(len(shape), tuple([(place.kind, _movement(place)) for place in places]), steps)
         if shares == 1:
             yield Loop(kernel, shape, places)

@@ -292,4 +292,10 @@ def as_recorded(node: Node) -> Callable[[Any], Any]:
 def _fill(out: Any, result: Any) -> None:
     if np.shape(result) != out.shape or np.iscomplexobj(result) != (out.dtype.kind == "c"):
         raise Stale(None)
-    out[...] = device.module_of(out).asarray(result)
+    assign(out, result)
+
+
+def assign(out: Any, value: Any) -> None:
+    """`out[...] = value`, on whichever devices they are."""
+    module = device.module_of(out)
+    out[...] = device.to_host(value) if module is np else value if np.isscalar(value) else module.asarray(value)

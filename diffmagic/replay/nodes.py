@@ -6,18 +6,15 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.backward import Backward
 from diffmagic.core.dispatch import CAST
-from diffmagic.core.indexing import WRITE, is_basic
-from diffmagic.core.op import ASSEMBLE, COPY, DECIDE, LEAF, PICK, READ, STOP, Op, lift
-from diffmagic.core.tape import Kind, Step, Tape, like, using
+from diffmagic.core.indexing import WRITE, entries, is_basic
+from diffmagic.core.op import ASSEMBLE, COPY, DECIDE, LEAF, PICK, READ, STOP
+from diffmagic.core.registry import UFUNCS
+from diffmagic.core.tape import REAL, Kind, Step, Tape, like
 from diffmagic.core.values import nested_map, plain
 from diffmagic.core.whole import NotReplayable
 from diffmagic.diagnose.recompute import revisit
 from diffmagic.replay.operations import FORMULAS
-
-# Besides NumPy's elementwise functions, the steps whose rules do the same whatever the values are.
-_BLIND_RULES = ("array", "cast", "clip", "concatenate", "copy", "matmul", "mean", "sum", "where")
 
 
 class Node:
@@ -42,35 +39,6 @@ class Node:
 _DTYPES = {kind: np.dtype(kind) for kind in (float, np.float64, int, bool, np.bool_)}
 
 
-class Recorded(Backward):
-    """A traced backward pass in which a rule that might look at values is one step."""
-
-    def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
-        op = step.op
-        numpys = op.elementwise and op.name in FORMULAS and getattr(np, op.name, None) is op.forward
-        if op.tie is not None and not step.like[0]:  # its rule compares numbers, and each comparison would be a guard
-            numpys = False
-        if (numpys or op.name in _BLIND_RULES) and (
-            op.joint is None or op is ASSEMBLE or "ends" in (step.options or ())
-        ):
-            return super().pull(step, g, wanted)
-        options, parents = step.options, [step.parents[i] for i in wanted]
-
-        def gradients(g: Any, out: Any, args: Sequence[Any]) -> tuple[Any, ...]:
-            parts = zip(op.pull(g, out, args, wanted, options), parents, strict=True)
-            return tuple(np.zeros(*parent.like[:2]) if part is None else np.array(part) for part, parent in parts)  # type: ignore[union-attr]
-
-        function, inputs = lift(gradients, (g, *self.saved(step)), {})
-        with using(None):
-            values = function(*plain(inputs))
-        found: Sequence[Any] = Op(op.name + " rule", function, joint=_final).run(lambda *_: values, inputs)
-        return found
-
-
-def _final(g: Any, out: Any, args: Any, wanted: Any) -> Any:
-    raise NotImplementedError("a replay has first derivatives only")
-
-
 class Translation:
     """With `redraw`, draws are made anew in each replay; otherwise the cell's own seed fixes them.
 
@@ -88,11 +56,14 @@ class Translation:
             for step in tape.steps[:forward]
             if step.op.forward in (np.equal, np.not_equal) and any(p and p.live for p in step.parents)
         }
+        self._arithmetic = {UFUNCS[f]: (f.__name__, f) for f in (np.add, np.subtract, np.multiply, np.divide)}
         self._same: dict[Any, Node] = {}
         revisit(tape, self._visit)
 
     def constant(self, value: Any) -> Node:
-        if type(value) is np.memmap or like(value) is None:
+        if type(value) is int and abs(value) >= 2**63:
+            value = float(value)
+        if type(value) is not float and (type(value) is np.memmap or like(value) is None):
             value = np.asarray(value)
         if type(value) not in device.MODULES:
             key: Any = (type(value), value, value == 0 and repr(value))
@@ -110,6 +81,12 @@ class Translation:
 
     def _visit(self, step: Step) -> None:
         op = step.op
+        if step.like is REAL and op in self._arithmetic and isinstance(step.out, float):  # the bulk of a long loop
+            (x, y), (left, right), of = step.args, step.parents, self.of
+            inputs = self.constant(x) if left is None else of[left], self.constant(y) if right is None else of[right]
+            of[step] = node = Node("map", inputs, step.out, self._arithmetic[op])
+            self.nodes.append(node)
+            return
         if op.kind is Kind.MARK:
             raise NotReplayable("showgrad and --lines watch the cell's own steps", step.spans())
         if op.name == "text" or (op is WRITE and not any(step.parents)):
@@ -198,7 +175,7 @@ class Translation:
         elif record is None:
             inputs.append(self.constant(step.out.copy("K")))
         elif record.add or not is_basic(key) or record.old.size != step.out.size or record.old.dtype != step.out.dtype:
-            now = np.array(record.target[key])  # the memory held only constants: find them by undoing the write
+            now = entries(record.target, key)  # the memory held only constants: find them by undoing the write
             record.target[key] = record.old
             inputs.append(self.constant(step.out.copy("K")))
             record.target[key] = now

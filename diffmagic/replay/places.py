@@ -67,7 +67,9 @@ class Place(NamedTuple):
         ours = tuple(stride // size if n > 1 else 0 for stride, n in zip(self.strides, self.shape, strict=True))
         start, strides = (view.offset - view.root[0], view.strides) if ours == view.root[2] else _relaid(view, ours)
         offset = self.offset + start * size + (size // 2 if view.part == "imag" else 0)
-        return Place(self.block, offset, view.shape, tuple(s * size for s in strides), kind.lower() if view.part else kind)
+        return Place(
+            self.block, offset, view.shape, tuple(s * size for s in strides), kind.lower() if view.part else kind
+        )
 
     def spread(self, shape: Shape) -> "Place":
         """Broadcast to `shape`, and without the axes of length 1."""

@@ -11,7 +11,7 @@ import numpy as np
 from diffmagic.core import device
 from diffmagic.replay.fusion import fused
 from diffmagic.replay.loops import Loop, Looping, templates
-from diffmagic.replay.lowering import Call, Lowering, Stale, as_recorded
+from diffmagic.replay.lowering import Call, Lowering, Stale, as_recorded, assign
 from diffmagic.replay.nodes import Node
 from diffmagic.replay.places import ITEM_SIZES, Block, Place
 
@@ -41,7 +41,7 @@ class Program:
     def __call__(self, values: Sequence[Any]) -> list[Any]:
         """The outputs, which the next call overwrites."""
         for place, value in zip(self._inputs, values, strict=True):
-            place[...] = value if self._module is np or np.isscalar(value) else self._module.asarray(value)
+            assign(place, value)
         with np.errstate(all="ignore"):
             for stage in self._stages:
                 stage()
@@ -50,14 +50,16 @@ class Program:
     def _array(self, place: Place) -> Any:
         size = ITEM_SIZES[place.kind]
         start = 0 if 0 in place.shape else (place.block.address + place.offset) // size
-        return device.strided(self._memory.view(place.kind), start, place.shape, tuple(s // size for s in place.strides))
+        return device.strided(
+            self._memory.view(place.kind), start, place.shape, tuple(s // size for s in place.strides)
+        )
 
     def _fill(self, constants: list[tuple[Place, Any]]) -> None:
         numbers = {p.block.address // 8: value for p, value in constants if not p.shape and p.kind == "d"}
         self._memory.view("d")[self._module.array(list(numbers))] = self._module.array(list(numbers.values()))
         for place, value in constants:
             if place.shape or place.kind != "d":
-                self._array(place)[...] = self._module.asarray(value)
+                assign(self._array(place), value)
 
     def _staged(self, items: list[Any]) -> list[Callable[[], Any]]:
         if self._module is np:

@@ -1,39 +1,43 @@
 """An objective that replays a recording while that holds, and otherwise runs the cell."""
 
+import contextlib
 import importlib.util
-import pickle
+import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from diffmagic.capture.parameters import Parameters
+from diffmagic.capture.parameters import Parameters, number_kind
 from diffmagic.capture.programs import Cell
+from diffmagic.capture.recording import uncollected
 from diffmagic.capture.repeats import silenced
-from diffmagic.core.leaves import argument
-from diffmagic.core.op import step_of
+from diffmagic.core import device
 from diffmagic.core.positions import spans
-from diffmagic.core.randomness import get_state, set_state
-from diffmagic.core.tape import Tape
-from diffmagic.core.values import is_array, plain
+from diffmagic.core.randomness import Bookmark
+from diffmagic.core.tape import like
+from diffmagic.core.values import is_array
 from diffmagic.core.whole import NotReplayable
 from diffmagic.diagnose.analysis import squared_norms
-from diffmagic.evaluate import Run, finished
+from diffmagic.diagnose.careful import finite
+from diffmagic.evaluate import finished
 from diffmagic.findings import DiffmagicError, Finding, merged
 from diffmagic.objective import Objective
 from diffmagic.paths import Path
 from diffmagic.replay.freshness import Surroundings
 from diffmagic.replay.lowering import Stale
-from diffmagic.replay.nodes import Recorded, Translation
-from diffmagic.replay.program import Program
+from diffmagic.replay.recordings import Answer, Recording
 from diffmagic.results import Details, Gradients
+from diffmagic.tree import Tree
 
 _MOST_MISSES = 3  # recordings in a row that were never replayed
 _RETRY_AFTER = 50  # runs
-_MOST_RECORDINGS = 4  # for batches of different shapes
-_WORTH = 1.0, 10  # to record unasked, eager runs must have taken this many seconds, and numbered this many
+_MOST_RECORDINGS = 8  # for different answers, and for batches of different shapes
+# To record unasked, eager runs must have taken about as long as recording will.
+_WORTH_SECONDS, _WORTH_RUNS = 1.0, {"value": 50, "gradients": 10, "jacobian": 4}
 
 
 def available() -> bool:
@@ -46,14 +50,12 @@ def require_numba() -> None:
 
 
 @dataclass
-class _Recording:
-    program: Any
-    inputs: list[str]  # the leaves that it takes
-    names: list[str]  # and those whose gradients it gives, after the value
+class _Kept:
+    recording: Recording
     known: Surroundings
-    redraws: bool
-    findings: Sequence[Finding] = ()
-    skipped: dict[str, str] = field(default_factory=dict)
+    findings: Sequence[Finding]
+    details: Details
+    kind: type  # of the value
 
 
 class Replayed(Objective):
@@ -62,169 +64,157 @@ class Replayed(Objective):
     def __init__(self, cell: Cell, declared: Sequence[Path] | None, device: str | None = None, unasked: bool = False):
         super().__init__(cell, declared, device)
         require_numba()
-        self._unasked, self._spent, self._runs, self._misses = unasked, 0.0, 0, 0
-        self._recordings: dict[Any, _Recording] = {}
-        self._refusal: Finding | None = None
-        self._waited = 0  # runs since the refusal
+        self._unasked, self._misses = unasked, 0
+        self._times: dict[Answer, list[float]] = defaultdict(list)  # of the eager runs before recording
+        self._kept: dict[Any, _Kept] = {}
+        self._refusals: dict[Answer, Finding] = {}
+        self._waited = 0  # runs since the latest refusal
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_recordings": {}}
+        return vars(self) | {"_kept": {}}
 
     def gradients(self, real: bool = False, as_jacobian: bool = False) -> Gradients:
         if real:
             return super().gradients(real, as_jacobian)
-        if as_jacobian:
-            return self._noted(super().gradients(real, as_jacobian), _note("a Jacobian isn't replayed", ()))
+        return self._answer("jacobian" if as_jacobian else "gradients")
+
+    def value(self) -> Any:
+        return self._answer("value").value
+
+    def gradients_at(self, parameters: Parameters, given: Mapping[str, Any], as_jacobian: bool = False) -> Gradients:
+        """A replay takes the values as they are, which saves copying them into the parameters and back."""
+        values = parameters.values()
+        key, _ = self._key("jacobian" if as_jacobian else "gradients")
+        if key in self._kept and not self.inputs and all(_alike(values[name], new) for name, new in given.items()):
+            with contextlib.suppress(Stale, NotReplayable):
+                now = Surroundings(self.cell, parameters, ())
+                if self._kept[key].known.matches(now):
+                    found = self._replay(self._kept[key], parameters, values | given, {}, now.generators)
+                    if found is not None:
+                        return found
+        return super().gradients_at(parameters, given, as_jacobian)
+
+    def _eager(self, answer: Answer) -> Gradients:
+        if answer == "value":
+            return Gradients({}, super().value(), (), Details({}, Tree(None), {}))
+        return super().gradients(as_jacobian=answer == "jacobian")
+
+    def _answer(self, answer: Answer) -> Gradients:
         self._waited += 1
         if self._waited > _RETRY_AFTER and self._misses > _MOST_MISSES:  # the cell may have settled
-            self._refusal, self._misses = None, _MOST_MISSES
-        if self._refusal is not None:
-            return self._noted(super().gradients(), self._refusal)
-        if self._unasked and (self._spent < _WORTH[0] or self._runs < _WORTH[1]):
-            began, found = time.perf_counter(), super().gradients()
-            self._spent, self._runs = self._spent + time.perf_counter() - began, self._runs + 1
+            self._refusals, self._misses = {}, _MOST_MISSES
+        if answer in self._refusals:
+            return self._noted(self._eager(answer), self._refusals[answer])
+        times = self._times[answer]
+        if self._unasked and (len(times) < _WORTH_RUNS[answer] or sum(times) < _WORTH_SECONDS):
+            began, found = time.perf_counter(), self._eager(answer)
+            times.append(time.perf_counter() - began)
             return found
         with self.exclusive():
-            return self._replay_or_record()
+            return self._replay_or_record(answer)
 
     def _noted(self, gradients: Gradients, note: Finding) -> Gradients:
         return gradients if self._unasked else gradients._with([note])
 
-    def _batch(self) -> dict[str, Any]:
-        """The names of `--over` that a recording can take as inputs."""
+    def _key(self, answer: Answer) -> tuple[Any, dict[str, Any]]:
+        """What tells one recording from another, and the names of `--over` that it can take as inputs."""
         values = {name: self.cell.namespace[name] for name in self.inputs}
-        return {
-            name: value
-            for name, value in values.items()
-            if type(value) in (np.ndarray, float, np.float64) and np.result_type(value).kind == "f"
-        }
+        batch = {name: value for name, value in values.items() if number_kind(value) == "f"}
+        return (answer, self.cell.finish, *((name, type(v), like(v)) for name, v in batch.items())), batch
 
-    def _replay_or_record(self) -> Gradients:
-        parameters, batch, eager = self.parameters(), self._batch(), None
-        key = (self.cell.finish, *((name, np.shape(v), np.result_type(v)) for name, v in batch.items()))
-        recording, blame = self._recordings.get(key), None
+    def _replay_or_record(self, answer: Answer) -> Gradients:
+        parameters, (key, batch), eager = self.parameters(), self._key(answer), None
+        kept, blame = self._kept.get(key), None
         try:
-            trusted = recording is not None and self.steady and len(batch) == len(self.inputs)
-            now = recording.known if recording and trusted else Surroundings(self.cell, parameters, tuple(batch))
-            if recording is not None and (trusted or recording.known.matches(now)):
+            trusted = kept is not None and self.steady and len(batch) == len(self.inputs)
+            now = kept.known if kept and trusted else Surroundings(self.cell, parameters, tuple(batch))
+            if kept is not None and (trusted or kept.known.matches(now)):
                 try:
-                    return self._replay_or_diagnose(recording, parameters, batch, now.generators)
+                    found = self._replay(kept, parameters, parameters.values(), batch, now.generators)
+                    return self._eager(answer) if found is None else found  # the usual run explains a zero or a NaN
                 except Stale as stale:
                     blame = stale.args[0]
-            self._misses += recording is not None
+            self._misses += kept is not None
             if self._misses > _MOST_MISSES:
                 why = "it takes another way each time" if blame else "what it reads changes each time"
                 raise NotReplayable(why, spans(*blame) if blame else ())
-            states = list(map(get_state, now.generators))
-            eager = super().gradients()
-            self._record(key, eager, batch, now.generators, states)
+            rewind = Bookmark(now.generators)
+            eager = self._eager(answer)
+            self._record(key, eager, batch, rewind)
             return eager
         except NotReplayable as reason:
-            self._refusal, self._recordings, self._waited = _note(*reason.args), {}, 0
-            return self._noted(super().gradients() if eager is None else eager, self._refusal)
+            self._refusals[answer], self._waited = _note(*reason.args), 0
+            self._kept = {key: kept for key, kept in self._kept.items() if key[0] != answer}
+            return self._noted(self._eager(answer) if eager is None else eager, self._refusals[answer])
 
-    def _replay_or_diagnose(
-        self, recording: _Recording, parameters: Parameters, batch: dict[str, Any], generators: list[Any]
-    ) -> Gradients:
-        states, found = list(map(get_state, generators)) if recording.redraws else [], None
+    def _replay(
+        self, kept: _Kept, parameters: Parameters, values: dict[str, Any], batch: dict[str, Any], generators: list[Any]
+    ) -> Gradients | None:
+        """None if the result needs a diagnosis. Only a replay that gives a result moves the random generators."""
+        rewind, found = Bookmark(generators if kept.recording.redraws else []), None
         try:
-            found = self._replay(recording, parameters, batch)
+            with contextlib.suppress(ArithmeticError, ValueError, np.linalg.LinAlgError):
+                found = _result(kept, parameters, values, *kept.recording(values, batch, rewind))
         finally:
             if found is None:
-                _rewind(generators, states)
+                rewind()
         self._misses = 0
-        return super().gradients() if found is None else found  # the usual run explains a zero or a NaN
+        return found
 
-    def _replay(self, recording: _Recording, parameters: Parameters, batch: dict[str, Any]) -> Gradients | None:
-        """None if the result needs a diagnosis."""
-        values = parameters.values()
-        try:
-            value, *gradients = recording.program([*map(values.get, recording.inputs), *batch.values()])
-        except (ArithmeticError, ValueError, np.linalg.LinAlgError):
-            return None
-        sizes = dict(zip(recording.names, squared_norms(gradients), strict=True))
-        findings = merged(recording.findings, (), [name for name, size in sizes.items() if size])
-        zero = {name for finding in findings if finding.kind == "zero" for name in finding.params}
-        if not all(np.isfinite(size) and (size or name in zero) for name, size in sizes.items()):
-            return None
-        if not np.isfinite(value).all():
-            return None
-        found = {
-            name: np.conj(g) if np.iscomplexobj(g) else g for name, g in zip(recording.names, gradients, strict=True)
-        }
-        values = {name: leaf for name, leaf in values.items() if name not in recording.skipped}
-        entries = {name: finished(found.get(name), leaf) for name, leaf in values.items()}
-        details = Details(values, parameters.tree, recording.skipped)
-        return Gradients(entries, value.copy() if is_array(value) else value, findings, details)
-
-    def _record(
-        self, key: Any, eager: Gradients, batch: dict[str, Any], generators: list[Any], states: list[Any]
-    ) -> None:
+    def _record(self, key: Any, eager: Gradients, batch: dict[str, Any], rewind: Bookmark) -> None:
         """Record the run that gave `eager`, from the same random numbers, and check the program against it."""
+        if not finite([eager.value]) or any(finding.kind == "nonfinite" for finding in eager.findings):
+            return  # other values may do
         for finding in eager.findings:
-            if finding.kind in ("escaped", "sampled", "nonfinite") or (finding.kind, finding.severity) == (
-                "kink",
-                "warning",
-            ):
+            if finding.kind in ("escaped", "sampled", "kink") and finding.severity == "warning":
                 raise NotReplayable(f"its gradient needs a diagnosis ({finding.kind})", finding._spans)
-        after = list(map(get_state, generators))
+        onwards, misses, again = Bookmark(rewind.generators), self._misses, None
         try:
-            _rewind(generators, states)
-            with silenced():
-                recording = self._trace(batch, pickle.dumps(after) != pickle.dumps(states))
-            recording.skipped = eager._details.skipped
-            recording.findings = [finding for finding in eager.findings if finding.kind != "kink"]
-            _rewind(generators, states)
-            try:
-                again = self._replay(recording, self.parameters(), batch)
-            except Stale:
-                again = None
+            rewind()
+            with silenced(), uncollected():
+                recording = Recording(self, key[0], batch, onwards.differs(rewind))
+            parameters = self.parameters()
+            known = Surroundings(self.cell, parameters, tuple(batch))
+            known.keep()
+            findings = [finding for finding in eager.findings if finding.kind != "kink"]
+            kept = _Kept(recording, known, findings, eager._details, type(eager.value))
+            rewind()
+            with contextlib.suppress(Stale):
+                again = self._replay(kept, parameters, parameters.values(), batch, rewind.generators)
         finally:
-            _rewind(generators, after)
-        if (
-            again is None
-            or not all(_close(again[name], eager[name]) for name in eager)
-            or not _close(again.value, eager.value)
-        ):
-            raise NotReplayable(
-                "its gradient needs the checks that remove a harmless NaN"
-                if again is None
-                else "its recording gave other numbers",
-                (),
-            )
-        if len(self._recordings) >= _MOST_RECORDINGS:
-            self._recordings.clear()
+            onwards()
+            self._misses = misses
+        if again is None:
+            raise NotReplayable("its gradient needs the checks that remove a harmless NaN", ())
+        if not all(_close(again[name], eager[name]) for name in eager) or not _close(again.value, eager.value):
+            raise NotReplayable("its recording gave other numbers", ())
+        if len(self._kept) >= _MOST_RECORDINGS:
+            self._kept.clear()
             self._misses += 1
-        self._recordings[key] = recording
+        self._kept[key] = kept
 
-    def _trace(self, batch: dict[str, Any], redraw: bool) -> _Recording:
-        if self.device == "gpu":
-            raise NotReplayable("its arrays are on the GPU", ())
-        steps, outputs, lengths = [], {}, []
 
-        def before(tape: Tape) -> None:
-            tape.compiling = True
-            for name, value in batch.items():
-                step, self.cell.namespace[name] = argument(name, value)
-                step.live = False
-                steps.append(step)
+def _result(
+    kept: _Kept, parameters: Parameters, values: dict[str, Any], value: Any, found: dict[str, Any]
+) -> Gradients | None:
+    size, *rest = squared_norms([value, *found.values()])
+    sizes = dict(zip(found, rest, strict=True))
+    findings = merged(kept.findings, (), [name for name, size in sizes.items() if size]) if kept.findings else ()
+    zero = {name for finding in findings if finding.kind == "zero" for name in finding.params}
+    if not (math.isfinite(size) and all(math.isfinite(x) and (x or name in zero) for name, x in sizes.items())):
+        return None
+    found = {name: np.conj(g) if np.iscomplexobj(g) else g for name, g in found.items()}
+    values = {name: values[name] for name in kept.details.values}
+    entries = {name: finished(found.get(name), leaf) for name, leaf in values.items()}
+    if type(value) is not kept.kind:  # --device has moved it
+        value = device.transfer(value, device.MODULES.get(kept.kind, np))
+        value = value if kept.kind in device.MODULES else kept.kind(value[()])
+    details = Details(values, parameters.tree, kept.details.skipped, kept.details.title)
+    return Gradients(entries, value.copy() if is_array(value) else value, findings, details)
 
-        def after(run: Run) -> None:
-            if not all(run.tape.seeded) or (redraw and run.tape.seeded):
-                raise NotReplayable("it seeds a shared generator, or makes one without a seed", ())
-            seeds = [(run.step, np.ones(*run.step.like[:2])[()])] if run.step is not None and run.step.live else []
-            lengths.append(len(run.tape.steps))
-            found = Recorded(run.tape).run(seeds)
-            results = {"": run.result} | {name: found[leaf] for name, leaf in run.leaves.items() if leaf in found}
-            outputs.update({name: (step_of(value), plain(value)) for name, value in results.items()})
 
-        with self.run(before=before, after=after) as run:
-            nodes = Translation(run.tape, redraw, *lengths)
-            ends = [nodes.constant(value) if step is None else nodes.of[step] for step, value in outputs.values()]
-            program = Program(nodes.nodes, [nodes.of[step] for step in (*run.leaves.values(), *steps)], ends)
-        known = Surroundings(self.cell, self.parameters(), tuple(batch))
-        known.keep()
-        return _Recording(program, list(run.leaves), list(outputs)[1:], known, redraw)
+def _alike(old: Any, new: Any) -> bool:
+    return type(old) is type(new) and (not is_array(old) or (old.shape, old.dtype) == (new.shape, new.dtype))
 
 
 def _note(why: str, where: Any) -> Finding:
@@ -232,13 +222,9 @@ def _note(why: str, where: Any) -> Finding:
     return Finding("eager", "note", (), "the cell can't be replayed, so it ran as usual", hint, why, where)
 
 
-def _rewind(generators: list[Any], states: list[Any]) -> None:
-    for generator, state in zip(generators, states, strict=False):
-        set_state(generator, state)
-
-
 def _close(a: Any, b: Any) -> bool:
     if a is None or b is None:
         return a is b
+    a, b = device.to_host(a), device.to_host(b)
     eps = np.finfo(np.result_type(a, 1.0)).eps
     return bool(np.all(abs(np.subtract(a, b, dtype=complex)) <= eps**0.4 * (np.max(np.abs(b), initial=0) + eps**0.5)))

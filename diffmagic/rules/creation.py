@@ -8,7 +8,7 @@ from diffmagic.core import device
 from diffmagic.core.dispatch import tie
 from diffmagic.core.indexing import getitem
 from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, fresh, is_live
-from diffmagic.core.registry import defines, implements, method
+from diffmagic.core.registry import blind, defines, implements, method
 from diffmagic.core.tape import Kind
 from diffmagic.core.values import Array, is_array, is_traced, plain, same_entries, subview
 
@@ -150,3 +150,6 @@ def arange(*bounds: Any, **kwargs: Any) -> Any:
     start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, kwargs.get("step", 1))[:3]
     decide(stop)  # it only sets the length
     return tie(start + step * np.arange(len(result)), result)
+
+
+blind(__name__, but=(arange,))

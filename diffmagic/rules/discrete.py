@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.op import fresh
-from diffmagic.core.registry import flat, implements, method
+from diffmagic.core.registry import blind, flat, implements, method
 from diffmagic.core.values import nested_map, plain
 
 PIECEWISE = """
@@ -31,3 +31,6 @@ def _shape_only(func: Any) -> None:
 
 for _name in SHAPE_ONLY.split():
     _shape_only(getattr(np, _name))
+
+
+blind(__name__)

@@ -17,7 +17,7 @@ from diffmagic.core.foreign import gather
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import Op, asarray, constant, decide, fresh, is_live
 from diffmagic.core.randomness import get_state, set_state
-from diffmagic.core.registry import implements
+from diffmagic.core.registry import blind, implements
 from diffmagic.core.tape import Kind, like, state
 from diffmagic.core.values import is_active, is_array, is_traced, nested_map, plain, wrap
 
@@ -315,3 +315,6 @@ for _func in (np.random.default_rng, np.random.RandomState, np.random.seed, rand
     _seeding(_func, False)
 for _func in (np.random.RandomState.seed, random.Random.seed):
     _seeding(_func, True)
+
+
+blind(__name__)

@@ -7,7 +7,7 @@ import numpy as np
 
 from diffmagic.core.dispatch import tie
 from diffmagic.core.op import Op, Unsupported, asarray, fresh, is_live
-from diffmagic.core.registry import defines, elementwise, implements, method
+from diffmagic.core.registry import blind, defines, elementwise, implements, method
 from diffmagic.core.tape import Kind
 from diffmagic.core.values import is_active, is_array, is_traced, plain, subview
 
@@ -207,7 +207,10 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
         parts = [nan_to_num(part(x), True, nan, posinf, neginf) for part in (np.real, np.imag)]
         value = tie(parts[0] + 1j * parts[1], value)
     elif is_active(x) or is_active(nan):
-        value = tie(np.where(np.isfinite(x), x, np.where(np.isnan(x), nan, value)), value)
+        high, low = np.nan_to_num(
+            np.array([np.inf, -np.inf], np.result_type(value, 1.0)), True, 0, *plain((posinf, neginf))
+        )
+        value = tie(np.where(np.isfinite(x), x, np.where(np.isnan(x), nan, np.where(x > 0, high, low))), value)
     if copy or np.isscalar(x):
         return value if is_traced(value) else fresh(value)
     x[...] = value
@@ -227,3 +230,6 @@ def frexp(x: Any) -> Any:
 @implements(np.divmod)
 def divmod_(x: Any, y: Any) -> Any:
     return np.floor_divide(x, y), np.remainder(x, y)
+
+
+blind(__name__, but=(frexp, heaviside, real_if_close))

@@ -12,7 +12,7 @@ from autograd.numpy.numpy_wrapper import _array_from_scalar_or_array, array_from
 from diffmagic.core.dispatch import traced
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import fresh
-from diffmagic.core.registry import implements
+from diffmagic.core.registry import blind, implements
 from diffmagic.core.values import is_traced
 
 implements(ArrayBox.__getitem__)(lambda a, index: a[index])
@@ -37,3 +37,6 @@ def _untake(g: Any, index: Any, space: Any) -> Any:
 @implements(sparse_add)
 def _sparse_add(space: Any, total: Any, sparse: Any) -> Any:
     return total + sparse.mut_add(space.zeros()) if is_traced(total) else sparse.mut_add(total)
+
+
+blind(__name__)

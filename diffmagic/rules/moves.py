@@ -12,7 +12,7 @@ from diffmagic.core.device import module_of
 from diffmagic.core.dispatch import traced
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import Op, Unsupported, asarray, constant, fresh, lift
-from diffmagic.core.registry import defines, implements, method, name_of
+from diffmagic.core.registry import blind, defines, implements, method, name_of
 from diffmagic.core.values import Array, is_active, is_array, is_traced, nested_items, plain, rebuild, subview
 from diffmagic.rules.creation import linspace
 
@@ -219,3 +219,6 @@ def _joiner(joiner: Any, key: Any) -> Any:
         return joiner[(*directive, *arrays)]
 
     return move(concatenate, parts[len(directive) :], {}, ["*"])
+
+
+blind(__name__, but=(partition, sort, trim_zeros))

@@ -12,7 +12,7 @@ from diffmagic.core import device
 from diffmagic.core.device import module_of
 from diffmagic.core.dispatch import tie
 from diffmagic.core.op import Op, asarray, constant
-from diffmagic.core.registry import UFUNCS, defines, implements
+from diffmagic.core.registry import UFUNCS, blind, defines, implements
 from diffmagic.core.values import Array, is_array, plain, subview
 from diffmagic.rules.reductions import axes_of, unreduce
 
@@ -247,3 +247,6 @@ def solve(a: Any, b: Any) -> Any:
 @implements(np.linalg.inv)
 def inv(a: Any) -> Any:
     return _INVERSE(a)
+
+
+blind(__name__)

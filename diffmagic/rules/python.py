@@ -11,7 +11,7 @@ import numpy as np
 from diffmagic.core.dispatch import tie, traced
 from diffmagic.core.foreign import leak
 from diffmagic.core.op import Unsupported, asarray
-from diffmagic.core.registry import UFUNCS, defines, flat, implements, load_families, method
+from diffmagic.core.registry import UFUNCS, blind, defines, flat, implements, load_families, method
 from diffmagic.core.values import is_traced, plain
 from diffmagic.rules import elementwise  # noqa: F401  (its ufuncs serve for math's functions)
 from diffmagic.rules.creation import converted
@@ -144,3 +144,6 @@ def _exact_form(name: str) -> None:
 
 _exact_form("as_integer_ratio")
 _exact_form("hex")
+
+
+blind(__name__, but=(frexp,))

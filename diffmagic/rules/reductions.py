@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from diffmagic.core.device import module_of
 from diffmagic.core.dispatch import traced
 from diffmagic.core.op import Op, Unsupported, asarray, constant, is_live
-from diffmagic.core.registry import defines, implements
+from diffmagic.core.registry import blind, defines, implements
 from diffmagic.core.values import plain
 
 
@@ -254,3 +254,6 @@ def reduceat(ufunc: Any, array: Any, indices: Any, axis: int = 0, dtype: Any = N
 def outer(ufunc: Any, a: Any, b: Any, /, **kwargs: Any) -> Any:
     a, b = (x if module_of(x) is not np else traced(np.asarray)(x) for x in (a, b))
     return ufunc(np.reshape(a, a.shape + (1,) * b.ndim), b, **kwargs)
+
+
+blind(__name__)

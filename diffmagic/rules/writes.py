@@ -8,7 +8,7 @@ from diffmagic.core.device import module_of
 from diffmagic.core.dispatch import store
 from diffmagic.core.indexing import setitem, settle
 from diffmagic.core.op import Unsupported, asarray, constant
-from diffmagic.core.registry import implements, method
+from diffmagic.core.registry import blind, implements, method
 from diffmagic.core.tape import state
 from diffmagic.core.values import is_array, plain
 from diffmagic.findings import Finding, MutationError
@@ -97,3 +97,6 @@ def resize(a: Any, *args: Any, **kwargs: Any) -> None:
     raise MutationError(
         Finding("mutation", "error", (), "an array can't be resized in place", hint, label, state.tape.here())
     )
+
+
+blind(__name__)

@@ -112,8 +112,6 @@ def doubling(cp, form):
         return kernel if form == "returning" else lambda x: after(out := cp.empty(6), kernel(x, out))
     source = 'extern "C" __global__ void twice(const double* x, double* y) { y[threadIdx.x] = 2 * x[threadIdx.x]; }'
     kernel = cp.RawKernel(source, "twice")
-    if worker.kind == "standin":
-        cp._kernels.RAW["twice"] = lambda x, y: np.multiply(x, 2, y)
     return lambda x: after(out := cp.zeros(6), kernel((1,), (6,), (x, out)))
 
 

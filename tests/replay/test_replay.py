@@ -28,10 +28,10 @@ def both(nb, body, line="w a"):
     return nb["eager"], nb["fast"]
 
 
-def assert_same(got, want):
-    np.testing.assert_allclose(got.value, want.value, rtol=1e-9)
+def assert_same(got, want, rtol=1e-9):
+    np.testing.assert_allclose(got.value, want.value, rtol=rtol)
     for name in want:
-        np.testing.assert_allclose(got[name], want[name], rtol=1e-7, atol=1e-10, strict=True)
+        np.testing.assert_allclose(got[name], want[name], rtol=rtol, atol=1e-10, strict=True)
 
 
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -135,6 +135,47 @@ def test_fit(nb):
     nb.run(SETUP)
     nb.run("%%fit w --compile\nnp.sum((np.exp(w) - data - 1) ** 2)")
     np.testing.assert_allclose(nb["w"], np.log([1, 2, 3]), atol=1e-6)
+
+
+@pytest.mark.parametrize("points", [4, 30])  # by rows, and by columns
+@pytest.mark.parametrize(
+    "body",
+    [
+        "w[0] * np.exp(-a * t) + w[1] * np.sin(w[2] * t)",
+        "y = np.zeros(len(t))\nfor i in range(1, len(t)):\n    y[i] = np.tanh(y[i - 1] * a + w[i % 3])\ny - t",
+        "np.cumsum(np.interp(t * a, data, w ** 2)) * np.max(w) + np.linalg.solve(np.diag(w) + a, data)[0]",
+        "np.outer(w, np.maximum(t, a)) * rng.normal(size=len(t))",
+    ],
+)
+def test_jacobians_and_values(nb, body, points):
+    nb.run(SETUP + f"t = np.linspace(0.1, 1.9, {points})")
+    eager, fast = both(nb, f"print('ran')\n{body}", "w a --jacobian")
+    fast()
+    state, moved = nb["rng"].bit_generator.state, {"w": np.array([0.9, 0.2, 0.4]), "a": 0.55}
+    nb.shell.user_ns["moved"] = moved
+    got, value = nb.run("fast.grad(**moved), fast(**moved)")
+    assert (got.findings, "ran\n" in nb.printed) == ((), False)
+    nb["rng"].bit_generator.state = state
+    assert_same(got, eager.grad(**moved))
+    np.testing.assert_allclose(value, eager(**moved), strict=True)
+
+
+def test_least_squares(nb):
+    nb.run(SETUP + "t = np.linspace(0, 3, 50)\ny = 2 * np.exp(-0.4 * t)\nb = 1.0")
+    nb.run("%%fit a b --compile\nb * np.exp(-a * t) - y")
+    np.testing.assert_allclose([nb["a"], nb["b"]], [0.4, 2])
+
+
+def test_jacobians_of_python_functions(capsys):
+    def wave(x):
+        print("ran")
+        return np.sin(x * np.arange(9.0))
+
+    fast, several = (diffmagic.jacobian(f, compile=True) for f in (wave, lambda x: {"square": x * x}))
+    for x in (1.0, 2.0, 3.0):
+        np.testing.assert_allclose(fast(x), np.arange(9) * np.cos(x * np.arange(9)))
+        assert several(x) == {"square": 2 * x}
+    assert capsys.readouterr().out.count("ran") == 1
 
 
 def test_python_functions(capsys):

@@ -13,7 +13,7 @@ import numpy as np
 from diffmagic.core.device import module_of
 from diffmagic.core.dispatch import dispatch, tie
 from diffmagic.core.op import Unsupported
-from diffmagic.core.registry import HANDLERS, implements, method
+from diffmagic.core.registry import HANDLERS, blind, implements, method
 from diffmagic.core.values import is_active, nested_items, plain
 
 # For each of CuPy's functions, what gives its twin. SciPy's special functions are only imported when one is used.
@@ -114,3 +114,6 @@ def rsqrt(x: Any) -> Any:
 @implements(cupy.get_array_module, always=True)
 def get_array_module(*args: Any) -> Any:
     return cupy.get_array_module(*plain(args))
+
+
+blind(__name__)

@@ -9,7 +9,7 @@ from diffmagic.core.device import module_of
 from diffmagic.core.dispatch import dispatch, tie
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import Unsupported, constant, fresh
-from diffmagic.core.registry import implements, method
+from diffmagic.core.registry import blind, implements, method
 from diffmagic.core.values import Array, is_traced, nested_map, plain, subview
 from diffmagic.rules.creation import converted
 from diffmagic.rules.moves import move
@@ -100,3 +100,6 @@ def _joiner(joiner: Any, key: Any) -> Any:
             dispatch(np.r_.__getitem__ if joiner is cupy.r_ else np.c_.__getitem__, (key,), {}), joiner[plain(key)]
         )
     return move(concatenate, parts, {}, ["*"])
+
+
+blind(__name__)

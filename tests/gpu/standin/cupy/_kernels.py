@@ -1,17 +1,46 @@
 """Objects that users call: kernels, fused functions, `matmul` and `r_`.
 
-No CUDA is compiled. An `ElementwiseKernel` runs if its operation is also Python, and a `RawKernel` runs the function
-of NumPy arrays that a test has put in `RAW` under its name.
+An `ElementwiseKernel` runs if its operation is also Python. A `RawKernel` is compiled for the host by the C++ compiler,
+and its threads run one after another, the last first.
 """
 
+import ctypes
 import functools
+import subprocess
+import tempfile
 
 import numpy as np
 
 from cupy._array import hold, ndarray, operand, overridden, upload
 from cupy._functions import forwarding
 
-RAW = {}
+SOURCES = set()  # of the raw kernels that have run
+_PRELUDE = """
+#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS
+#include <math.h>
+#define __global__
+static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
+template <class T> void atomicAdd(T *target, T value) { *target += value; }
+template <class... T> void call(void (*kernel)(T...), const long long *next) {
+  struct InOrder { InOrder(void (*kernel)(T...), T... arguments) { kernel(arguments...); } };
+  InOrder{kernel, (T)*next++...};
+}
+"""
+_LAUNCHER = """
+extern "C" void launch(unsigned blocks, unsigned threads, const long long *arguments) {
+  gridDim.x = blocks, blockDim.x = threads;
+  for (blockIdx.x = blocks; blockIdx.x--;)
+    for (threadIdx.x = threads; threadIdx.x--;) call(%s, arguments);
+}
+"""
+
+
+@functools.cache
+def _launcher(code, name):
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["c++", "-x", "c++", "-shared", "-fPIC", "-nostdlib", "-o", f"{folder}/kernel.so", "-", "-lm"]
+        subprocess.run(command, input=_PRELUDE + code + _LAUNCHER % name, text=True, check=True)
+        return ctypes.CDLL(f"{folder}/kernel.so").launch
 
 
 class ElementwiseKernel:
@@ -36,7 +65,9 @@ class RawKernel:
         self.code, self.name, self.__name__ = code, name, name
 
     def __call__(self, grid, block, args):
-        RAW[self.name](*map(operand, args))
+        words = [operand(arg).ctypes.data if type(arg) is ndarray else int(arg) for arg in args]
+        SOURCES.add(self.code)
+        _launcher(self.code, self.name)(*grid, *block, (ctypes.c_longlong * len(words))(*words))
 
 
 class Fusion:
