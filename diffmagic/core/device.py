@@ -1,6 +1,7 @@
 """What differs between arrays on the host and on a device."""
 
 import importlib
+import math
 import sys
 import weakref
 from collections.abc import Sequence
@@ -137,6 +138,16 @@ def add_at(array: Any, key: Any, values: Any) -> None:
     if module is not np and array.dtype.kind == "c":  # CuPy has no complex atomic addition
         module.add.at(array.real, key, values.real)
         module.add.at(array.imag, key, values.imag)
+    elif (
+        module is np
+        and array.ndim > 1
+        and array.flags.c_contiguous
+        and type(key) is np.ndarray
+        and key.dtype.kind == "i"
+    ):
+        width = math.prod(array.shape[1:])  # NumPy is many times quicker with flat indices
+        entries = (key.astype(np.intp)[..., None] * width + np.arange(width)).reshape(key.shape + array.shape[1:])
+        np.add.at(array.reshape(-1), entries.ravel(), np.broadcast_to(values, entries.shape).ravel())
     else:
         module.add.at(array, key, values)
 

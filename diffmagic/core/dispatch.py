@@ -18,7 +18,17 @@ from diffmagic.core.indexing import setitem
 from diffmagic.core.numeric import call_numeric, is_candidate
 from diffmagic.core.op import Op, Unsupported, asarray, fresh, is_live, moved
 from diffmagic.core.placement import call_placed
-from diffmagic.core.registry import HANDLERS, INTERPOSERS, UFUNCS, Handler, home, identify, load_families, name_of
+from diffmagic.core.registry import (
+    EXPANSIONS,
+    HANDLERS,
+    INTERPOSERS,
+    UFUNCS,
+    Handler,
+    home,
+    identify,
+    load_families,
+    name_of,
+)
 from diffmagic.core.tape import SCALAR_LIKES, like, state, using
 from diffmagic.core.values import (
     Array,
@@ -44,7 +54,7 @@ def _cast(x: Any, *, like: Any) -> Any:
     return type(like)(x if np.iscomplexobj(like) else np.real(x))
 
 
-CAST = Op("cast", _cast, [lambda g, out, x, like: g], elementwise=True)
+CAST = Op("cast", _cast, [lambda g, out, x, like: g], elementwise=True, blind=True)
 
 
 def tie(formula: Any, value: Any) -> Any:
@@ -111,6 +121,9 @@ def _route(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _into(out, dispatch(func, args, kwargs))
     handler = handler_of(key)
     why = ""
+    if state.tape.compiling and active and handler is not None and key in EXPANSIONS:
+        with contextlib.suppress(Unsupported):
+            return _call(EXPANSIONS[key], tuple(args), kwargs)
     if state.tape.compiling and handler is not None and not handler.blind:
         if handler.always:
             raise refuse(f"{name_of(func)} can't be recorded")

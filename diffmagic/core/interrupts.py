@@ -4,7 +4,7 @@ An interrupt between a change to the notebook and the start of the block that un
 place. So a run holds interrupts back, and lets them through only in the parts that take long.
 """
 
-import _signal  # type: ignore[import-not-found]  # `signal` spends 20 µs a call on looking handlers up in an enum
+import _signal  # `signal` spends 20 µs a call on looking handlers up in an enum
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

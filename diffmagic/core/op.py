@@ -55,6 +55,8 @@ class Op:
     factors: bool = False  # a product of two arguments, so a scalar's gradient is one dot product
     numeric: bool = False  # the rule uses finite differences
     host_only: bool = False  # the rule needs a function that CuPy lacks
+    blind: bool = False  # its rules choose nothing by plain values, so their steps can be recorded for replay
+    moves: Any = None  # if it only moves entries: their numbers in the result, and each argument's first number
     structural: bool = False  # the backward pass handles it itself
     _reads: list[frozenset[int] | None] = field(default_factory=list)
 
@@ -113,7 +115,8 @@ class Op:
         if kind in MODULES:
             return wrap(tape, out, step)
         if kind in SCALAR_LIKES:
-            if self.kind is Kind.FLAT and not isinstance(out, float | complex | np.inexact):
+            whole = self.kind is Kind.FLAT and not isinstance(out, float | complex | np.inexact)
+            if whole and not (tape.in_rules and self.elementwise):
                 tape.decisions.append(step)
                 return out
             return wrap(tape, out, step)
@@ -196,9 +199,11 @@ READ = Op("read", _identity, structural=True)
 PICK = Op("pick", _identity, structural=True)
 DECIDE = Op("a count or an index", _identity, kind=Kind.FLAT)
 STOP = Op("stop_gradient", _copy, kind=Kind.STOP)
-COPY = Op("copy", _copy, [lambda g, out, x: g], elementwise=True)
-MOVE = Op("transfer", transfer, [lambda g, out, x, module: g])  # the backward pass moves any gradient to its value
-ASSEMBLE = Op("array", _assemble, joint=lambda g, out, args, wanted, places, **_: [g[places[i]] for i in wanted])
+COPY = Op("copy", _copy, [lambda g, out, x: g], elementwise=True, blind=True)
+MOVE = Op("transfer", transfer, [lambda g, out, x, module: g], blind=True)  # the backward pass moves it back
+ASSEMBLE = Op(
+    "array", _assemble, joint=lambda g, out, args, wanted, places, **_: [g[places[i]] for i in wanted], blind=True
+)
 
 
 def fresh(value: Any) -> Any:
@@ -337,6 +342,11 @@ def asarray(value: Any) -> Any:
         return fresh(out)
     if out.dtype.kind not in "fciub":
         raise Unsupported("the entries aren't all numbers")
+    return assembled(out, parts, places)
+
+
+def assembled(out: Any, parts: Sequence[Any], places: Sequence[Any]) -> Any:
+    """`out`, a new array that has each of `parts` at a basic index, traced."""
     options = _Settled(places=places, shape=out.shape, dtype=out.dtype)
     return ASSEMBLE.run(lambda *_, **__: out, parts, options)
 

@@ -25,6 +25,7 @@ class Handler(NamedTuple):
 
 UFUNCS: dict[Any, Op] = {}
 HANDLERS: dict[Any, Handler] = {}
+EXPANSIONS: dict[Any, Callable[..., Any]] = {}
 # For a type whose instances change the meaning of any call: f(func, args, kwargs), or NotImplemented to go on.
 INTERPOSERS: dict[type, Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]] = {}
 # Modules of rules that are imported once the user has imported their library.
@@ -92,8 +93,18 @@ def _registering(funcs: tuple[Any, ...], checked: bool, always: bool) -> Callabl
     return register
 
 
+def expands(func: Any) -> Callable[[F], F]:
+    """The decorated formula stands for `func` in a recording for replay, where its simpler steps can be fused."""
+
+    def register(formula: F) -> F:
+        EXPANSIONS[func] = formula
+        return formula
+
+    return register
+
+
 def blind(family: str, but: tuple[Any, ...] = ()) -> None:
-    """Declare that the handlers which a module has registered so far choose nothing by the values that they are given."""
+    """Declare that the handlers which a module has registered so far choose nothing by their arguments' values."""
     for func, handler in HANDLERS.items():
         function = getattr(handler.function, "func", handler.function)
         if function.__module__ == family and function not in but:

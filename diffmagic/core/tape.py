@@ -107,9 +107,9 @@ class Tape:
         self.relocation: Any = None  # and what copies arrays there
         self.hooks: Any = None  # the walk that swaps references for this run
         self.compiling = False  # the run is to be replayed, so what a replay couldn't repeat must be refused
-        self.seeded: list[
-            bool
-        ] = []  # for each generator that the run made or seeded: whether it is new, with a fixed seed
+        self.in_rules = False  # its backward pass has begun, where comparing two numbers decides nothing yet
+        # For each generator that the run made or seeded: whether it is new, with a fixed seed.
+        self.seeded: list[bool] = []
         self.running = True
         self.threaded = False
         self.bytes = 0

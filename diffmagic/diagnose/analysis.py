@@ -51,9 +51,16 @@ def _equal_entries(step: Step) -> Any:
 
 def squared_norms(arrays: list[Any]) -> list[float]:
     """One pass over each array and one transfer tell both whether it is zero and whether it is finite."""
-    with np.errstate(all="ignore"):
-        flats = [array.ravel("K") if type(array) is np.ndarray else array for array in map(plain, arrays)]
-        return device.fetch([np.vdot(flat, flat).real for flat in flats])
+    return device.fetch([_squared_norm(plain(array)) for array in arrays])
+
+
+def _squared_norm(x: Any) -> Any:
+    if isinstance(x, float):
+        return float(x) * float(x)
+    x = x.ravel("K") if type(x) is np.ndarray else x
+    if type(x) is np.ndarray and x.dtype.kind == "f" and x.size > 8192:  # waking BLAS's threads would take longer
+        return np.einsum("i,i", x, x)
+    return np.vdot(x, x).real
 
 
 class Analysis:

@@ -93,9 +93,9 @@ class Gpu:
         cupy, self._memory = device.module_of(memory), memory
         self._kernels = {template: cupy.RawKernel(kernel_source(template), "loop") for template in templates}
 
-    def in_order(self, loops: Sequence[tuple[Loop, Template]]) -> Callable[[], None]:
+    def in_order(self, loops: Sequence[tuple[Loop, Sequence[Template]]]) -> Callable[[], None]:
         launches = []
-        for loop, template in loops:
+        for loop, (template,) in loops:
             size = math.prod(loop.shape)
             blocks = min(-(-size // _BLOCK), _MOST_BLOCKS)
             turns = min(-(-size // (blocks * _BLOCK)), _MOST_TURNS)

@@ -20,6 +20,9 @@ from diffmagic.core.positions import is_user_class, is_user_module
 from diffmagic.core.randomness import is_generator, shared_generators
 from diffmagic.core.values import ATOMS, is_array
 from diffmagic.core.whole import NotReplayable
+from diffmagic.replay.threads import share
+
+_PIECE = 2**18  # entries that one thread compares at a time
 
 
 class Surroundings(Walk):
@@ -110,7 +113,7 @@ class Surroundings(Walk):
 
     def keep(self) -> None:
         """Hold on to the arrays' present entries, to compare with later."""
-        self.arrays = {key: array.copy() for key, array in self.arrays.items()}
+        self.arrays = {key: array.copy("K") for key, array in self.arrays.items()}
         self.seen, self.tuples = {}, {}
 
     def matches(self, now: "Surroundings") -> bool:
@@ -127,8 +130,16 @@ def _require_no_except(code: CodeType) -> None:
 
 
 def _same_bits(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray) and a.size > _PIECE and len(a) > 1:
+        a, b = (a.T, b.T) if a.flags.f_contiguous else (a, b)
+        rows = max(_PIECE * len(a) // a.size, 1)
+        return all(share(lambda at: _same_piece(a[at : at + rows], b[at : at + rows]), range(0, len(a), rows)))
+    return _same_piece(a, b)
+
+
+def _same_piece(a: Any, b: Any) -> bool:
     if a.dtype.kind == "c":
-        return _same_bits(a.real, b.real) and _same_bits(a.imag, b.imag)
+        return _same_piece(a.real, b.real) and _same_piece(a.imag, b.imag)
     if a.itemsize > 8:
         return bool(np.array_equal(a, b, equal_nan=True))
     return bool((a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}")).all())

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.replay.lowering import Call, Statement
 from diffmagic.replay.operations import FORMULAS
 from diffmagic.replay.places import Block, Place, Shape
+from diffmagic.replay.statements import Call, Statement
 
 _WINDOW = 6  # a statement may join any of this many latest groups
 _MOST_PLACES = 16  # of one block in one group

@@ -1,8 +1,6 @@
 """Running loops on the host. Numba's LLVM compiles the kernels, and one cached Numba function calls them in turn."""
 
-import concurrent.futures
 import functools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +12,10 @@ from numba.extending import intrinsic
 
 from diffmagic.replay.llvm import module_source
 from diffmagic.replay.loops import Loop, Template
+from diffmagic.replay.statements import Call
+from diffmagic.replay.threads import share
+
+_SOLVE = 0  # in place of a kernel's address
 
 
 @intrinsic
@@ -27,12 +29,41 @@ def _invoke(context: Any, function: Any, memory: Any, arguments: Any) -> Any:
     return numba.int64(numba.int64, numba.int64, numba.int64), generate
 
 
+@numba.njit(cache=True, error_model="numpy")
+def _solve(x: Any, a: int, b: int, n: int, m: int) -> None:
+    """Gaussian elimination with row pivoting. The matrix at `a` is n by n, and the n by m at `b` is overwritten."""
+    for k in range(n):
+        pivot = k
+        for i in range(k + 1, n):
+            if abs(x[a + i * n + k]) > abs(x[a + pivot * n + k]):
+                pivot = i
+        for start, width in ((a, n), (b, m)):
+            for j in range(width):
+                upper, lower = start + k * width + j, start + pivot * width + j
+                x[upper], x[lower] = x[lower], x[upper]
+        for i in range(k + 1, n):
+            factor = x[a + i * n + k] / x[a + k * n + k]
+            for start, width in ((a, n), (b, m)):
+                for j in range(width):
+                    x[start + i * width + j] -= factor * x[start + k * width + j]
+    for k in range(n - 1, -1, -1):
+        for j in range(m):
+            for i in range(k + 1, n):
+                x[b + k * m + j] -= x[a + k * n + i] * x[b + i * m + j]
+            x[b + k * m + j] /= x[a + k * n + k]
+
+
 @numba.njit("void(uint8[::1], int64[::1])", cache=True, nogil=True)
 def _run(memory: Any, table: Any) -> None:
     """The table has the address of a kernel and then its arguments, for one loop after another."""
     at, base, start = 0, np.int64(memory.ctypes.data), np.int64(table.ctypes.data)
+    numbers = memory.view(np.float64)
     while at < len(table):
-        at += 1 + _invoke(table[at], base, start + 8 * (at + 1))  # type: ignore[call-arg]
+        if table[at] == _SOLVE:
+            _solve(numbers, table[at + 1], table[at + 2], table[at + 3], table[at + 4])
+            at += 5
+        else:
+            at += 1 + _invoke(table[at], base, start + 8 * (at + 1))  # type: ignore[call-arg]
 
 
 @functools.lru_cache(8)
@@ -47,44 +78,25 @@ def _compiled(source: str) -> Any:
     return engine
 
 
-@functools.cache
-def _pool(process: int) -> concurrent.futures.ThreadPoolExecutor:
-    """A forked process has none of its parent's threads."""
-    return concurrent.futures.ThreadPoolExecutor(thread_name_prefix="diffmagic")
-
-
 class Host:
     def __init__(self, templates: Sequence[Template], memory: np.ndarray) -> None:
         self._memory, self._engine = memory, _compiled(module_source(templates))
         self._addresses = {template: self._engine.get_function_address(f"k{i}") for i, template in enumerate(templates)}
 
-    def _table(self, loops: Sequence[tuple[Loop, Template]]) -> np.ndarray:
-        table = []
-        for _, template in loops:
-            table.append(self._addresses[template])
-            table += next(template.arguments)
+    def _table(self, items: Sequence[tuple[Any, Sequence[Template]]]) -> np.ndarray:
+        table: list[int] = []
+        for item, templates in items:
+            if type(item) is Call:
+                matrix, right = item.places
+                table += (_SOLVE, matrix.block.address // 8, right.block.address // 8, *right.shape)
+            else:
+                table += (self._addresses[templates[0]], *next(templates[0].arguments))
         return np.array(table, np.int64)
 
-    def in_order(self, loops: Sequence[tuple[Loop, Template]]) -> Callable[[], None]:
-        """What runs the loops. It works for as long as this object lives."""
-        return functools.partial(_run, self._memory, self._table(loops))
+    def in_order(self, items: Sequence[tuple[Any, Sequence[Template]]]) -> Callable[[], None]:
+        """What runs loops and small solves. It works for as long as this object lives."""
+        return functools.partial(_run, self._memory, self._table(items))
 
-    def together(self, loops: Sequence[tuple[Loop, Template]]) -> Callable[[], None]:
-        tables, memory = [self._table([loop]) for loop in loops], self._memory
-        helpers = min(len(tables), numba.config.NUMBA_NUM_THREADS) - 1
-
-        def work(waiting: Any) -> None:
-            for table in waiting:
-                _run(memory, table)
-
-        def run() -> None:
-            waiting = iter(tables)
-            futures = [_pool(os.getpid()).submit(work, waiting) for _ in range(helpers)]
-            try:
-                work(waiting)
-            finally:
-                for future in futures:
-                    if not future.cancel():
-                        future.result()
-
-        return run
+    def together(self, loops: Sequence[Loop], templates: Sequence[Template]) -> Callable[[], Any]:
+        tables = [self._table([(loop, [template])]) for loop, template in zip(loops, templates, strict=True)]
+        return functools.partial(share, functools.partial(_run, self._memory), tables)

@@ -245,7 +245,7 @@ class _Function:
                 self._store(to, first, at(first), new)
             else:
                 offsets = [self._read("i64", lane) for lane in self._lanes(to, rest[0], at(rest[0]))]
-                lanes = [self._moved(at(first), offset) for offset in offsets]
+                lanes = list(map(self._moved, self._lanes(to, first, at(first)), offsets))
                 if op == "take":
                     value = self._gather(to, first, lanes)
                 else:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diffmagic.replay.lowering import Call, Statement
 from diffmagic.replay.operations import COSTLY
 from diffmagic.replay.places import ITEM_SIZES, Place, Shape, fresh
+from diffmagic.replay.statements import Call, Statement
 
 _MOST_STEPS = 2500  # to compile; the statements of the rarest kernels beyond that get one loop each
 _SHARE = 500_000  # operations that are worth handing to a thread
@@ -60,7 +60,7 @@ class Template:
         rows = np.array([loop.numbers() for loop in loops], np.int64)
         arguments: dict[bytes, int] = {}
         self.numbers: list[tuple[int, int | None]] = []
-        changes, kept = (rows - rows[0]).T, []
+        changes, kept = (rows - rows[0]).T, list[np.ndarray]()
         for first, change in zip(rows[0].tolist(), changes, strict=True):
             if change.any() and arguments.setdefault(change.tobytes(), len(kept)) == len(kept):
                 kept.append(change)

@@ -1,8 +1,10 @@
-"""Nodes as statements over places, and as calls of the array library for all that kernels lack."""
+"""What each kind of node comes to, in statements and calls."""
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -12,101 +14,37 @@ from diffmagic.core.indexing import is_basic
 from diffmagic.core.values import nested_map
 from diffmagic.core.whole import NotReplayable
 from diffmagic.replay.nodes import Node
-from diffmagic.replay.operations import LOGIC, READABLE, TESTS, WRITABLE
+from diffmagic.replay.operations import READABLE
 from diffmagic.replay.places import Place, fresh
+from diffmagic.replay.statements import TINY, Statements, suits
 
-_NARROW = 4  # a last axis this short is taken one entry at a time, so that the loop runs along a longer one
-_TINY = 9  # an array this small becomes scalars, and no statement becomes more than this many
-_WIDE = 256  # an array between the two sizes is left as it is
 _SMALL_PRODUCT = 4096  # multiplications; beyond that BLAS is worth its call
-
-# An operation, where its result goes, and its arguments, all of one shape. Besides the elementwise operations:
-#   sum            the result repeats entries, and each gets the total of the argument's entries over it
-#   take           the arguments are an array's first entry, and offsets from there
-#   put, scatter   the result is an array's first entry; the arguments are offsets, and what to store or to add there
-Statement = tuple[str, Place, tuple[Place, ...]]
-
-
-class Call(NamedTuple):
-    """`function` is given an array for each of `places`. The first `guards` guards must have held."""
-
-    function: Callable[..., Any]
-    places: Sequence[Place]
-    guards: int
+_MOST_REUSE = 8  # a larger product that BLAS can't take is a loop if it uses no entry more often than this
+_MOST_ROWS = 16  # of a linear system that isn't worth a call of LAPACK
+_MOST_COMPARED = 32  # entries, for a maximum to be taken as a chain of comparisons
 
 
 class Stale(Exception):
     """The recording doesn't hold at these values. The argument is the position of the step to blame, if known."""
 
 
-class Lowering:
+class Lowering(Statements):
     def __init__(self, nodes: list[Node], outputs: Sequence[Node], module: Any) -> None:
-        self.items: list[Statement | Call] = []
-        self.constants: list[tuple[Place, Any]] = []
-        self.guards: list[tuple[Place, Any]] = []  # a number that is zero if the guard holds, and the position to blame
+        super().__init__()
         self._module = module
+        self._identities: dict[int, Place] = {}
         self._parts: dict[Node, list[Any]] = {}
-        self._numbers: dict[float, Place] = {}
         nodes = _needed(nodes, outputs)
         self._overwritten = {node.inputs[1] for node in nodes if node.kind == "write" and len(node.inputs) > 1}
         lower = {kind: getattr(self, f"_{kind}") for kind in {node.kind for node in nodes}}
         for node in nodes:
             lower[node.kind](node)
 
-    def number(self, value: float) -> Place:
-        if value not in self._numbers:
-            self._numbers[value] = self._stored(np.float64(value))
-        return self._numbers[value]
-
-    def _stored(self, value: Any, order: Any = None) -> Place:
-        """A place that holds a constant. One that was broadcast is stored once."""
-        once = value[tuple(slice(None if stride else 1) for stride in value.strides)] if value.ndim else value
-        place = fresh(once.shape, value.dtype.char, order)
-        self.constants.append((place, once))
-        if once.shape == value.shape:
-            return place
-        strides = tuple(ours if stride else 0 for ours, stride in zip(place.strides, value.strides, strict=True))
-        return place._replace(shape=value.shape, strides=strides)
-
-    def _emit(self, op: str, out: Place, *args: Place) -> None:
-        shape = args[0].shape if op in ("sum", "put", "scatter") else out.shape
-        if 0 not in shape:
-            self._unrolled(op, out.spread(shape), tuple([arg.spread(shape) for arg in args]), _TINY)
-
-    def _unrolled(self, op: str, out: Place, args: tuple[Place, ...], room: int) -> None:
-        shape = out.shape
-        if not shape or shape[-1] > min(_NARROW, room) or _TINY < math.prod(shape) < _WIDE:
-            self.items.append(("copy" if op == "sum" and all(out.strides) else op, out, args))
-            return
-        n = shape[-1]
-        outs, *slices = (
-            [Place(p.block, p.offset + i * p.strides[-1], shape[:-1], p.strides[:-1], p.kind) for i in range(n)]
-            for p in (out, *args)
-        )
-        if op == "sum" and not out.strides[-1]:
-            total = slices[0][0]
-            for part in slices[0][1:]:
-                total, before = fresh(shape[:-1]), total
-                self._unrolled("add", total, (before, part), room // n)
-            self._unrolled(op, outs[0], (total,), room // n)
-        else:
-            for each, *parts in zip(outs, *slices, strict=True):
-                self._unrolled(op, each, tuple(parts), room // n)
-
-    def _library(self, function: Callable[..., Any], *places: Place) -> None:
-        self.items.append(Call(function, places, len(self.guards)))
-
-    def _copy(self, target: Place, source: Place) -> None:
-        if _suits("copy", target, [source]):
-            self._emit("copy", target, source)
-        else:
-            self._library(lambda target, source: target.__setitem__(..., source), target, source)
-
     def _input(self, node: Node) -> None:
         _own(node)
 
     def _constant(self, node: Node) -> None:
-        node.place = self._stored(node.data if node.shape else node.dtype.type(device.to_host(node.data)), node.order)
+        node.place = self.stored(node.data if node.shape else node.dtype.type(device.to_host(node.data)), node.order)
 
     def _map(self, node: Node) -> None:
         name, inputs = node.data[0], node.inputs
@@ -116,46 +54,71 @@ class Lowering:
                 node.place = fresh(())
                 return self.items.append((name, node.place, (a, b) if len(inputs) == 2 else (a,)))
         args = [each.place for each in inputs]
-        if not _suits(name, _own(node), args):
+        if not suits(name, _own(node).kind, args):
             return self._call(node, node.data[1])
         if {each.dtype.char for each in inputs if each.type not in (float, int)} - {"?"} == {"f"}:
             for i, each in enumerate(inputs):
                 if each.type in (float, int):  # NumPy takes Python's numbers in the precision of the arrays
                     args[i] = fresh((), "f")
-                    self._emit("copy", args[i], each.place)
-        return self._emit(name, node.place, *args)
+                    self.emit("copy", args[i], each.place)
+        return self.emit(name, node.place, *args)
 
-    def _sum(self, node: Node) -> None:
-        function, axis, mean = node.data
-        source = node.inputs[0].place
+    def _reduction(self, node: Node) -> None:
+        (function, name, axis), source = node.data, node.inputs[0].place
         if node.dtype.char not in "df" or source.kind not in READABLE or 0 in source.shape:
             return self._call(node, function)
-        ndim = len(source.shape)
+        ndim, count = len(source.shape), node.inputs[0].size // node.size
         axes = range(ndim) if axis is None or not ndim else normalize_axis_tuple(axis, ndim)
-        return self._total(node, source, axes, node.inputs[0].size // node.size if mean else 1)
+        if name in ("sum", "mean"):
+            return self.total(_own(node), source, axes, count if name == "mean" else 1)
+        if count > _MOST_COMPARED:
+            return self._call(node, function)
+        ranges = [range(n) if i in axes else [slice(None)] for i, n in enumerate(source.shape)]
+        found = functools.reduce(
+            functools.partial(self.computed, f"{name}imum"), map(source.indexed, itertools.product(*ranges))
+        )
+        return self.emit("copy", _own(node).spread(node.shape), found.spread(found.shape))
 
-    def _total(self, node: Node, source: Place, axes: Iterable[int], count: int = 1) -> None:
-        """The sum over `axes`, divided by `count`. It is taken in doubles."""
-        out, axes = _own(node), set(axes)
-        total = out if out.kind == "d" and count == 1 else fresh(out.shape)
-        strides = iter(total.spread(total.shape).strides)
-        over = tuple(0 if axis in axes or n == 1 else next(strides) for axis, n in enumerate(source.shape))
-        self._emit("sum", total._replace(shape=source.shape, strides=over), source)
-        if total is not out:
-            self._emit("divide", out, total, self.number(count))
+    def _product(self, node: Node) -> None:
+        """A sum of products, with a letter for each axis as in `einsum`."""
+        (function, terms, result), factors = node.data, [each.place for each in node.inputs]
+        sizes = dict.fromkeys(result, 1)
+        for term, factor in zip(terms, factors, strict=True):
+            sizes |= {letter: n for letter, n in zip(term, factor.shape, strict=True) if n != 1}
+        volume, largest = math.prod(sizes.values()), max(each.size for each in (node, *node.inputs))
+        if node.dtype.char not in "df" or any(factor.kind != node.dtype.char for factor in factors) or not volume:
+            return self._call(node, function)
+        if volume > _SMALL_PRODUCT and node.shape:
+            if function is np.matmul and max(map(len, terms)) <= 2 and volume > node.size:
+                return self.call(lambda a, b, out: function(a, b, out=out), *factors, _own(node))
+            if volume > _MOST_REUSE * largest:
+                return self._call(node, function)
+        for i, (term, factor) in enumerate(zip(terms, factors, strict=True)):
+            axes = list(zip(term, factor.shape, factor.strides, strict=True))
+            strides = [sum(stride for its, n, stride in axes if its == letter and n > 1) for letter in sizes]
+            factors[i] = factor._replace(shape=tuple(sizes.values()), strides=tuple(strides))
+        products = functools.reduce(functools.partial(self.computed, "multiply"), factors)
+        return self.total(_own(node), products, range(len(result), len(sizes)))
 
-    def _matmul(self, node: Node) -> None:
-        a, b = (each.place for each in node.inputs)
-        if node.dtype.char not in "df" or not a.kind == b.kind == node.dtype.char:
+    def _solve(self, node: Node) -> None:
+        """`solve`, or with one input `inv`."""
+        matrix, *right = (each.place for each in node.inputs)
+        n, plain = matrix.shape[0], all(place.kind == "d" for place in (matrix, *right))
+        if (
+            self._module is not np
+            or not plain
+            or len(matrix.shape) != 2
+            or len(node.shape) > 2
+            or not 0 < n <= _MOST_ROWS
+            or not node.size
+        ):
             return self._call(node)
-        left, right = a.indexed((..., None)), b if len(b.shape) == 2 else b.indexed((..., None))
-        shape = (*a.shape, right.shape[1])
-        if not 0 < math.prod(shape) <= _SMALL_PRODUCT and (node.shape or 0 in shape):
-            matmul = self._module.matmul
-            return self._library(lambda a, b, out: matmul(a, b, out=out), a, b, _own(node))
-        products = fresh(shape)
-        self._emit("multiply", products, left, right)
-        return self._total(node, products, [len(shape) - 2])
+        if not right and n not in self._identities:
+            self._identities[n] = self.stored(np.eye(n))
+        scratch, node.place = fresh(matrix.shape), fresh(node.shape)
+        self.copy(scratch, matrix)
+        self.copy(node.place, right[0] if right else self._identities[n])
+        return self.call(None, scratch, node.place._replace(shape=(n, node.size // n)))
 
     def _read(self, node: Node) -> None:
         (path, key), source = node.data, node.inputs[0]
@@ -164,18 +127,18 @@ class Lowering:
             return self._take(_own(node), found, key)
         found = found if key is None else found.indexed(key)
         if source in self._overwritten or node in self._overwritten:
-            return self._copy(_own(node), found)
+            return self.copy(_own(node), found)
         node.place = found
         return None
 
     def _take(self, out: Place, source: Place, key: Any) -> None:
-        if not source.shape or not _suits("copy", out, [source]):
-            return self._library(lambda out, source: out.__setitem__(..., source[key]), out, source)
+        if not source.shape or not suits("copy", out.kind, [source]):
+            return self.call(lambda out, source: out.__setitem__(..., source[key]), out, source)
         offsets = source.offsets(nested_map(device.to_host, key))
-        if offsets.size > _TINY:
-            return self._emit("take", out, _entry(source, 0), self._stored(offsets))
+        if offsets.size > TINY:
+            return self.emit("take", out, *self.indirect(source, offsets))
         for index in np.ndindex(offsets.shape):
-            self._emit("copy", out.indexed(index), _entry(source, offsets[index]))
+            self.emit("copy", out.indexed(index), _entry(source, offsets[index]))
         return None
 
     def _write(self, node: Node) -> None:
@@ -183,34 +146,34 @@ class Lowering:
         if before and _is_spare(before[0], node):
             node.place = before[0].place
         elif before:
-            self._copy(_own(node), before[0].place)
+            self.copy(_own(node), before[0].place)
         target, source = (node.place or _own(node)).followed(path), value.place
         if not is_basic(key):
             return self._put(target, key, source, add)
         target = target.indexed(key)
         if not add:
-            return self._copy(target, source)
-        if _suits("add", target, [target, source]):
-            return self._emit("add", target, target, source)
-        return self._library(lambda target, source: target.__iadd__(source), target, source)
+            return self.copy(target, source)
+        if suits("add", target.kind, [target, source]):
+            return self.emit("add", target, target, source)
+        return self.call(lambda target, source: target.__iadd__(source), target, source)
 
     def _put(self, target: Place, key: Any, source: Place, add: bool) -> None:
         offsets = target.offsets(nested_map(device.to_host, key))
         repeats = not add and len(np.unique(offsets)) < offsets.size  # then the order matters
         op = "add" if add else "copy"
-        if target.shape and offsets.size <= _TINY and _suits(op, target, [source]):
+        if target.shape and offsets.size <= TINY and suits(op, target.kind, [source]):
             source, offsets = source.spread(offsets.shape), offsets.squeeze()
             for index in np.ndindex(offsets.shape):
                 entry = _entry(target, offsets[index])
-                self._emit(op, entry, *[entry] * add, source.indexed(index))
+                self.emit(op, entry, *[entry] * add, source.indexed(index))
         elif target.shape and target.kind in "df" and source.kind in READABLE and not repeats:
-            self._emit("scatter" if add else "put", _entry(target, 0), self._stored(offsets), source)
+            self.emit("scatter" if add else "put", *self.indirect(target, offsets), source)
         elif repeats and self._module is not np:
             raise NotReplayable("it assigns to an entry twice in one step", ())
         elif add:
-            self._library(lambda target, source: device.add_at(target, key, source), target, source)
+            self.call(lambda target, source: device.add_at(target, key, source), target, source)
         else:
-            self._library(lambda target, source: target.__setitem__(key, source), target, source)
+            self.call(lambda target, source: target.__setitem__(key, source), target, source)
 
     def _call(self, node: Node, function: Any = None) -> None:
         function, converters = function or node.data, [as_recorded(each) for each in node.inputs]
@@ -221,13 +184,13 @@ class Lowering:
 
         if node.type is type(None):
             parts = self._parts[node] = []
-            self._library(lambda *arrays: parts.__setitem__(slice(None), compute(*arrays)), *places)
+            self.call(lambda *arrays: parts.__setitem__(slice(None), compute(*arrays)), *places)
         else:
-            self._library(lambda out, *arrays: _fill(out, compute(*arrays)), _own(node), *places)
+            self.call(lambda out, *arrays: _fill(out, compute(*arrays)), _own(node), *places)
 
     def _part(self, node: Node) -> None:
         parts, index = self._parts[node.inputs[0]], node.data
-        self._library(lambda out: _fill(out, parts[index]), _own(node))
+        self.call(lambda out: _fill(out, parts[index]), _own(node))
 
     def _guard(self, node: Node) -> None:
         (value, expected), flag, blame = (each.place for each in node.inputs), fresh(()), node.data
@@ -236,12 +199,12 @@ class Lowering:
             if not (found == wanted).all():
                 raise Stale(blame)
 
-        if not _suits("not_equal", fresh((), "?"), [value, expected]):
-            return self._library(compare, value, expected)
+        if not suits("not_equal", "?", [value, expected]):
+            return self.call(compare, value, expected)
         differences = fresh(value.shape) if value.shape else flag
-        self._emit("not_equal", differences, value, expected)
+        self.emit("not_equal", differences, value, expected)
         if value.shape:
-            self._emit("sum", flag, differences)
+            self.emit("sum", flag, differences)
         return self.guards.append((flag, blame))
 
 
@@ -251,7 +214,7 @@ def _needed(nodes: list[Node], outputs: Sequence[Node]) -> list[Node]:
     for node in outputs:
         node.last = node
     for node in reversed(nodes):
-        if node.last is not None or node.kind in ("guard", "input", "call", "part"):
+        if node.last is not None or node.kind in ("guard", "input", "call", "part", "solve"):
             kept.append(node)
             for each in node.inputs:
                 if each.last is None:
@@ -266,13 +229,6 @@ def _own(node: Node) -> Place:
 
 def _entry(array: Place, offset: Any) -> Place:
     return Place(array.block, array.offset + int(offset), (), (), array.kind)
-
-
-def _suits(op: str, out: Place, args: Sequence[Place]) -> bool:
-    """Whether a kernel can do this on these dtypes."""
-    if out.kind not in WRITABLE or any(arg.kind not in READABLE for arg in args):
-        return False
-    return out.kind != "?" or op in TESTS or (op in LOGIC and all(arg.kind == "?" for arg in args))
 
 
 def _is_spare(before: Node, write: Node) -> bool:

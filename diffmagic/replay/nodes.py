@@ -1,5 +1,7 @@
 """A tape as nodes: values that are assigned once, of a few kinds."""
 
+import math
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,9 +18,12 @@ from diffmagic.core.whole import NotReplayable
 from diffmagic.diagnose.recompute import revisit
 from diffmagic.replay.operations import FORMULAS
 
+_REDUCING = {"shape", "axis", "dtype", "keepdims"}  # the options of a reduction that kernels have
+_PLAIN_POWERS = {sign * n for sign in (1, -1) for n in (0.5, 1.5, 2.5, *range(1, 17))}
+
 
 class Node:
-    """`kind` is input, constant, map (elementwise), sum, matmul, read, write, call, part or guard."""
+    """`kind` is input, constant, map (elementwise), reduction, product, solve, read, write, call, part or guard."""
 
     __slots__ = ("data", "dtype", "inputs", "kind", "last", "order", "place", "shape", "size", "type")
     order: tuple[int, ...] | None  # its axes from the slowest to the fastest, if not in C order
@@ -127,34 +132,59 @@ class Translation:
             if inputs[0].dtype == np.result_type(out) and inputs[0].type is type(out) and not inputs[0].shape:
                 return inputs[0]
             name = "copy"
-        if (
-            name in FORMULAS
-            and (op.elementwise or name == "copy")
-            and op.joint is None
-            and (name == "copy" or not options)
-        ):
-            return self._map(name, inputs, out, op.forward, options)
-        kind, data = "call", _bound(op.forward, options)
-        if name in ("sum", "mean") and op.joint is None and set(options) <= {"shape", "axis", "keepdims"}:
-            kind, data = "sum", (data, options["axis"], name == "mean")
-        elif name == "matmul" and op.joint is None and max(len(each.shape) for each in inputs) <= 2:
-            kind = "matmul"
-        elif op is ASSEMBLE or (name == "concatenate" and "ends" in options):
+        function = _bound(op.forward, options)
+        if name in FORMULAS and op.joint is None and (name == "copy" or (op.elementwise and not options)):
+            return self._map(name, inputs, out, function)
+        if op.blind and name in ("sum", "mean", "max", "min") and set(options) <= _REDUCING:
+            return self._add(Node("reduction", inputs, out, (function, name, options["axis"])))
+        if op.blind and name in ("matmul", "einsum"):
+            letters = (options["terms"], options["result"]) if options else _matmul_letters(*inputs)
+            return self._add(Node("product", inputs, out, (function, *letters)))
+        if op.forward is np.linalg.solve or op.forward is np.linalg.inv:
+            return self._add(Node("solve", inputs, out, function))
+        if op is ASSEMBLE or "ends" in options:
             return self._assembled(inputs, out, options)
-        return self._add(Node(kind, inputs, None if isinstance(out, tuple | list) else out, data))
+        if op.moves is not None:
+            return self._moved(inputs, out, *op.moves)
+        return self._add(Node("call", inputs, None if isinstance(out, tuple | list) else out, function))
 
-    def _map(self, name: str, inputs: list[Node], out: Any, forward: Any, options: Any) -> Node:
-        if (
-            name == "power"
-            and inputs[1].kind == "constant"
-            and type(inputs[1].data) in (int, float)
-            and inputs[1].data == 2
-        ):
-            name, inputs, forward = "multiply", [inputs[0], inputs[0]], np.multiply
+    def _map(self, name: str, inputs: list[Node], out: Any, function: Any) -> Node:
+        if name == "power" and inputs[1].kind == "constant" and not inputs[1].shape and inputs[0].dtype.kind == "f":
+            exponent, base = float(inputs[1].data.real), inputs[0]
+            if exponent in _PLAIN_POWERS and np.result_type(out) == base.dtype:
+                return self._power(base, exponent, out)
         key = (name, *map(id, inputs), type(out), getattr(out, "dtype", None))
         if key not in self._same:
-            self._same[key] = self._add(Node("map", inputs, out, (name, _bound(forward, options))))
+            self._same[key] = self._add(Node("map", inputs, out, (name, function)))
         return self._same[key]
+
+    def _power(self, base: Node, exponent: float, out: Any) -> Node:
+        """By products, a root and a reciprocal, which are many times quicker than C's `pow`."""
+        if exponent < 0:
+            name, inputs = "reciprocal", [self._power(base, -exponent, out)]
+        elif exponent <= 1:
+            name, inputs = "sqrt" if exponent < 1 else "copy", [base]
+        else:
+            half = 2 ** math.ceil(math.log2(exponent) - 1)
+            name, inputs = "multiply", [self._power(base, x, out) if x != 1 else base for x in (half, exponent - half)]
+        return self._map(name, inputs, out, getattr(np, name))
+
+    def _moved(self, inputs: list[Node], out: Any, numbers: Any, places: list[Any]) -> Node:
+        """The result of a function that moves entries, as a read and a write for each argument."""
+        numbers, node = np.asarray(device.to_host(numbers)), None
+        if not numbers.shape or not numbers.all():  # some entries are constants
+            node = self.constant(out.copy())
+        for source, place in zip(inputs, places, strict=True):
+            if place is not None and (mine := (numbers >= place[0]) & (numbers < place[0] + source.size)).any():
+                if source.shape:
+                    taken = numbers if mine.all() else numbers[mine]
+                    sample = out if mine.all() else device.module_of(out).empty(taken.shape, source.dtype)
+                    key = np.unravel_index(taken - place[0], source.shape)
+                    source = self._add(Node("read", (source,), sample, ((), key)))
+                    if mine.all():
+                        return source
+                node = self._add(Node("write", (source, node) if node else (source,), out, ((), mine, False)))
+        return node or self.constant(out)
 
     def _assembled(self, inputs: list[Node], out: Any, options: Any) -> Node:
         """An array built from parts, as one write for each."""
@@ -177,10 +207,20 @@ class Translation:
         elif record.add or not is_basic(key) or record.old.size != step.out.size or record.old.dtype != step.out.dtype:
             now = entries(record.target, key)  # the memory held only constants: find them by undoing the write
             record.target[key] = record.old
-            inputs.append(self.constant(step.out.copy("K")))
+            blank = not step.out.any() and not np.signbit(step.out.real).any()  # as a gradient's buffer is
+            inputs.append(
+                self.constant(np.broadcast_to(step.out.dtype.type(0), step.out.shape) if blank else step.out.copy("K"))
+            )
             record.target[key] = now
         key = nested_map(plain, key)
         return self._add(Node("write", inputs, step.out, (path, key, record is not None and record.add)))
+
+
+def _matmul_letters(a: Node, b: Node) -> tuple[list[str], str]:
+    batch = string.ascii_uppercase[: max(len(a.shape), len(b.shape), 2) - 2]
+    rows, columns = "i" * (len(a.shape) > 1), "k" * (len(b.shape) > 1)
+    terms = [f"{batch}{rows}j"[-len(a.shape) :], f"{batch}j{columns}"[-len(b.shape) :]]
+    return terms, batch + rows + columns
 
 
 def _bound(function: Any, options: dict[str, Any]) -> Any:

@@ -53,6 +53,15 @@ def _sign(to: Language, a: Any) -> Any:
     return to.choose(to.compare(">", a, 0.0), 1.0, to.choose(to.compare("<", a, 0.0), -1.0, to.call("fabs", a)))
 
 
+def _logaddexp(to: Language, a: Any, b: Any) -> Any:
+    gap = to.choose(to.compare("==", a, b), 0.0, to.call("fabs", to.binary("-", a, b)))  # they may be infinite
+    return to.binary("+", _extreme(">")(to, a, b), to.call("log1p", to.call("exp", to.binary("-", 0.0, gap))))
+
+
+def _expit(to: Language, a: Any) -> Any:
+    return to.binary("/", 1.0, to.binary("+", 1.0, to.call("exp", to.binary("-", 0.0, a))))
+
+
 _SIGNS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 _ORDERS = {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!="}
 _SAME_IN_C = "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh hypot floor ceil fabs"
@@ -65,7 +74,13 @@ _IN_C = {name: name for name in _SAME_IN_C.split()} | {
     "power": "pow",
 }
 # These give truth values, as 0 and 1.
-TESTS: dict[str, Formula] = {name: _comparison(sign) for name, sign in _ORDERS.items()}
+TESTS: dict[str, Formula] = {name: _comparison(sign) for name, sign in _ORDERS.items()} | {
+    "isnan": lambda to, a: _comparison("!=")(to, a, a),
+    "isfinite": lambda to, a: _comparison("==")(to, to.binary("-", a, a), 0.0),
+    "logical_not": lambda to, a: _comparison("==")(to, a, 0.0),
+    "logical_and": lambda to, a, b: _where(to, a, _where(to, b, 1.0, 0.0), 0.0),
+    "logical_or": lambda to, a, b: _where(to, a, 1.0, _where(to, b, 1.0, 0.0)),
+}
 # These do so if they are given truth values.
 LOGIC: dict[str, Formula] = {
     "bitwise_and": _arithmetic("*"),
@@ -84,8 +99,14 @@ FORMULAS: dict[str, Formula] = {
     "reciprocal": lambda to, a: to.binary("/", 1.0, a),
     "maximum": _extreme(">"),
     "minimum": _extreme("<"),
+    "clip": lambda to, a, low, high: _extreme("<")(to, _extreme(">")(to, a, low), high),
     "sign": _sign,
+    "logaddexp": _logaddexp,
+    "expit": _expit,
+    "log_expit": lambda to, a: to.binary("-", -0.0, _logaddexp(to, to.binary("-", 0.0, a), 0.0)),
+    "positive": LOGIC["copy"],
+    "conjugate": LOGIC["copy"],
     "single": lambda to, a: to.single(a),
 }
-COSTLY = frozenset(_IN_C) - {"absolute", "ceil", "fabs", "floor"}
+COSTLY = frozenset(_IN_C) - {"absolute", "ceil", "fabs", "floor"} | {"expit", "log_expit", "logaddexp"}
 READABLE, WRITABLE = "df?ilq", "df?"  # dtypes, by their characters

@@ -1,30 +1,16 @@
 """The backward pass as it is recorded for replay."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from diffmagic.core.backward import Backward
 from diffmagic.core.bridge import boxes
-from diffmagic.core.op import ASSEMBLE, Op, lift
+from diffmagic.core.op import Op, lift
 from diffmagic.core.tape import Step, using
 from diffmagic.core.values import plain
 from diffmagic.core.whole import pulled
-from diffmagic.replay.operations import FORMULAS
-
-# Besides the elementwise functions that kernels have, the steps whose rules do the same whatever the values are.
-_BLIND_RULES = ("array", "cast", "clip", "concatenate", "copy", "matmul", "mean", "sum", "transfer", "where")
-
-
-def _is_blind(step: Step) -> bool:
-    op = step.op
-    numpys = op.elementwise and op.name in FORMULAS and getattr(np, op.name, None) is op.forward
-    if op.tie is not None and not step.like[0]:  # its rule compares numbers, and each comparison would be a guard
-        numpys = False
-    return bool(numpys or op.name in _BLIND_RULES) and (
-        op.joint is None or op is ASSEMBLE or "ends" in (step.options or ())
-    )
 
 
 class Recorded(Backward):
@@ -32,8 +18,12 @@ class Recorded(Backward):
 
     watchful = False
 
+    def run(self, seeds: Iterable[tuple[Step, Any]]) -> dict[Step, Any]:
+        self.tape.in_rules = True
+        return super().run(seeds)
+
     def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
-        if _is_blind(step):
+        if step.op.blind:
             return super().pull(step, g, wanted)
         op, options = step.op, step.options
         likes = [step.parents[i].like for i in wanted]  # type: ignore[union-attr]

@@ -11,9 +11,10 @@ import numpy as np
 from diffmagic.core import device
 from diffmagic.replay.fusion import fused
 from diffmagic.replay.loops import Loop, Looping, templates
-from diffmagic.replay.lowering import Call, Lowering, Stale, as_recorded, assign
+from diffmagic.replay.lowering import Lowering, Stale, as_recorded, assign
 from diffmagic.replay.nodes import Node
 from diffmagic.replay.places import ITEM_SIZES, Block, Place
+from diffmagic.replay.statements import Call
 
 _LINE = 64  # bytes: arrays start on a cache line
 
@@ -71,16 +72,15 @@ class Program:
         self._machine = machine = Machine(list(dict.fromkeys(itertools.chain(*used))), self._memory)
         stages: list[Callable[[], Any]] = []
         checked = 0
-        for kind, run in itertools.groupby(zip(items, used, strict=True), lambda pair: type(pair[0])):
-            if kind is Loop:
-                stages.append(machine.in_order([(loop, template) for loop, (template,) in run]))
-                continue
-            for item, its in run:
-                if kind is Call:
+        for native, run in itertools.groupby(zip(items, used, strict=True), lambda pair: _is_native(pair[0])):
+            if native:
+                stages.append(machine.in_order(list(run)))
+            for item, its in () if native else run:
+                if type(item) is Call:
                     stages += self._check(checked, checked := item.guards)
                     stages.append(functools.partial(item.function, *map(self._array, item.places)))
                 else:
-                    stages.append(machine.together(list(zip(item.loops, its, strict=True))))
+                    stages.append(machine.together(item.loops, its))
         return stages + self._check(checked, len(self._blames))
 
     def _check(self, start: int, end: int) -> list[Callable[[], None]]:
@@ -92,6 +92,10 @@ class Program:
                 raise Stale(blames[start + int((flags != 0).argmax())])
 
         return [check] if start < end else []
+
+
+def _is_native(item: Any) -> bool:
+    return type(item) is Loop or (type(item) is Call and item.function is None)
 
 
 def _allocate(lasting: list[Block], items: list[Any]) -> int:

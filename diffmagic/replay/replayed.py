@@ -89,14 +89,14 @@ class Replayed(Objective):
             with contextlib.suppress(Stale, NotReplayable):
                 now = Surroundings(self.cell, parameters, ())
                 if self._kept[key].known.matches(now):
-                    found = self._replay(self._kept[key], parameters, values | given, {}, now.generators)
+                    found = self._replay(self._kept[key], parameters, {**values, **given}, {}, now.generators)
                     if found is not None:
                         return found
         return super().gradients_at(parameters, given, as_jacobian)
 
     def _eager(self, answer: Answer) -> Gradients:
         if answer == "value":
-            return Gradients({}, super().value(), (), Details({}, Tree(None), {}))
+            return Gradients({}, super().value(), [], Details({}, Tree(None), {}))
         return super().gradients(as_jacobian=answer == "jacobian")
 
     def _answer(self, answer: Answer) -> Gradients:
@@ -199,7 +199,7 @@ def _result(
 ) -> Gradients | None:
     size, *rest = squared_norms([value, *found.values()])
     sizes = dict(zip(found, rest, strict=True))
-    findings = merged(kept.findings, (), [name for name, size in sizes.items() if size]) if kept.findings else ()
+    findings = merged(kept.findings, (), [name for name, size in sizes.items() if size]) if kept.findings else []
     zero = {name for finding in findings if finding.kind == "zero" for name in finding.params}
     if not (math.isfinite(size) and all(math.isfinite(x) and (x or name in zero) for name, x in sizes.items())):
         return None

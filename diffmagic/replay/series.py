@@ -1,4 +1,4 @@
-"""exp, log, tanh, sin and cos on vectors, to within a few units in the last place. C's library takes one number a call.
+"""The common functions on vectors, to within a few units in the last place. C's library takes one number a call.
 
 Each reduces its argument to a short interval, where a Taylor series is exact to rounding.
 """
@@ -86,6 +86,13 @@ def _log(to: Any, x: str) -> Any:
     return to.within(to.compare(">", finite, 1e-307), value, "log", x)
 
 
+def _log1p(to: Any, x: str) -> Any:
+    """log(u) for u = 1 + x, plus the slope times what rounding took off u."""
+    u = to.binary("+", x, 1.0)
+    lost = to.binary("/", to.binary("-", x, to.binary("-", u, 1.0)), u)
+    return to.binary("+", _log(to, u), to.choose(to.compare("==", lost, lost), lost, 0.0))
+
+
 def _wave(name: str, lead: int) -> Any:
     """The sine, `lead` quarter turns ahead."""
 
@@ -103,4 +110,4 @@ def _wave(name: str, lead: int) -> Any:
     return wave
 
 
-SERIES = {"exp": _exp, "tanh": _tanh, "log": _log, "sin": _wave("sin", 0), "cos": _wave("cos", 1)}
+SERIES = {"exp": _exp, "tanh": _tanh, "log": _log, "log1p": _log1p, "sin": _wave("sin", 0), "cos": _wave("cos", 1)}

@@ -1,17 +1,20 @@
 """Arithmetic, and NumPy's functions of one entry at a time."""
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
+from diffmagic.core import registry
 from diffmagic.core.dispatch import tie
 from diffmagic.core.op import Op, Unsupported, asarray, fresh, is_live
-from diffmagic.core.registry import blind, defines, elementwise, implements, method
+from diffmagic.core.registry import blind, defines, implements, method
 from diffmagic.core.tape import Kind
 from diffmagic.core.values import is_active, is_array, is_traced, plain, subview
 
 LOG2, LOG10, DEGREE = math.log(2), math.log(10), math.pi / 180
+elementwise = functools.partial(registry.elementwise, blind=True)
 
 
 def _always(*args: Any) -> bool:
@@ -111,6 +114,7 @@ WHERE = Op(
     np.where,
     [None, lambda g, out, c, x, y: np.where(c, g, 0), lambda g, out, c, x, y: np.where(c, 0, g)],
     elementwise=True,
+    blind=True,
 )
 _REAL = Op("real", lambda x: np.real(x) + 0, [lambda g, out, x: g], elementwise=True)
 _IMAG = Op("imag", lambda x: np.imag(x) + 0, [lambda g, out, x: -1j * g], elementwise=True)
@@ -123,6 +127,7 @@ _CLIP = Op(
         lambda g, out, x, low, high: _share(g, out == high, x == high),
     ],
     elementwise=True,
+    blind=True,
     tie=lambda g, out, x, low, high: ((x == low) | (x == high)) & (g != 0),
 )
 _NONZERO = Op("where", np.nonzero, kind=Kind.FLAT)

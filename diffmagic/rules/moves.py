@@ -11,8 +11,8 @@ from diffmagic.core import device
 from diffmagic.core.device import module_of
 from diffmagic.core.dispatch import traced
 from diffmagic.core.indexing import setitem
-from diffmagic.core.op import Op, Unsupported, asarray, constant, fresh, lift
-from diffmagic.core.registry import blind, defines, implements, method, name_of
+from diffmagic.core.op import Op, Unsupported, asarray, assembled, constant, fresh, lift
+from diffmagic.core.registry import blind, defines, expands, implements, method, name_of
 from diffmagic.core.values import Array, is_active, is_array, is_traced, nested_items, plain, rebuild, subview
 from diffmagic.rules.creation import linspace
 
@@ -20,7 +20,7 @@ from diffmagic.rules.creation import linspace
 def scatter(g: Any, numbers: Any, size: int) -> Any:
     """A flat array of `size` entries, with each entry of `g` added at its number."""
     total = fresh(module_of(g, numbers).zeros(size, np.result_type(g)))
-    setitem(total, numbers, g, add=True)
+    setitem(total, np.ravel(numbers), np.ravel(g), add=True)  # NumPy is quick with flat indices only
     return total
 
 
@@ -89,7 +89,7 @@ def _gather(name: str, forward: Any, numbers: Any, places: list[Any], size: int)
         flat = scatter(g, module_of(g).asarray(numbers).astype(np.intp, copy=False), size)
         return [None if places[i] is None else _part(flat, *places[i]) for i in wanted]
 
-    return Op(name, forward, joint=rule)
+    return Op(name, forward, joint=rule, blind=True, moves=(numbers, places))
 
 
 def _part(flat: Any, first: int, shape: tuple[int, ...]) -> Any:
@@ -102,14 +102,14 @@ def moves(func: Any, *names: str | None) -> None:
 
 
 _FIRST_ARGUMENT = {
-    "a": "reshape ravel transpose swapaxes moveaxis rollaxis squeeze expand_dims roll repeat resize take diagonal",
+    "a": "reshape ravel transpose swapaxes moveaxis rollaxis squeeze expand_dims repeat resize take diagonal",
     "m": "flip fliplr flipud rot90 tril triu",
     "ary": "split array_split hsplit vsplit dsplit",
     "x": "unstack matrix_transpose",
     "v": "diag diagflat",
     "arr": "delete take_along_axis",
     "tup": "row_stack vstack hstack dstack column_stack",
-    "arrays": "stack block",
+    "arrays": "block",
     "array": "broadcast_to",
     "A": "tile",
     "*": "atleast_1d atleast_2d atleast_3d broadcast_arrays meshgrid",
@@ -141,7 +141,7 @@ def _split_rule(g: Any, out: Any, args: Any, wanted: Sequence[int], axis: int, e
     return [g[(slice(None),) * axis + (slice(ends[i], ends[i + 1]),)] for i in wanted]
 
 
-_JOIN = Op("concatenate", lambda *parts, axis, ends: np.concatenate(parts, axis), joint=_split_rule)
+_JOIN = Op("concatenate", lambda *parts, axis, ends: np.concatenate(parts, axis), joint=_split_rule, blind=True)
 
 
 @implements(np.concatenate)
@@ -152,6 +152,34 @@ def concatenate(arrays: Any, axis: Any = 0, out: None = None, **kwargs: Any) -> 
     result = np.concatenate(plain(parts), axis)
     ends = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
     return _JOIN.run(lambda *_, **__: result, parts, {"axis": axis % result.ndim, "ends": ends})
+
+
+@implements(np.stack)
+def stack(arrays: Any, axis: Any = 0, out: None = None, **kwargs: Any) -> Any:
+    if kwargs or not isinstance(arrays, list | tuple):
+        return move(np.stack, (arrays, axis), kwargs, ["arrays"])
+    parts, axis = [asarray(part) for part in arrays], constant(axis)
+    result = np.stack(plain(parts), axis)
+    return assembled(result, parts, [(slice(None),) * (axis % result.ndim) + (i,) for i in range(len(parts))])
+
+
+_ROLL = Op("roll", np.roll, [lambda g, out, a, shift, axis: np.roll(g, np.negative(shift).tolist(), axis)], blind=True)
+
+
+@implements(np.roll)
+def roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    return _ROLL(asarray(a), shift=np.asarray(device.to_host(constant(shift)), np.intp).tolist(), axis=axis)
+
+
+@expands(np.roll)
+def _rolled_by_slices(a: Any, shift: Any, axis: Any = None) -> Any:
+    if type(a) is not Array or type(shift) is not int or not a.size or not a.ndim or (axis is None and a.ndim > 1):
+        raise Unsupported
+    if not isinstance(axis, int | None):
+        raise Unsupported
+    before = (slice(None),) * ((axis or 0) % a.ndim)
+    cut = -shift % a.shape[axis or 0]
+    return np.concatenate([a[(*before, slice(cut, None))], a[(*before, slice(cut))]], axis or 0)
 
 
 @implements(np.pad)

@@ -11,8 +11,8 @@ import numpy as np
 from diffmagic.core import device
 from diffmagic.core.device import module_of
 from diffmagic.core.dispatch import tie
-from diffmagic.core.op import Op, asarray, constant
-from diffmagic.core.registry import UFUNCS, blind, defines, implements
+from diffmagic.core.op import Op, Unsupported, asarray, constant
+from diffmagic.core.registry import UFUNCS, blind, defines, expands, implements
 from diffmagic.core.values import Array, is_array, plain, subview
 from diffmagic.rules.reductions import axes_of, unreduce
 
@@ -42,7 +42,7 @@ def _matmul(left_vector: bool, right_vector: bool) -> Op:
         lambda g, out, a, b: _left_rule(g, None, None, b, vector=left_vector),
         lambda g, out, a, b: _right_rule(g, None, a, None, vector=right_vector),
     ]
-    return Op("matmul", np.matmul, rules)
+    return Op("matmul", np.matmul, rules, blind=True)
 
 
 class _Matmul:
@@ -148,6 +148,7 @@ _EINSUM = Op(
     "einsum",
     lambda *args, terms, result, optimize: np.einsum(",".join(terms) + "->" + result, *args, optimize=optimize),
     joint=_einsum_rule,
+    blind=True,
 )
 
 
@@ -202,6 +203,14 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     return tie(np.reshape(matrix_norm(np.moveaxis(x, axes, (-2, -1)), ord=ord), np.shape(value)), value)
 
 
+@expands(np.linalg.norm)
+def _root_of_squares(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    x = asarray(x)
+    if ord is not None or np.result_type(x).kind != "f":
+        raise Unsupported
+    return np.sqrt(np.sum(x * x, axis, keepdims=keepdims))
+
+
 @defines(np.linalg.vector_norm)
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
     sizes, order = np.abs(x), plain(ord)
@@ -235,8 +244,8 @@ def _solve_rule(g: Any, out: Any, args: Any, wanted: Sequence[int]) -> list[Any]
     return [-adjoint @ transposed(out) if i == 0 else adjoint[..., 0] if vector else adjoint for i in wanted]
 
 
-_SOLVE = Op("solve", np.linalg.solve, joint=_solve_rule)
-_INVERSE = Op("inv", np.linalg.inv, [lambda g, out, a: -transposed(out) @ g @ transposed(out)])
+_SOLVE = Op("solve", np.linalg.solve, joint=_solve_rule, blind=True)
+_INVERSE = Op("inv", np.linalg.inv, [lambda g, out, a: -transposed(out) @ g @ transposed(out)], blind=True)
 
 
 @implements(np.linalg.solve)

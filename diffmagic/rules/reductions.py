@@ -39,15 +39,15 @@ def _mean_rule(g: Any, out: Any, x: Any, *, shape: Any, axis: Any, where: Any = 
 
 
 def _winners(out: Any, x: Any, shape: Any, axis: Any, where: Any) -> tuple[Any, Any]:
-    x, out = plain(x), unreduce(plain(out), shape, axis)
+    out = unreduce(out, shape, axis)
     chosen = (x == out) | ((x != x) & (out != out))
     chosen = chosen if where is None else chosen & where
-    return chosen, np.sum(chosen, axis, keepdims=True)
+    return chosen, np.sum(chosen, axis, float, keepdims=True)
 
 
 def _extreme_rule(g: Any, out: Any, x: Any, *, shape: Any, axis: Any, where: Any = None, **_: Any) -> Any:
     chosen, counts = _winners(out, x, shape, axis, where)
-    return np.where(chosen, unreduce(g, shape, axis) / np.maximum(counts, 1).astype(np.result_type(g)), 0)
+    return np.where(chosen, unreduce(g, shape, axis) / np.maximum(counts, 1), 0)
 
 
 def _extreme_tie(g: Any, out: Any, x: Any, *, shape: Any, axis: Any, where: Any = None, **_: Any) -> Any:
@@ -56,7 +56,7 @@ def _extreme_tie(g: Any, out: Any, x: Any, *, shape: Any, axis: Any, where: Any 
 
 def _reduction(funcs: tuple[Any, ...], names: str, rule: Any, tie: Any = None) -> None:
     func = funcs[0]
-    op = Op(func.__name__, lambda x, *, shape, **options: func(x, **options), [rule], tie=tie)
+    op = Op(func.__name__, lambda x, *, shape, **options: func(x, **options), [rule], tie=tie, blind=True)
 
     @implements(*funcs)
     def reduce(a: Any, *args: Any, **options: Any) -> Any:
@@ -160,7 +160,9 @@ def ptp(a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> A
     return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
 
 
-_CUMSUM = Op("cumsum", np.cumsum, [lambda g, out, x, axis, dtype: np.flip(np.cumsum(np.flip(g, axis), axis), axis)])
+_CUMSUM = Op(
+    "cumsum", np.cumsum, [lambda g, out, x, axis, dtype: np.flip(np.cumsum(np.flip(g, axis), axis), axis)], blind=True
+)
 
 
 @implements(np.cumsum)

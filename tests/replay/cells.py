@@ -22,5 +22,10 @@ CELLS = {
     "growing": "s = 0\nfor i in range(1, 30):\n    s = s + xp.sum(xp.tanh(t[:i] * a + w[i % 3])) ** 2\ns",
     "single": "x = t.astype('f') * w.astype('f')[0] + 0.1\nxp.mean(xp.exp(x) * (x > 0.1)) * a + w @ w",
     "complex": "z = t * w[0] + 1j * a\nz.imag[::2] *= w[1]\nxp.sum(xp.abs(z * z + w[2]))",
+    "moves": "u = xp.roll(grid * a, 3, 1) + xp.roll(grid * w[0], -1, 0)\nv = xp.stack([u[0], u[1] * w[1]], 1)\nxp.sum(xp.pad(v, 1, constant_values=2) ** 2 * xp.tile(w, 56).reshape(42, 4)) + xp.sum(xp.hstack([w, t * a, w[2]]) ** 3) + xp.sum(xp.roll(u, 5) * grid)",
+    "extremes": "p = rows * w + a\nxp.sum(xp.max(p, 1) ** 2) + xp.min(p[:4], axis=(0, 1), keepdims=True).sum() + xp.linalg.norm(p, axis=1).mean() + xp.logaddexp(p, a).sum()",
+    "powers": "x = 1.5 + t * w[0] * a\nxp.sum(x**-1.5 + x**7 + x**0.5 * w[1] + x ** w[2] + x**-1 + x**1 + x**0)",
+    "letters": "m = (rows[:39] * w).reshape(-1, 3, 3)\nxp.sum((m @ m[0] @ m) ** 2) + xp.sum(xp.einsum('bii,bj,k->kjb', m, m[:, 0], w * a) ** 2) + xp.sum((w @ m) ** 2) + xp.einsum('ij,ij->i', rows * a, rows * w).var()",
+    "systems": "m = rows[:3] * w + a * xp.eye(3)[::-1]\nxp.sum(xp.linalg.inv(m.T) ** 2) + xp.linalg.solve(m, w) @ w + xp.sum(xp.linalg.solve(m, rows[:5].T) ** 2)",
     "whole": "xp.sum((pairs[0] * a / n - w[0]) ** 2) + xp.max(t * w[1]) + xp.cumsum(t * w[2])[-1] ** 2",
 }

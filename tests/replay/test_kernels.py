@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -20,16 +21,16 @@ EDGES = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 5e-324, 1e-310, 1e-300, 
 
 @pytest.mark.parametrize("name", sorted(set(FORMULAS) - set(LOGIC) - {"single"}))
 def test_operations_to_the_last_places(name):
-    rng, function = np.random.default_rng(0), getattr(np, name)
+    rng, function = np.random.default_rng(0), getattr(np, name, None) or getattr(scipy.special, name)
     spread = rng.normal(size=4001) * 10 ** rng.uniform(-9, 8, 4001)
     x = np.concatenate([EDGES, spread, rng.uniform(-2, 2, 2000), np.arange(1, 500) * np.pi / 2])
-    args = [x, np.roll(x, 3)][: function.nin]
+    args = [x, np.roll(x, 3), np.roll(x, 5)][: getattr(function, "nin", 3)]
     with np.errstate(all="ignore"):
         want = function(*args)
     inputs = [Node("input", (), arg) for arg in args]
     result = Node("map", inputs, want, (name, None))
     (got,) = Program([*inputs, result], inputs, [result])(args)
-    np.testing.assert_allclose(got, want, rtol=1e-15, atol=1e-323, strict=True)
+    np.testing.assert_allclose(got, want, rtol=1e-15, atol=2e-16 if name == "logaddexp" else 1e-323, strict=True)
 
 
 @pytest.mark.parametrize("n", [43, 120_001])

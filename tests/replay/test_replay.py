@@ -74,6 +74,8 @@ def test_never_stale(nb, change):
     [
         "np.max(w) * a + np.sort(w)[0] + np.median(w)",
         "np.sum(np.sinc(w * a)) + np.linalg.norm(w, 1) + scipy.special.logsumexp(w)",
+        "scipy.special.softmax(np.outer(w, data), 0)[0] @ scipy.special.log_softmax(w * a) + scipy.special.expit(a)",
+        "scipy.special.logsumexp(np.outer(w, data) * a, axis=1) @ w + abs(a) + np.maximum(a, w[1]) + np.clip(a, 0, 1)",
         "np.sum(np.interp(w, data - 1, data ** 2)) * max(a, 0.1) + a",
         "np.abs(np.fft.rfft(w * np.exp(1j * a).real)).sum()",
         "np.linalg.eigvalsh(np.outer(w, w) + np.diag(data * a))[1]",

@@ -7,8 +7,8 @@ import numpy as np
 import scipy.special as sp
 
 from diffmagic.core.device import either_special
-from diffmagic.core.op import Op, Unsupported, asarray, constant
-from diffmagic.core.registry import UFUNCS, defines, elementwise, flat, implements, words
+from diffmagic.core.op import STOP, Op, Unsupported, asarray, constant
+from diffmagic.core.registry import UFUNCS, defines, elementwise, expands, flat, implements, words
 from diffmagic.core.tape import Kind
 from diffmagic.rules.elementwise import DEGREE, LOG2, LOG10
 from diffmagic.rules.reductions import unreduce
@@ -225,8 +225,8 @@ def _ratio(x: Any, y: Any) -> Any:
     return np.divide(x, np.where(np.equal(x, 0) & np.equal(y, 0), 1, y))
 
 
-elementwise(sp.expit, lambda g, out, x: g * out * sp.expit(-x))
-elementwise(sp.log_expit, lambda g, out, x: g * sp.expit(-x))
+elementwise(sp.expit, lambda g, out, x: g * out * sp.expit(-x), blind=True)
+elementwise(sp.log_expit, lambda g, out, x: g * sp.expit(-x), blind=True)
 elementwise(sp.logit, lambda g, out, p: g / (p * (1 - p)))
 defines(getattr(sp, "softplus", None))(lambda x: np.logaddexp(0, x))
 elementwise(sp.xlogy, lambda g, out, x, y: g * np.log(y), lambda g, out, x, y: g * _ratio(x, y))
@@ -299,6 +299,34 @@ _LOG_SOFTMAX = Op(
 )
 implements(sp.softmax)(lambda x, axis=None: _SOFTMAX(asarray(x), axis=axis))
 implements(sp.log_softmax)(lambda x, axis=None: _LOG_SOFTMAX(asarray(x), axis=axis))
+
+
+def _shifted(x: Any, axis: Any) -> tuple[Any, Any]:
+    """`x` less its maximum, whose exponential can't overflow; and that maximum."""
+    x = asarray(x)
+    if np.result_type(x).kind != "f" or not np.ndim(x) or not np.size(x):
+        raise Unsupported
+    top = STOP(np.max(x, axis, keepdims=True))
+    top = np.where(np.isfinite(top), top, 0)
+    return x - top, top
+
+
+@expands(sp.logsumexp)
+def _logsumexp_formula(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    a, top = _shifted(a, axis)
+    return np.log(np.sum(np.exp(a), axis, keepdims=keepdims)) + (top if keepdims else np.squeeze(top, axis)[()])
+
+
+@expands(sp.softmax)
+def _softmax_formula(x: Any, axis: Any = None) -> Any:
+    weights = np.exp(_shifted(x, axis)[0])
+    return weights / np.sum(weights, axis, keepdims=True)
+
+
+@expands(sp.log_softmax)
+def _log_softmax_formula(x: Any, axis: Any = None) -> Any:
+    x = _shifted(x, axis)[0]
+    return x - np.log(np.sum(np.exp(x), axis, keepdims=True))
 
 
 @implements(sp.logsumexp)
