@@ -11,8 +11,8 @@ from numpy.polynomial import legendre
 from diffmagic.core.op import Unsupported, asarray, is_live
 from diffmagic.core.tape import Step, state
 from diffmagic.core.values import plain
-from diffmagic.rules.scipy._callbacks import Switches
 from diffmagic.rules.scipy._implicit import history, sway
+from diffmagic.rules.scipy._switches import Switches
 
 Function = Callable[..., Any]
 _ROOTS, _FULL = legendre.leggauss(20)

@@ -14,8 +14,8 @@ from scipy.sparse.linalg import splu
 from diffmagic.core.op import COPY, Op, Unsupported, asarray, fresh, step_of
 from diffmagic.core.tape import Step, state, using
 from diffmagic.core.values import plain
-from diffmagic.rules.scipy._callbacks import Switches
 from diffmagic.rules.scipy._implicit import SparseJacobians, Tangents, corrected, sway
+from diffmagic.rules.scipy._switches import Switches
 
 Function = Callable[..., Any]
 _STRIDE = 24  # a step passes at most this many of SciPy's times, so that no brief pulse that SciPy found is missed
@@ -148,34 +148,27 @@ class Trajectory:
         self.f, self.span, self.y0 = Switches(f), span, y0
         self.sign = 1.0 if span[1] >= span[0] else -1.0
         self.tried = np.unique(self.sign * np.asarray(tried, float))
-        self.asked = rtol, atol = tolerances
-        self.rtol = np.clip(rtol, 1e-11, 1e-5)
+        rtol, atol = tolerances
+        self.rtol = np.clip(rtol, 1e-11, 1e-6)
         self.atol = np.maximum(atol * self.rtol / np.maximum(rtol, 1e-14), 1e-300)
         self.may_be_stiff = stiff and y0.dtype.kind != "c"
         self._jacobians = SparseJacobians(len(y0))
         self._signs = np.random.default_rng(0)
 
-    def solve(self, wanted: Any | None, mesh: Any = None, method: str = "") -> None:
-        """Take the steps. The solution is then known at the times `wanted`, or with None, at any time.
-
-        Given SciPy's own `mesh` and `method`, it repeats those steps. At a loose tolerance SciPy drifts from the exact
-        solution, and a loss would be far off if it met the values of one and the derivatives of the other.
-        """
+    def solve(self, wanted: Any | None) -> None:
+        """Take the steps. The solution is then known at the times `wanted`, or with None, at any time."""
         self._wanted = None if wanted is None else np.sort(self.sign * wanted)
         start = len(state.tape.steps)
-        if mesh is None:
-            self._march(None)
-        else:
-            self._begin()
-            for t, after in itertools.pairwise(mesh):
-                self._accept(_explicit(self._slope, t, self.states[-1], after - t, METHODS[method]), after, *self.asked)
-        error, leeway = sway(start, self._errors), _LEEWAY
-        if mesh is not None:  # a loose tolerance leaves no room for errors that cancel by chance, so mix them anew
-            mixed = [(ends, weights * self._signs.normal(size=weights.shape)) for ends, weights in self._errors]
-            error, leeway = max(error, sway(start, mixed)), np.clip(5e-3 / np.max(self.asked[0]), 5, _LEEWAY)
-        allowed = math.sqrt(len(self._errors) * len(self.y0))
-        if error / leeway > allowed and error / leeway > allowed + sway(start, self._sizes):
+        self._march(None)
+        error, allowed = sway(start, self._errors) / _LEEWAY, math.sqrt(len(self._errors) * len(self.y0))
+        if error > allowed and error > allowed + sway(start, self._sizes):
             self._march(Tangents())
+
+    def repeat(self, mesh: list[float], method: str) -> None:
+        """Replace the solution by the one that SciPy's own steps give."""
+        self._begin()
+        for t, after in itertools.pairwise(mesh):
+            self._accept(_explicit(self._slope, t, self.states[-1], after - t, METHODS[method]), after)
 
     def _slope(self, t: float, y: Any) -> Any:
         return self.f.func(t, y) if t != self.times[-1] or state.tape is None else self.f(t, t, y)
@@ -187,13 +180,13 @@ class Trajectory:
         self._errors: list[tuple[Any, Any]] = []
         self._sizes: list[tuple[Any, Any]] = []
 
-    def _accept(self, step: _Step, after: float, rtol: Any, atol: Any) -> None:
+    def _accept(self, step: _Step, after: float) -> None:
         ends, y = plain(step.ends), COPY(step.ends[0])
-        scale = atol + rtol * np.maximum(abs(plain(self.states[-1])), abs(ends[0])) + 1e-300
+        scale = self.atol + self.rtol * np.maximum(abs(plain(self.states[-1])), abs(ends[0])) + 1e-300
         fine, mix = np.max(abs(ends[1]) / scale), self._signs.choice([-1, 1], len(y)) / scale
         caution = _error(ends, scale) / fine if fine > 1e-3 else 1
         self._errors.append((step.ends, np.outer([0, caution, 0], mix)))
-        self._sizes.append((y, rtol * mix))
+        self._sizes.append((y, self.rtol * mix))
         stretch = self.sign * np.array([self.times[-1], after])
         low, high = (0, 1) if self._wanted is None else np.searchsorted(self._wanted, stretch, "right")
         self.terms.append(step.terms() if high > low or not self.terms else None)
@@ -230,7 +223,7 @@ class Trajectory:
                 allowed = scale + self.rtol * np.maximum(reach, abs(moved[0]) + 1e-3 * np.max(abs(moved[0])))
                 error = max(error, _error(moved, 3 * allowed))
             if error <= 1 or shortest:
-                self._accept(step, after, self.rtol, self.atol)
+                self._accept(step, after)
                 if tangents is not None:
                     tangents.known[step_of(self.states[-1])], reach = moved[0], np.maximum(reach, abs(moved[0]))
             h *= np.clip(0.8 * (error + 1e-12) ** -0.125, 0.2, 5) if np.isfinite(error) else 0.25

@@ -1,4 +1,4 @@
-"""Integrals of samples and of functions, and initial value problems."""
+"""Integrals of samples and of functions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,17 +7,16 @@ import numpy as np
 from scipy import integrate
 
 from diffmagic.core.dispatch import callback, traced
-from diffmagic.core.op import COPY, Unsupported, asarray, constant, is_live, step_of
+from diffmagic.core.op import Unsupported, asarray, constant, is_live, step_of
 from diffmagic.core.registry import defines
-from diffmagic.core.tape import Step, state
-from diffmagic.core.values import Counterpart, plain
+from diffmagic.core.values import plain
+from diffmagic.rules.scipy import _initial_values  # noqa: F401  (it registers the ODE solvers)
 from diffmagic.rules.scipy._callbacks import Solve, solver
-from diffmagic.rules.scipy._implicit import follow_root, right_to_order
+from diffmagic.rules.scipy._implicit import right_to_order
 from diffmagic.rules.scipy._quadrature import integral
-from diffmagic.rules.scipy._stepping import METHODS, Trajectory
+from diffmagic.rules.scipy._switches import jump
 
 Function = Callable[..., Any]
-_JUMP = "its callback jumps at a point that moves; integrate up to that point and on from it in two calls"
 
 
 def _samples(y: Any, x: Any, dx: Any, axis: Any) -> tuple[Any, Any]:
@@ -71,11 +70,6 @@ def cumulative_simpson(y: Any, *, x: Any = None, dx: Any = 1.0, axis: Any = -1, 
     return _running(_parabolas(*_samples(y, x, dx, axis)), axis, initial)
 
 
-def _jump(solve: Solve, sources: list[Step]) -> Any:
-    """A zero that stands for the term that a moving jump adds to the gradient."""
-    return solve.lost(0.0, _JUMP, sources) if any(step.live for step in sources) else 0.0
-
-
 def _slivers(func: Function, ends: list[tuple[Any, int]]) -> Any:
     """The integrals between each moving limit and its value, by the midpoint rule; None if there is no value there."""
     try:
@@ -108,7 +102,7 @@ def _integral(solve: Solve, func: Function, value: Any) -> Any:
     total = total if slivers is None else total + slivers
     if np.max(abs(sign * plain(total) - value)) > 1e-3 * np.max(np.abs(value)) + 100 * solve["epsabs"]:
         raise Unsupported("its value is not the integral; give it the points where the integrand changes quickly")
-    return sign * total + _jump(solve, jumps)
+    return sign * total + jump(solve, jumps)
 
 
 def _weighted(solve: Solve) -> Function:
@@ -164,117 +158,3 @@ def _iterated(solve: Solve, result: Any) -> Any:
 
 solver(integrate.dblquad, "func", "gfun", "hfun")(_iterated)
 solver(integrate.tplquad, "func", "gfun", "hfun", "qfun", "rfun")(_iterated)
-
-
-class _Solution:
-    """The traced solution of an initial value problem, whose start and initial state may move too."""
-
-    def __init__(self, solve: Solve, f: Function, t0: Any, y0: Any, end: float, tolerances: Any, stiff: bool) -> None:
-        y0 = np.ravel(asarray(y0))
-        y0 = y0 * np.ones(1, np.result_type(y0.dtype, float))
-        self.solve, self.tolerances, start = solve, tolerances, float(plain(t0))
-
-        def slope(t: Any, y: Any) -> Any:
-            value = f(t, y)
-            return value if np.shape(value) == y0.shape else np.broadcast_to(np.ravel(value), y0.shape)
-
-        if is_live(t0):  # one midpoint step, of length zero, leads from the moving start to the fixed one
-            h = start - t0
-            y0 = right_to_order(y0 + h * slope(t0 + h / 2, y0 + h / 2 * slope(t0, COPY(y0))), 2)
-        tried = [call[0] for call in solve.calls if call]
-        self.path = Trajectory(slope, (start, float(end)), y0, tried, tolerances, stiff)
-
-    def march(self, wanted: Any | None, mesh: Any = None, method: str = "") -> None:
-        self.path.solve(wanted, mesh, method)
-        self.jump = _jump(self.solve, self.path.jumps())
-
-    def __call__(self, t: Any) -> Any:
-        return self.path(asarray(t)) + self.jump
-
-    def checked(self, t: Any, value: Any) -> Any:
-        """The columns at times `t`. If SciPy's `value` is far from them, their gradient says little about it."""
-        found, (rtol, atol) = self(t), self.tolerances
-        durations = abs(np.diff(plain(t), prepend=self.path.span[0])) + 1e-300
-        gap = np.average(abs(plain(found) - value), axis=1, weights=durations)
-        size = np.max(np.abs(plain(self.path.states)), axis=0)
-        if np.all(gap <= np.clip(1e4 * rtol, 1e-4, 0.02) * size + 1e3 * atol):
-            return found
-        self.solve.note_sources()
-        return found + self.solve.lost(0.0, "its solution is far from the exact one; tighten rtol and atol")
-
-
-class _Dense(Counterpart):
-    """The `sol` of `solve_ivp(..., dense_output=True)`."""
-
-    def __init__(self, solution: _Solution, original: Any) -> None:
-        self._solution, self._original = solution, original
-
-    def _plain(self) -> Any:
-        return self._original
-
-    def _parts(self) -> Any:
-        return self._solution.path.states[-1], self._solution.jump
-
-    def __call__(self, t: Any) -> Any:
-        value, solve = self._original(plain(t)), self._solution.solve
-        return solve.attach(self._solution(t), value, "") if state.tape is solve.tape else value
-
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self._original, name)
-        return traced(lambda _: found)(self) if name == "interpolants" else found
-
-
-@solver(integrate.odeint, "func")
-def odeint(solve: Solve, result: Any) -> Any:
-    func, t = solve.bound(solve["func"]), asarray(solve["t"])
-    f = func if solve["tfirst"] else lambda t, y: func(y, t)
-    tolerances = [1.49012e-8 if solve[name] is None else np.asarray(constant(solve[name])) for name in ("rtol", "atol")]
-    solution = _Solution(solve, f, t[0], solve["y0"], plain(t)[-1], tolerances, True)
-    solution.march(plain(t))
-    several = isinstance(result, tuple)
-    rows = np.transpose(solution.checked(t, (result[0] if several else result).T))
-    return (rows,) if several else rows
-
-
-@solver(integrate.solve_ivp, "fun", "events", spread=True)
-def solve_ivp(solve: Solve, result: Any) -> Any:
-    func, options, (t0, t1) = solve.bound(solve["fun"]), solve["options"] or {}, solve["t_span"]
-    f = (lambda t, y: func(t, y[:, None])) if solve["vectorized"] else func
-    events = solve["events"]
-    events = [] if events is None else [events] if callable(events) else events
-    found = [time for times in result.t_events or () for time in times]
-    end = plain(t1) if result.status == 0 else max([*found, *result.t, plain(t0)], key=lambda t: abs(t - plain(t0)))
-    tolerances = [np.asarray(constant(options.get(name, usual))) for name, usual in (("rtol", 1e-3), ("atol", 1e-6))]
-    method = getattr(solve["method"], "__name__", solve["method"])
-    solution = _Solution(solve, f, t0, solve["y0"], end, tolerances, method not in METHODS)
-    mesh = None
-    if method in METHODS and np.max(tolerances[0]) > 1e-7 and end != plain(t0):
-        pieces = (result.sol or solve.again(dense_output=True).sol).interpolants
-        mesh = [pieces[0].t_old, *(piece.t for piece in pieces)]
-    solution.march(None if solve["dense_output"] else np.array([*result.t, *found]), mesh, method)
-
-    formulas: dict[str, Any] = {"sol": result.sol and _Dense(solution, result.sol)}
-    moments = {float(plain(t1)): t1, float(plain(t0)): t0}
-    if events:
-        formulas |= {"t_events": [], "y_events": []}
-    slack = np.max(tolerances[0]) * abs(end - plain(t0))
-    for event, times in zip(map(solve.bound, events), result.t_events or (), strict=True):
-        roots = [_event_time(solve, lambda t, event=event: event(t, solution(t)), time, slack) for time in times]
-        moments |= dict(zip(times, roots, strict=True))
-        formulas["t_events"].append(asarray(roots))
-        formulas["y_events"].append(np.transpose(solution(roots)) if roots else np.zeros(0))
-    if len(result.t):
-        # The steps that SciPy chose count as constants, but the first and the last are the span's ends.
-        ends = [moments.get(time, time) for time in result.t[[0, -1]]]
-        t = [ends[0], *result.t[1:-1], ends[1]] if solve["t_eval"] is None else solve["t_eval"]
-        formulas["t"] = asarray(t)[: len(result.t)]
-        formulas["y"] = solution.checked(formulas["t"], result.y)
-    return formulas
-
-
-def _event_time(solve: Solve, condition: Function, time: float, slack: float) -> Any:
-    try:
-        return follow_root(condition, time, slack)
-    except Unsupported:
-        solve.note_sources()
-        return solve.lost(time, "its event function doesn't cross zero at a slope")

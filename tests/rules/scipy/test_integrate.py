@@ -139,7 +139,32 @@ def test_a_loose_tolerance_keeps_values_and_derivatives_in_phase():
         return np.mean(cycle.y**2)
 
     exact = (loss(1.5001, **TIGHT) - loss(1.4999, **TIGHT)) / 2e-4
-    assert diffmagic.grad(loss)(1.5, rtol=1e-4) == pytest.approx(exact, rel=0.1)
+    with pytest.warns(diffmagic.GradientWarning, match="drifted"):
+        assert diffmagic.grad(loss)(1.5, rtol=1e-4) == pytest.approx(exact, rel=0.1)
+
+
+def swing(a, end, **options):
+    return integrate.solve_ivp(lambda t, y: [y[1], -a * np.sin(y[0])], (0, end), [2.5, 0], **options)
+
+
+@pytest.mark.filterwarnings("error")
+def test_default_tolerances_give_accurate_derivatives():
+    exact = (swing(1.30001, 10, **TIGHT).y[0, -1] - swing(1.29999, 10, **TIGHT).y[0, -1]) / 2e-5
+    assert diffmagic.grad(lambda a: swing(a, 10).y[0, -1])(1.3) == pytest.approx(exact, rel=1e-3)
+    assert diffmagic.grad(lambda a: final(lambda t, y: -a * y, 1.0, 60))(0.3) == pytest.approx(-60 / np.e**18, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: swing(a, 60).y[0, -1],
+        lambda a: swing(a, 60, method="LSODA", dense_output=True).sol(59.0)[0],
+        lambda a: integrate.odeint(lambda y, t: [y[1], -a * y[0]], [1, 0], [0, 60], rtol=1e-3)[-1, 0],
+    ],
+)
+def test_a_solution_that_has_drifted_is_reported(function):
+    with pytest.warns(diffmagic.GradientWarning, match="drifted"):
+        diffmagic.grad(function)(1.3)
 
 
 def test_a_callback_may_write_to_its_state():

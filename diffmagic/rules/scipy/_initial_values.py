@@ -1,0 +1,147 @@
+"""`odeint` and `solve_ivp`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import integrate
+
+from diffmagic.core.dispatch import traced
+from diffmagic.core.op import COPY, Unsupported, asarray, constant, is_live
+from diffmagic.core.tape import state
+from diffmagic.core.values import Counterpart, plain
+from diffmagic.rules.scipy._callbacks import Solve, solver
+from diffmagic.rules.scipy._implicit import follow_root, right_to_order, sway
+from diffmagic.rules.scipy._stepping import METHODS, Trajectory
+from diffmagic.rules.scipy._switches import jump
+
+Function = Callable[..., Any]
+_DRIFT = "its solution has drifted from the exact one, which spoils the gradient; tighten rtol and atol"
+_HARMLESS, _HARMFUL = 1e-4, 1e-2  # mean errors of SciPy's solution, relative to its size
+_SHIFT = 0.02  # the share of a gradient that an error between those two may change
+
+
+class _Solution:
+    """The traced solution of an initial value problem, whose start and initial state may move too."""
+
+    def __init__(self, solve: Solve, f: Function, t0: Any, y0: Any, end: float, tolerances: Any, stiff: bool) -> None:
+        y0 = np.ravel(asarray(y0))
+        y0 = y0 * np.ones(1, np.result_type(y0.dtype, float))
+        self.solve, self.atol, start = solve, tolerances[1], float(plain(t0))
+
+        def slope(t: Any, y: Any) -> Any:
+            value = f(t, y)
+            return value if np.shape(value) == y0.shape else np.broadcast_to(np.ravel(value), y0.shape)
+
+        if is_live(t0):  # one midpoint step, of length zero, leads from the moving start to the fixed one
+            h = start - t0
+            y0 = right_to_order(y0 + h * slope(t0 + h / 2, y0 + h / 2 * slope(t0, COPY(y0))), 2)
+        tried = [call[0] for call in solve.calls if call]
+        self.path = Trajectory(slope, (start, float(end)), y0, tried, tolerances, stiff)
+
+    def march(self, wanted: Any | None, t: Any, found: Any, own_steps: Function | None = None) -> None:
+        """Solve for the times `wanted`, and report it if SciPy's columns `found` at times `t` are far from the result.
+
+        The loss is made from SciPy's values, so exact derivatives don't give its gradient once those have drifted.
+        `own_steps` gives SciPy's mesh and method, whose derivatives at least drift along with the values.
+        """
+        self.path.solve(wanted)
+        self.missing = jump(self.solve, self.path.jumps())
+        if len(t) and not self._is_near(t, found):
+            if own_steps is not None:
+                self.path.repeat(*own_steps())
+            self.solve.note_sources()
+            self.missing = self.missing + self.solve.lost(0.0, _DRIFT)
+
+    def _is_near(self, t: Any, found: Any) -> bool:
+        """A small lag does harm too where derivatives grow and their terms cancel. A sum of squares tests for that."""
+        columns, durations = self.path(t), abs(np.diff(t, prepend=self.path.span[0])) + 1e-300
+        exact, size = plain(columns), np.max(np.abs(plain(self.path.states)), axis=0) + 1e-150
+        gap = np.max((np.average(abs(found - exact), axis=1, weights=durations) - 10 * self.atol) / size)
+        if not _HARMLESS < gap < _HARMFUL:
+            return bool(gap <= _HARMLESS)
+        weights = np.outer(np.linspace(1, 2, len(size)) / size**2, durations)  # uneven, as a norm may be conserved
+        shift, slope = (sway(self.solve.start, [(columns, np.conj(y) * weights)]) for y in (found - exact, exact))
+        return shift <= _SHIFT * slope
+
+    def __call__(self, t: Any) -> Any:
+        return self.path(asarray(t)) + self.missing
+
+
+class _Dense(Counterpart):
+    """The `sol` of `solve_ivp(..., dense_output=True)`."""
+
+    def __init__(self, solution: _Solution, original: Any) -> None:
+        self._solution, self._original = solution, original
+
+    def _plain(self) -> Any:
+        return self._original
+
+    def _parts(self) -> Any:
+        return self._solution.path.states[-1], self._solution.missing
+
+    def __call__(self, t: Any) -> Any:
+        value, solve = self._original(plain(t)), self._solution.solve
+        return solve.attach(self._solution(t), value, "") if state.tape is solve.tape else value
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._original, name)
+        return traced(lambda _: found)(self) if name == "interpolants" else found
+
+
+@solver(integrate.odeint, "func")
+def odeint(solve: Solve, result: Any) -> Any:
+    func, t = solve.bound(solve["func"]), asarray(solve["t"])
+    f = func if solve["tfirst"] else lambda t, y: func(y, t)
+    tolerances = [1.49012e-8 if solve[name] is None else np.asarray(constant(solve[name])) for name in ("rtol", "atol")]
+    solution = _Solution(solve, f, t[0], solve["y0"], plain(t)[-1], tolerances, True)
+    several = isinstance(result, tuple)
+    solution.march(plain(t), plain(t), (result[0] if several else result).T)
+    rows = np.transpose(solution(t))
+    return (rows,) if several else rows
+
+
+@solver(integrate.solve_ivp, "fun", "events", spread=True)
+def solve_ivp(solve: Solve, result: Any) -> Any:
+    func, options, (t0, t1) = solve.bound(solve["fun"]), solve["options"] or {}, solve["t_span"]
+    f = (lambda t, y: func(t, y[:, None])) if solve["vectorized"] else func
+    events = solve["events"]
+    events = [] if events is None else [events] if callable(events) else events
+    found = [time for times in result.t_events or () for time in times]
+    end = plain(t1) if result.status == 0 else max([*found, *result.t, plain(t0)], key=lambda t: abs(t - plain(t0)))
+    tolerances = [np.asarray(constant(options.get(name, usual))) for name, usual in (("rtol", 1e-3), ("atol", 1e-6))]
+    method = getattr(solve["method"], "__name__", solve["method"])
+    solution = _Solution(solve, f, t0, solve["y0"], end, tolerances, method not in METHODS)
+
+    def own_steps() -> tuple[list[float], str]:
+        pieces = (result.sol or solve.again(dense_output=True).sol).interpolants
+        return [pieces[0].t_old, *(piece.t for piece in pieces)], method
+
+    wanted = None if solve["dense_output"] else np.array([*result.t, *found])
+    solution.march(wanted, result.t, result.y, own_steps if method in METHODS else None)
+
+    formulas: dict[str, Any] = {"sol": result.sol and _Dense(solution, result.sol)}
+    moments = {float(plain(t1)): t1, float(plain(t0)): t0}
+    if events:
+        formulas |= {"t_events": [], "y_events": []}
+    slack = np.max(tolerances[0]) * abs(end - plain(t0))
+    for event, times in zip(map(solve.bound, events), result.t_events or (), strict=True):
+        roots = [_event_time(solve, lambda t, event=event: event(t, solution(t)), time, slack) for time in times]
+        moments |= dict(zip(times, roots, strict=True))
+        formulas["t_events"].append(asarray(roots))
+        formulas["y_events"].append(np.transpose(solution(roots)) if roots else np.zeros(0))
+    if len(result.t):
+        # The steps that SciPy chose count as constants, but the first and the last are the span's ends.
+        ends = [moments.get(time, time) for time in result.t[[0, -1]]]
+        t = [ends[0], *result.t[1:-1], ends[1]] if solve["t_eval"] is None else solve["t_eval"]
+        formulas["t"] = asarray(t)[: len(result.t)]
+        formulas["y"] = solution(formulas["t"])
+    return formulas
+
+
+def _event_time(solve: Solve, condition: Function, time: float, slack: float) -> Any:
+    try:
+        return follow_root(condition, time, slack)
+    except Unsupported:
+        solve.note_sources()
+        return solve.lost(time, "its event function doesn't cross zero at a slope")
