@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.dispatch import tie
-from diffmagic.core.op import Op, Unsupported, asarray, fresh, is_live
+from diffmagic.core.op import Op, Unsupported, asarray, decide, fresh, is_live
 from diffmagic.core.registry import defines, elementwise, implements, method
 from diffmagic.core.tape import Kind
 from diffmagic.core.values import is_active, is_array, is_traced, plain, subview
@@ -186,7 +186,13 @@ def angle(z: Any, deg: bool = False) -> Any:
 @implements(np.real_if_close)
 def real_if_close(a: Any, tol: float = 100) -> Any:
     a = asarray(a)
-    return a if np.iscomplexobj(np.real_if_close(plain(a), tol)) else np.real(a)
+    if np.iscomplexobj(np.real_if_close(plain(a), tol)):
+        return a
+    real = np.real(a)
+    if np.iscomplexobj(plain(a)):
+        # A special case if the dropped part could move. The real part sets the scale below which that is rounding.
+        decide(real + np.imag(a) == real + np.imag(plain(a)))
+    return real
 
 
 @defines(np.sinc)

@@ -11,7 +11,7 @@ from diffmagic.core import device
 from diffmagic.core.device import module_of
 from diffmagic.core.dispatch import traced
 from diffmagic.core.indexing import setitem
-from diffmagic.core.op import Op, Unsupported, asarray, constant, fresh, lift
+from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, fresh, lift
 from diffmagic.core.registry import defines, implements, method, name_of
 from diffmagic.core.values import Array, is_active, is_array, is_traced, nested_items, plain, rebuild, subview
 from diffmagic.rules.creation import linspace
@@ -132,9 +132,15 @@ moves(np.select, None, "choicelist", "default")
 
 @implements(np.trim_zeros)
 def trim_zeros(filt: Any, *args: Any, **kwargs: Any) -> Any:
-    if type(filt) is not Array:
+    entries, result = asarray(filt), np.trim_zeros(plain(filt), *args, **kwargs)
+    kept = plain(entries) != 0
+    np.trim_zeros(kept, *args, **kwargs)[...] = True
+    decide(entries[~kept] == 0)  # so that dropping an entry that could move is reported as a special case
+    if type(filt) is Array:
+        return subview(filt, result)
+    if kept.ndim != 1 or not isinstance(filt, list | tuple):
         raise Unsupported
-    return subview(filt, np.trim_zeros(plain(filt), *args, **kwargs))
+    return type(filt)(itertools.compress(filt, kept))
 
 
 def _split_rule(g: Any, out: Any, args: Any, wanted: Sequence[int], axis: int, ends: list[int]) -> list[Any]:
