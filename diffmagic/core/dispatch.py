@@ -25,6 +25,7 @@ from diffmagic.core.values import (
     Counterpart,
     Scalar,
     is_active,
+    is_array,
     is_traced,
     nested_items,
     nested_map,
@@ -188,7 +189,7 @@ def fall_back(func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str =
 def _handle(handler: Handler, func: Any, inputs: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     function = handler.function
     if not handler.checked:
-        return _call(function, inputs, kwargs)
+        return _call(function, tuple(map(_joined, inputs)) if isinstance(func, np.ufunc) else inputs, kwargs)
     if kwargs and not is_pure(func, kwargs):
         _require_fit(function, inputs, kwargs)  # before the library writes where the tape can't see
     with using(None):
@@ -197,7 +198,7 @@ def _handle(handler: Handler, func: Any, inputs: tuple[Any, ...], args: Sequence
         warnings.simplefilter("ignore")
         if len(MODULES) > 2 and (module := module_of(*nested_items(value))) is not np:
             inputs, kwargs = nested_map(functools.partial(_uploaded, module), (inputs, kwargs))
-        formula = _call(function, tuple(map(_joined, inputs)), kwargs)
+        formula = _call(function, tuple(map(_joined, inputs)), {key: _joined(arg) for key, arg in kwargs.items()})
         if not agree(plain(formula), value):
             raise Unsupported
     if getattr(value, "__dict__", None):
@@ -212,9 +213,19 @@ def _uploaded(module: Any, value: Any) -> Any:
 
 
 def _joined(value: Any) -> Any:
-    """A list of numbers, some of them traced, as an array: NumPy's protocols don't look into lists."""
-    kinds = set(map(type, value)) if type(value) is list else set()
-    return asarray(value) if Scalar in kinds and kinds <= OPERANDS - {Array} else value
+    """A list or tuple that stands for an array of traced values, as that array: NumPy's protocols don't look inside."""
+    if type(value) in (list, tuple) and _nest_shape(value) is not None and any(map(is_traced, nested_items(value))):
+        return asarray(value)
+    return value
+
+
+def _nest_shape(value: Any) -> tuple[int, ...] | None:
+    """The shape of a nest of numbers and arrays. None if it is ragged or holds anything else."""
+    if type(value) not in (list, tuple):
+        return getattr(value, "shape", ()) if type(value) in OPERANDS or is_array(value) else None
+    shapes = set(map(_nest_shape, value))
+    inner = shapes.pop() if len(shapes) == 1 else None
+    return None if inner is None else (len(value), *inner)
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

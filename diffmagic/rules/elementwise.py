@@ -171,7 +171,7 @@ def conjugate(x: Any) -> Any:
 
 @implements(np.clip, method("clip"))
 def clip(a: Any, a_min: Any = None, a_max: Any = None, out: None = None, *, min: Any = None, max: Any = None) -> Any:
-    low, high = a_min if min is None else min, a_max if max is None else max
+    a, low, high = asarray(a), a_min if min is None else min, a_max if max is None else max
     if low is None or high is None:
         return np.maximum(a, low) if low is not None else np.minimum(a, high) if high is not None else np.copy(a)
     return _CLIP(a, low, high) if out is None else np.positive(_CLIP(a, low, high), out=out)

@@ -195,14 +195,14 @@ def _pad_by_formula(array: Any, pad_width: Any, mode: Any, **kwargs: Any) -> Any
 
 @implements(np.sort)
 def sort(a: Any, axis: Any = -1, kind: Any = None, order: None = None, *, stable: Any = None) -> Any:
-    a = asarray(a) if axis is not None else np.ravel(a)
+    a = asarray(a) if axis is not None else np.ravel(asarray(a))
     axis = -1 if axis is None else axis
     return np.take_along_axis(a, np.argsort(a, axis, kind="stable"), axis)
 
 
 @implements(np.partition)
 def partition(a: Any, kth: Any, axis: Any = -1, kind: str = "introselect") -> Any:
-    a = asarray(a) if axis is not None else np.ravel(a)
+    a = asarray(a) if axis is not None else np.ravel(asarray(a))
     axis = -1 if axis is None else axis
     ranks = np.argsort(np.argsort(np.partition(plain(a), constant(kth), axis), axis, kind="stable"), axis)
     return np.take_along_axis(sort(a, axis), ranks, axis)
