@@ -11,6 +11,7 @@ from diffmagic.core.dispatch import tie, traced
 from diffmagic.core.op import Op, asarray, constant, decide, is_live
 from diffmagic.core.registry import defines, implements, load_families
 from diffmagic.core.values import plain
+from diffmagic.rules._corners import note_lookup
 from diffmagic.rules.decompositions import conj
 from diffmagic.rules.moves import scatter
 from diffmagic.rules.reductions import axes_of
@@ -95,6 +96,7 @@ _INTERP_AT_FIXED_POINTS = Op("interp", np.interp, joint=_interp_rule)
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Any:
     op = _INTERP if is_live((x, xp, period)) else _INTERP_AT_FIXED_POINTS
     x, xp, fp = asarray(x), asarray(xp), asarray(fp)
+    note_lookup(xp, x)
     if left is None and right is None and period is None:
         return op(x, xp, fp)
     value = np.interp(*plain((x, xp, fp, left, right, period)))

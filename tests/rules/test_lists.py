@@ -46,6 +46,7 @@ def plain_cases():
                 yield changed
 
 
+@pytest.mark.filterwarnings("ignore::diffmagic.GradientWarning")
 @pytest.mark.parametrize("expression", list(plain_cases()))
 def test_a_sequence_works_like_an_array(expression):
     names = names_in(expression)

@@ -11,6 +11,7 @@ from numpy.polynomial import legendre
 from diffmagic.core.op import Unsupported, asarray, is_live
 from diffmagic.core.tape import Step, state
 from diffmagic.core.values import plain
+from diffmagic.rules._corners import corners, lookups
 from diffmagic.rules.scipy._implicit import history, sway
 from diffmagic.rules.scipy._switches import Switches
 
@@ -34,6 +35,7 @@ class _Panel(NamedTuple):
     sizes: Any
     errors: Any
     places: list[float]
+    corners: list[float]  # between `low` and `high`
 
 
 def _piece(a: Any, b: Any) -> Function:
@@ -54,15 +56,18 @@ def _panel(func: Switches, piece: Function, low: float, high: float, earlier: li
     if _is_graded(low, high):  # u = s * s removes a square-root singularity at the end
         nodes, slopes = (_NODES**2, 2 * _NODES) if low == 0 else (1 - (1 - _NODES) ** 2, 2 * (1 - _NODES))
     start = len(state.tape.steps)
-    points, stretches = zip(*map(piece, (low + (high - low) * nodes).tolist()), strict=True)
+    nodes = low + (high - low) * nodes
+    points, stretches = zip(*map(piece, nodes.tolist()), strict=True)
     places = [float(plain(x)) for x in points]
-    values = asarray([func(place, x) for place, x in zip(places, points, strict=True)])
+    with lookups() as seen:
+        values = asarray([func(place, x) for place, x in zip(places, points, strict=True)])
     terms = np.transpose(values) * (asarray(stretches) * ((high - low) * slopes))
     raw = plain(terms)
     mix = np.cos(np.arange(raw[..., 0].size)).reshape(*raw.shape[:-1], 1)
     sizes = [np.sum(abs(raw) @ _WEIGHTS), sway(start, [(terms, mix * _WEIGHTS)], earlier)]
     errors = [np.sum(abs(raw @ _NULL)), sway(start, [(terms, mix * _NULL)], earlier)]
-    return _Panel(piece, low, high, np.transpose(terms @ _WEIGHTS), np.array(sizes), np.array(errors), places)
+    value = np.transpose(terms @ _WEIGHTS)
+    return _Panel(piece, low, high, value, np.array(sizes), np.array(errors), places, corners(nodes, seen))
 
 
 def _first_cuts(piece: Function, tried: Any) -> list[tuple[float, float]]:
@@ -97,15 +102,15 @@ def integral(func: Function, breaks: Sequence[Any], tried: Any, tolerance: float
             break
         for i in heapq.nlargest(1 + len(panels) // 50, open_, key=errors.__getitem__):
             piece, low, high = panels[i][:3]
-            halves = [
-                _panel(watched, piece, *cut, earlier) for cut in itertools.pairwise([low, (low + high) / 2, high])
-            ]
-            worse = np.max((halves[0].errors + halves[1].errors) / scale) > errors[i]
+            cuts = [low, *(panels[i].corners or [(low + high) / 2]), high]
+            parts = [_panel(watched, piece, *cut, earlier) for cut in itertools.pairwise(cuts)]
+            most += len(parts) - 2
+            worse = not panels[i].corners and np.max(sum(part.errors for part in parts) / scale) > errors[i]
             if worse and _is_graded(low, high) and errors[i] < _ROUGHEST / 10:  # rounding grows towards a singular end
                 noisy.add(i)
             else:
-                panels[i] = halves[0]
-                panels.append(halves[1])
+                panels[i] = parts[0]
+                panels += parts[1:]
     if not np.sum(errors) <= max(_ROUGHEST, tolerance):
         raise Unsupported("the integral of the integrand's derivative doesn't converge")
     stir = sum(end - plain(end) for end in breaks if is_live(end) and np.isfinite(plain(end)))  # zero, but moving

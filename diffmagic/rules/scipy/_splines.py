@@ -8,6 +8,7 @@ import numpy as np
 from diffmagic.core.op import Op, constant
 from diffmagic.core.tape import Kind
 from diffmagic.core.values import plain
+from diffmagic.rules._corners import note_lookup
 from diffmagic.rules.moves import scatter
 from diffmagic.rules.scipy._formulas import along, array, padded
 from diffmagic.rules.scipy._systems import banded
@@ -25,6 +26,7 @@ _INTERVAL = Op("a choice of interval", lambda edges, x: np.searchsorted(edges[1:
 
 def interval(edges: Any, x: Any) -> Any:
     """Which interval each point is in. The first and the last reach outwards without end."""
+    note_lookup(edges, x)
     return constant(_INTERVAL(edges, x))
 
 

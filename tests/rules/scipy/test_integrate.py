@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from scipy import integrate, special
+from scipy import integrate, interpolate, special
 
 import diffmagic
 from tests.rules.tester import check
@@ -113,6 +113,29 @@ def tracking(a, method):
 )
 def test_closed_forms(found, exact):
     assert diffmagic.grad(found)(0.7) == pytest.approx(diffmagic.grad(exact)(0.7), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        interpolate.CubicSpline,
+        interpolate.make_interp_spline,
+        lambda x, y: lambda point: np.interp(point, x, y),
+    ],
+)
+def test_a_piecewise_integrand_is_cut_where_its_pieces_meet(make):
+    knots, calls = np.linspace(0, 5, 20) ** 1.1, []
+
+    def area(a, **options):
+        curve = make(knots, np.sin(a * knots))
+        return quad(lambda x: (calls.append(x), curve(2 * x) ** 2)[1], 0, 2.5, **options)
+
+    exact = (area(0.70001, points=knots / 2) - area(0.69999, points=knots / 2)) / 2e-5
+    calls.clear()
+    area(0.7, epsabs=1e-4)
+    own = len(calls)  # SciPy makes these again
+    assert diffmagic.grad(area)(0.7, epsabs=1e-4) == pytest.approx(exact, rel=1e-7)
+    assert len(calls) - 2 * own < 2000
 
 
 def test_second_derivatives_of_a_stiff_problem():
