@@ -2,6 +2,7 @@
 
 import functools
 import io
+import operator
 import os
 import re
 import sys
@@ -35,11 +36,12 @@ from diffmagic.core.values import (
 )
 from diffmagic.tree import own_dict
 
-# Libraries that show or log values. What they keep doesn't come back into a loss.
+# Libraries that show or log values. What they keep doesn't come back into a loss, except from a figure.
 DISPLAYS = words("""
     IPython altair bokeh ipykernel ipywidgets logging matplotlib mlflow mpl_toolkits plotly pprint pylab rich seaborn
     tabulate tensorboardX tqdm traceback wandb warnings
 """)
+_FIGURES = words("matplotlib mpl_toolkits pylab seaborn")
 _COMPUTING = tuple(f"matplotlib.{name}" for name in ("bezier", "colors", "mlab", "path", "transforms", "tri"))
 _NUMERICAL = frozenset(["numpy", "scipy", "math", "cmath", "cupy", "cupyx"])
 _WRITING_KEYWORDS = ("out", "overwrite", "copy", "inplace")
@@ -78,18 +80,40 @@ def leak(value: Any, how: str) -> Any:
     if step is not None:
         if tape.leaks is not None:
             tape.leaks.append(step)
-        elif not _displaying():
+        elif (library := _displaying()) in _FIGURES:
+            show(tape, [step])
+        elif not library:
             let_loose(tape, escape(tape, how, [step]))
     return expose(value) if type(value) is Array and value._tape is tape else value._value
 
 
-def _displaying() -> bool:
+def _displaying() -> str:
+    """The display library that is running, if any."""
     frame: Any = sys._getframe(2)
     while frame is not None and frame is not state.tape.base and not USER_FILES[frame.f_code.co_filename]:
-        if frame.f_globals.get("__name__", "").partition(".")[0] in DISPLAYS:
-            return True
+        if (library := frame.f_globals.get("__name__", "").partition(".")[0]) in DISPLAYS:
+            return str(library)
         frame = frame.f_back
-    return False
+    return ""
+
+
+def show(tape: Tape, sources: Sequence[Step | None] = ()) -> list[Step]:
+    """Note that `sources` went into a figure. Gives a step for all that has, if anything has.
+
+    Artists share their data through limits, layouts and colour scales, so any number read back may depend on it all.
+    """
+    shown = [tape.marked["figures"][1]] if "figures" in tape.marked else []
+    if live := [step for step in sources if step is not None and step.live]:
+        shown = [tape.add(TEXT, (), [*shown, *live], None, True)]
+        tape.marked["figures"] = (None, shown[0])
+    return shown
+
+
+def _is_figures(tape: Tape, module: str, holder: Any) -> bool:
+    """Whether code or an object from `module` can see figures. A box or a transform can if it came from one."""
+    if module.startswith(_COMPUTING):
+        return id(holder) in tape.marked and tape.marked[id(holder)][1] is None
+    return module.partition(".")[0] in _FIGURES
 
 
 def as_text(text: str, values: Any) -> str:
@@ -114,6 +138,8 @@ def marks_on(tape: Tape, value: Any) -> list[Step]:
     if not tape.marked:
         return []
     keys: list[Any] = [id(value)]
+    if id(value) in tape.marked and tape.marked[id(value)][1] is None:  # part of a figure
+        keys = ["figures"] if hasattr(type(value), "__array__") else []
     if issubclass(type(value), str | os.PathLike):
         text = os.fspath(value)
         keys = [("file", os.path.abspath(text)), *(("number", number) for number in _NUMBER.findall(str(text)))]
@@ -178,7 +204,8 @@ def call_foreign(
     """
     tape = state.tape
     receiver, library = identify(func)[1], home(func).partition(".")[0]
-    display = library in DISPLAYS and not home(func).startswith(_COMPUTING)
+    figure = _is_figures(tape, home(func), receiver)
+    display = figure or (library in DISPLAYS and library not in _FIGURES)
     pure = display or is_pure(func, kwargs)
     sources, arrays = gather(
         tape, (args, kwargs, func if receiver is None else receiver), 0 if display else _SEARCH_DEPTH
@@ -201,6 +228,8 @@ def call_foreign(
         _mirror_lists(args, given)
         for array, before in watched:
             _log_change(tape, array, before, name_of(func), sources)
+    if figure:
+        sources += show(tape, sources)
     if leaks and any(map(is_traced, nested_items(result))):  # marking leaves a traced result as it is
         let_loose(tape, escape(tape, name_of(func), leaks))
     if sources and not display and (result is None or library not in _NUMERICAL):
@@ -224,9 +253,11 @@ def mark_result(result: Any, name: str, holder: Any) -> Any:
     """Mark an attribute or an item that was read from a foreign object."""
     tape = state.tape
     sources, shared = marks_on(tape, holder), hasattr(type(holder), "__array__")
+    if figure := "figures" in tape.marked and _is_figures(tape, type(holder).__module__, holder):
+        sources += show(tape)
     if not sources:
         return adopt(result, shared)
-    return _Marker(tape, name, sources, [], "", False, False, shared).mark(result)
+    return _Marker(tape, name, sources, [], "", False, figure, shared).mark(result)
 
 
 def _hand_over(item: Any) -> Any:
@@ -325,24 +356,31 @@ class _Marker:
         if kind in SCALAR_LIKES or is_array(result):
             known = self._view(result) if kind in MODULES else None
             return self._number(result) if known is None else known
-        if kind is list:
-            return [self.mark(part) for part in result]
-        if kind is dict:
-            return {key: self.mark(part) for key, part in result.items()}
-        if isinstance(result, tuple):
-            marked = rebuild(result, [self.mark(part) for part in result])
-            getattr(marked, "__dict__", {}).update(self.mark(getattr(result, "__dict__", {})))
-            return marked
+        if kind is list or kind is dict or isinstance(result, tuple):
+            return self._container(result)
         if kind is str:
             _remember_numbers(self.tape, result, self.sources)
-        elif not (
-            result is None or self.display or is_traced(result) or isinstance(result, np.dtype | type | MethodType)
-        ):
+        elif self.display and not isinstance(result, np.ma.MaskedArray):
+            if kind.__module__.partition(".")[0] in _FIGURES:  # without a step: this only has its attributes watched
+                self.tape.marked.setdefault(id(result), (result, None))  # type: ignore[arg-type]
+        elif not (result is None or is_traced(result) or isinstance(result, np.dtype | type | MethodType)):
             step = escape(self.tape, self.name, self.sources, None, self.why)
             self.tape.marked[id(result)] = (result, step)
             if _unwatchable(result):
                 let_loose(self.tape, step)
         return result
+
+    def _container(self, result: Any) -> Any:
+        """The container itself if it holds no numbers, as the library may still be using it."""
+        parts, fields = list(result.values() if type(result) is dict else result), getattr(result, "__dict__", {})
+        marked = [self.mark(part) for part in parts]
+        if all(map(operator.is_, parts, marked)) and (self.display or not fields):
+            return result
+        if not isinstance(result, tuple):
+            return marked if type(result) is list else dict(zip(result, marked, strict=True))
+        copy = rebuild(result, marked)
+        getattr(copy, "__dict__", {}).update(self.mark(fields))
+        return copy
 
     def _array_or_self(self, result: Any) -> Any:
         if not is_array(result):

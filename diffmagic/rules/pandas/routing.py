@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from diffmagic.core.dispatch import dispatch, store
-from diffmagic.core.foreign import as_text, call_foreign, leak
+from diffmagic.core.foreign import as_text, call_foreign, leak, show
 from diffmagic.core.numeric import is_candidate
 from diffmagic.core.op import step_of
 from diffmagic.core.positions import USER_FILES
@@ -256,6 +256,8 @@ def _attribute(self: Any, name: str) -> Any:
     declared = getattr(type(real), name, None)
     if name in _INDEXERS.values():
         return Indexer(self, name)
+    if name in ("boxplot", "hist", "plot") and state.tape is not None:
+        show(state.tape, list(map(step_of, self._parts())))
     if (name in _FACTS and not (name == "size" and callable(declared))) or name.startswith(("_repr_", "_ipython_")):
         return getattr(real, name)
     if name.startswith("_"):  # code that didn't pass the hook is reading the entries
