@@ -1,3 +1,3 @@
 """pandas: Series and DataFrames as data and as holders of traced values. pandas itself computes every result."""
 
-from diffmagic.rules.pandas import arithmetic, callbacks, groups, moves, reductions, routing, writes  # noqa: F401
+from diffmagic.rules.pandas import behaviour, groups, reductions  # noqa: F401

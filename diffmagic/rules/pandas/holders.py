@@ -1,7 +1,7 @@
 """Pandas objects that hold traced values: each is a real object with the plain values, beside its twin.
 
 A Series or a DataFrame changes class for the rest of the run when it comes to hold a traced value, so that every
-reference to it sees that. Their behaviour is in `routing`.
+reference to it sees that. Their behaviour is in `behaviour`.
 """
 
 import weakref
@@ -184,13 +184,13 @@ def paired(real: Any, twin: Any) -> Any:
         items = list(map(paired, real, twin))
         return items if isinstance(real, list) else rebuild(real, items)
     if isinstance(real, Iterator):
-        return map(_paired_item, real, twin)
+        return map(paired_item, real, twin)
     if isinstance(real, pd.api.extensions.ExtensionArray | pd.Index) and is_number(all_entries(np.asarray(twin))).any():
         raise Unsupported
     return real
 
 
-def _paired_item(real: Any, twin: Any) -> Any:
+def paired_item(real: Any, twin: Any) -> Any:
     """A loop is under way, so it is too late to decline the call."""
     try:
         return paired(real, twin)

@@ -10,37 +10,29 @@ import numpy as np
 import pandas as pd
 
 from diffmagic.core.dispatch import dispatch, store
-from diffmagic.core.foreign import as_text, call_foreign, leak, show
+from diffmagic.core.foreign import call_foreign
 from diffmagic.core.numeric import is_candidate
-from diffmagic.core.op import step_of
+from diffmagic.core.op import Unsupported
 from diffmagic.core.positions import USER_FILES
 from diffmagic.core.protocols import OPERATORS
-from diffmagic.core.registry import HANDLERS, INTERPOSERS, home, identify, implements, name_of, words
-from diffmagic.core.tape import Tape, state
+from diffmagic.core.registry import HANDLERS, home, identify, implements, name_of, words
+from diffmagic.core.tape import state
 from diffmagic.core.values import (
-    ADOPTERS,
-    SAVERS,
     Array,
     Counterpart,
     adopt,
     expose,
     is_active,
-    is_traced,
     nested_items,
     plain,
 )
 from diffmagic.rules.draws import draw
-from diffmagic.rules.pandas import arithmetic, callbacks, holders, moves, sharing, writes
-from diffmagic.rules.pandas.calls import GROUP_RULES, TABLE_RULES, Call, invoker
-from diffmagic.rules.pandas.holders import GROUPS, PAIRS, TABLES, WINDOWS, Grouped, Table, is_held, steering
-from diffmagic.rules.pandas.numbering import columns, is_moving, number, with_column
+from diffmagic.rules.pandas import arithmetic, callbacks, holders, loops, moves, sharing, writes
+from diffmagic.rules.pandas.calls import GROUP_RULES, TABLE_RULES, Call, invoker, rule
+from diffmagic.rules.pandas.holders import GROUPS, TABLES, WINDOWS, Table, is_held, steering
+from diffmagic.rules.pandas.numbering import is_moving
 
-# Attributes that don't depend on the values, or only show them.
-_FACTS = words("""
-    __class__ __dict__ _typ attrs axes boxplot columns dtype dtypes empty flags groups hasnans hist index indices info
-    keys name nbytes ndim ngroups plot shape size style
-""")
-_INDEXERS = {type(getattr(pd.Series(dtype=float), name)): name for name in ("loc", "iloc", "at", "iat")}
+INDEXERS = {type(getattr(pd.Series(dtype=float), name)): name for name in ("loc", "iloc", "at", "iat")}
 _TAKING_CONDITIONS = ("__getitem__", "__setitem__", "where", "mask")
 # NumPy's functions that call the method of the same name.
 _DELEGATING = words("""
@@ -69,8 +61,10 @@ def method(name: str, func: Callable[..., Any], receiver: Any, args: tuple[Any, 
     if name in _TAKING_CONDITIONS and table:
         keys = 1 if name == "__setitem__" else len(args)
         args, kwargs = (*callbacks.called(args[:keys], receiver), *args[keys:]), callbacks.called(kwargs, receiver)
-    if name in ("query", "eval") and args:
-        kwargs = _with_variables(args[0], kwargs)
+    if name in ("query", "eval"):
+        kwargs = _with_variables(r"@\s*(\w+)", args, kwargs)
+    if name == "iterrows" and type(receiver) is pd.DataFrame and not (args or kwargs):
+        return loops.iterrows(receiver)
     call = Call(name, func, (receiver, *args), kwargs)
     if name in callbacks.FUNCTION_AT and any(map(callbacks.is_users, nested_items((args, kwargs)))):
         return call.run(callbacks.with_function, eager=False)
@@ -105,14 +99,24 @@ def _on_constants(call: Call) -> Any:
     return result
 
 
-def _with_variables(expression: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """pandas looks for `@name` in its caller's frame, which isn't the user's here."""
+def _with_variables(pattern: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """pandas looks for an expression's variables in its caller's frame, which isn't the user's here."""
     frame: Any = sys._getframe()
     while frame.f_back is not None and not USER_FILES[frame.f_code.co_filename]:
         frame = frame.f_back
-    scope = {**kwargs.get("global_dict", frame.f_globals), **kwargs.get("local_dict", frame.f_locals)}
-    names = re.findall(r"@\s*(\w+)", str(expression))
-    return kwargs | {"local_dict": {name: scope[name] for name in names if name in scope}}
+    scope = {**(kwargs.get("global_dict") or frame.f_globals), **(kwargs.get("local_dict") or frame.f_locals)}
+    names = re.findall(pattern, str(args[0] if args else kwargs.get("expr")))
+    return kwargs | {"local_dict": {name: adopt(scope[name]) for name in names if name in scope}}
+
+
+@rule("eval")
+def _text(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    raise Unsupported("pandas computes the text on plain values; write the expression in Python")
+
+
+@implements(pd.eval, always=True)
+def _eval(*args: Any, **kwargs: Any) -> Any:
+    return Call("eval", pd.eval, args, _with_variables(r"\w+", args, kwargs)).run(_text, eager=False)
 
 
 def operate(func: Any, *operands: Any) -> Any:
@@ -193,8 +197,8 @@ def _numerical(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def interpose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Any call that passes the hook with a pandas object in it."""
     receiver = identify(func)[1]
-    if type(receiver) in _INDEXERS:
-        indexer = Indexer(receiver.obj, _INDEXERS[type(receiver)], getattr(receiver, "axis", None))
+    if type(receiver) in INDEXERS:
+        indexer = Indexer(receiver.obj, INDEXERS[type(receiver)], getattr(receiver, "axis", None))
         return getattr(indexer, func.__name__)(*args, **kwargs)
     if type(receiver) in TABLES or isinstance(receiver, (Table, *GROUPS, *WINDOWS)):
         if not isinstance(receiver, TABLES) and isinstance(receiver.obj, Table):  # grouped before it held any
@@ -243,160 +247,5 @@ class Indexer(Counterpart):
         method("__setitem__", lambda table, *args: self._of(table).__setitem__(*args), self._table, (key, value), {})
 
 
-def _leaked(holder: Any, how: str) -> Any:
-    for part in holder._parts():
-        leak(part, how)
-    return PAIRS[id(holder)].real
-
-
-def _attribute(self: Any, name: str) -> Any:
-    if name in vars(type(self)) or name in ("_plain", "_parts", "_array"):
-        return object.__getattribute__(self, name)
-    real = PAIRS[id(self)].real
-    declared = getattr(type(real), name, None)
-    if name in _INDEXERS.values():
-        return Indexer(self, name)
-    if name in ("boxplot", "hist", "plot") and state.tape is not None:
-        show(state.tape, list(map(step_of, self._parts())))
-    if (name in _FACTS and not (name == "size" and callable(declared))) or name.startswith(("_repr_", "_ipython_")):
-        return getattr(real, name)
-    if name.startswith("_"):  # code that didn't pass the hook is reading the entries
-        found = getattr(real, name)
-        _leaked(self, "code that reads a pandas object directly")
-        return found
-    if callable(declared) and not isinstance(declared, type):
-        return lambda *args, **kwargs: method(name, invoker(name), self, args, kwargs)
-    return method("__getitem__" if declared is None else name, lambda value: getattr(value, name), self, (), {})
-
-
-def _set_attribute(self: Any, name: str, value: Any) -> None:
-    if self.ndim == 2 and not hasattr(pd.DataFrame, name) and name in self.columns:
-        self[name] = value
-    else:
-        method("__setattr__", setattr, self, (name, value), {})
-
-
-def _special(name: str) -> Callable[..., Any]:
-    def special(self: Any, *args: Any) -> Any:
-        return method(name, invoker(name), self, args, {})
-
-    special.__name__ = name  # a table may come to hold traced values between the two halves of `df[key] += ...`
-    return special
-
-
-def _showing(func: Callable[..., str]) -> Callable[..., str]:
-    return lambda self, *args: as_text(func(PAIRS[id(self)].real, *args), self)
-
-
-_SHARED: dict[str, Any] = {
-    "__getattribute__": _attribute,
-    "__getattr__": lambda self, name: getattr(PAIRS[id(self)].real, name),
-    "__dir__": lambda self: dir(PAIRS[id(self)].real),
-    "__len__": lambda self: len(PAIRS[id(self)].real),
-    "__repr__": _showing(repr),
-    "__str__": _showing(str),
-    "__format__": _showing(format),
-    "__reduce_ex__": lambda self, protocol: (operator.getitem, ((_leaked(self, "pickle"),), 0)),
-    **{name: _special(name) for name in ("__getitem__", "__iter__")},
-}
-_BEHAVIOUR: dict[str, Any] = {
-    **_SHARED,
-    "_array": holders.array_of,
-    "__pandas_priority__": 5000,
-    "__setattr__": _set_attribute,
-    "__contains__": lambda self, key: key in PAIRS[id(self)].real,
-    "__bool__": lambda self: bool(PAIRS[id(self)].real),
-    "__array__": lambda self, dtype=None, copy=None: np.array(
-        _leaked(self, "a conversion to an array"), dtype, copy=copy
-    ),
-    "__array_ufunc__": lambda self, ufunc, how, *inputs, **kwargs: dispatch(
-        ufunc if how == "__call__" else getattr(ufunc, how), inputs, kwargs
-    ),
-    "__deepcopy__": lambda self, memo=None: self.copy(),
-    **{name: _special(name) for name in ("__setitem__", "__delitem__", "__copy__", "__round__")},
-}
-
-
-def _add_operator(func: Any) -> None:
-    name = func.__name__.strip("_")
-    _BEHAVIOUR[f"__{name}__"] = lambda *operands: operate(func, *operands)
-    if hasattr(pd.Series, f"__r{name}__"):
-        _BEHAVIOUR[f"__r{name}__"] = lambda self, other: operate(func, other, self)
-    if hasattr(pd.Series, f"__i{name}__"):
-        _BEHAVIOUR[f"__i{name}__"] = lambda self, other: update(self, name, other)
-
-
-_mended: set[Tape] = set()
-
-
-def _mend_operators(tape: Tape) -> None:
-    """For this run, have `@`, `+=` and `df.column = ...` yield to a traced operand, as other operators do."""
-
-    def mend(cls: type, name: str, at: int, traced: Callable[..., Any]) -> None:
-        original = vars(cls)[name]
-
-        def yielding(self: Any, *args: Any) -> Any:
-            if is_traced(args[at]) or isinstance(args[at], Table):
-                return traced(self, *args)
-            return original(self, *args)
-
-        setattr(cls, name, yielding)
-        tape.cleanups.append(lambda: setattr(cls, name, original))
-
-    def set_attribute(self: Any, name: str, value: Any) -> None:
-        if self.ndim == 2 and not hasattr(type(self), name) and name in self.columns:
-            return dispatch(self.__setitem__, (name, value), {})
-        return plainly(self, name, value)
-
-    base = pd.core.generic.NDFrame
-    plainly = base.__setattr__
-    _mended.add(tape)
-    tape.cleanups += [lambda: _mended.remove(tape), writes.SEEN.clear]
-    mend(base, "__setattr__", 1, set_attribute)
-    mend(base, "_inplace_method", 0, lambda self, other, op: update(self, op.__name__.strip("_"), other))
-    for cls in TABLES:
-        mend(cls, "__matmul__", 0, lambda self, other: operate(operator.matmul, self, other))
-
-
-def _adopt(value: Any) -> Any:
-    """On sight of a plain table: trace the columns that are a parameter's memory. It stays the same object."""
-    table = value if type(value) in TABLES else value.obj
-    if state.tape not in _mended:
-        _mend_operators(state.tape)
-    if type(table) not in TABLES:
-        return value
-    if writes.has_views():
-        writes.SEEN[id(table)] = table
-    if any(memory.step is not None for memory in sharing.known(table)):
-        twin = None
-        for i, column in enumerate(columns(holders.alias(table))):
-            array = adopt(column.to_numpy())
-            if is_moving(array) and step_of(array) is not None:
-                twin = with_column(table.copy() if twin is None else twin, i, number(array))
-        if twin is not None:
-            holders.promote(table, twin)
-    return value
-
-
-def _subclasses(cls: Any) -> list[type]:
-    return [cls, *(each for sub in cls.__subclasses__() for each in _subclasses(sub))]
-
-
-def _install() -> None:
-    for func in OPERATORS:
-        _add_operator(func)
-    for cls, behaviour in ((holders.Series, _BEHAVIOUR), (holders.DataFrame, _BEHAVIOUR), (Grouped, _SHARED)):
-        for name, value in behaviour.items():
-            setattr(cls, name, value)
-    grouped = [each for cls in GROUPS + WINDOWS for each in _subclasses(cls)]
-    labels = [*_subclasses(pd.Index), *_subclasses(pd.api.extensions.ExtensionArray), type(pd.NA)]
-    INTERPOSERS.update(
-        dict.fromkeys([*TABLES, holders.Series, holders.DataFrame, *_INDEXERS, *grouped, *labels], interpose)
-    )
-    ADOPTERS.update(dict.fromkeys([*TABLES, *grouped], _adopt))
-    SAVERS.update(dict.fromkeys(TABLES, writes.save))
-    for func in _FUNCTIONS | _FLAT:
-        implements(func, always=True)(lambda *args, _func=func, **kwargs: _function(_func, args, kwargs))
-
-
-_install()
+for _func in _FUNCTIONS | _FLAT:
+    implements(_func, always=True)(lambda *args, _func=_func, **kwargs: _function(_func, args, kwargs))

@@ -11,7 +11,7 @@ from diffmagic.core.foreign import escape
 from diffmagic.core.op import step_of
 from diffmagic.core.tape import state
 from diffmagic.core.values import nested_items, plain, wrap
-from diffmagic.rules.pandas import sharing
+from diffmagic.rules.pandas import loops, sharing
 from diffmagic.rules.pandas.calls import Call, quietly
 from diffmagic.rules.pandas.holders import PAIRS, is_held, paired, promote, twin_of
 from diffmagic.rules.pandas.numbering import columns, entries, is_number, number, widened, with_column
@@ -64,7 +64,8 @@ def _write_real(call: Call, table: Any, value: Any) -> None:
 
 
 def _mark_views(table: Any) -> None:
-    """Other tables that show the written entries have values that their twins know nothing of."""
+    """Loops and other tables that show the written entries have values that their twins know nothing of."""
+    loops.note_write(table)
     if not has_views():
         return
     real = plain(table)
