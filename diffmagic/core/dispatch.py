@@ -18,6 +18,7 @@ from diffmagic.core.indexing import setitem
 from diffmagic.core.numeric import call_numeric, is_candidate
 from diffmagic.core.op import Op, Unsupported, asarray, fresh, is_live, moved
 from diffmagic.core.placement import call_placed
+from diffmagic.core.positions import is_user_class
 from diffmagic.core.registry import HANDLERS, INTERPOSERS, UFUNCS, Handler, home, identify, load_families, name_of
 from diffmagic.core.tape import SCALAR_LIKES, like, state, using
 from diffmagic.core.values import (
@@ -112,6 +113,10 @@ def _route(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _into(out, dispatch(func, args, kwargs))
     handler = handler_of(key)
     why = ""
+    if handler is not None and handler.checked and is_user_class(type(receiver)):
+        if state.tape.compiling:
+            raise refuse(f"a subclass's {name_of(func)} can't be recorded")
+        active = True  # the methods that the subclass overrides may read a parameter
     if state.tape.compiling and (active or (handler is not None and handler.always)):
         if handler is not None and handler.always and not is_blind(handler) and not name_of(func).startswith("nan_to"):
             raise refuse(f"{name_of(func)} can't be recorded")

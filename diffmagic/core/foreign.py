@@ -1,5 +1,6 @@
 """Calls into code that has no rule: it gets plain values, and what it returns is marked as escaped."""
 
+import contextlib
 import functools
 import io
 import operator
@@ -16,7 +17,7 @@ from diffmagic.core import device
 from diffmagic.core.device import MODULES
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import Op, decide, fresh, step_of
-from diffmagic.core.positions import USER_FILES
+from diffmagic.core.positions import USER_FILES, is_user_class
 from diffmagic.core.registry import home, identify, name_of, words
 from diffmagic.core.tape import SCALAR_LIKES, Kind, Step, Tape, state
 from diffmagic.core.values import (
@@ -221,7 +222,8 @@ def call_foreign(
     given, keywords = nested_map(_hand_over, (tuple(args), kwargs))
     outer, tape.leaks = tape.leaks, []
     try:
-        result = func(*given, **keywords)
+        with _overrides_handed_over(receiver):
+            result = func(*given, **keywords)
     finally:
         leaks, tape.leaks = tape.leaks, outer
         sources += leaks
@@ -272,6 +274,30 @@ def _hand_over(item: Any) -> Any:
 
         return callback
     return plain(item)
+
+
+@contextlib.contextmanager
+def _overrides_handed_over(receiver: Any) -> Iterator[None]:
+    """In a subclass of one of SciPy's classes, the user's private methods are callbacks, and must give plain values."""
+    items = _contents(receiver, 1) if _is_scipys(receiver) else ()  # a frozen distribution holds its own
+    classes = {base for item in items if _is_scipys(item) for base in type(item).__mro__}
+    overrides = [
+        (cls, name, method)
+        for cls in filter(is_user_class, classes)
+        for name, method in vars(cls).items()
+        if type(method) is FunctionType and name.startswith("_") and not name.endswith("__")
+    ]
+    try:
+        for cls, name, method in overrides:
+            setattr(cls, name, _hand_over(method))
+        yield
+    finally:
+        for cls, name, method in overrides:
+            setattr(cls, name, method)
+
+
+def _is_scipys(value: Any) -> bool:
+    return any(base.__module__.startswith("scipy.") for base in type(value).__mro__)
 
 
 def _returned(part: Any) -> Any:

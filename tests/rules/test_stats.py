@@ -151,8 +151,8 @@ def gradient(expression, **parameters):
         ("s + dirichlet([s, 1]).rvs()", "sampled"),
         ("s + multinomial.rvs(4, [s, 1 - s])", "sampled"),
         ("s + (uniform.rvs() < s)", "sampled"),
-        ("s + ramp.pdf(0.5, s)", "escaped"),
-        ("s + ramp(s).pdf(s)", "escaped"),
+        ("s + ramp.cdf(0.5, s + 1)", "escaped"),
+        ("s + ramp(s + 1).sf(s)", "escaped"),
         ("s + norm(s).expect(np.cos)", "escaped"),
         ("s + truncnorm(2 * s, 2).a", "escaped"),
         ("s + rv_histogram(([s, 1], [0, 1, 2]))().cdf(s)", "escaped"),
@@ -219,3 +219,7 @@ def test_draws_leave_the_generator_as_the_plain_run_does():
     draws(0.7)
     diffmagic.grad(draws)(0.7)
     assert seen[0] == seen[1]
+
+
+def test_a_subclass_is_followed_through_its_own_methods():
+    check("ramp.pdf(0.5, s), ramp(s).pdf(s), ramp.logpdf(u, p, scale=t)", SCOPE)

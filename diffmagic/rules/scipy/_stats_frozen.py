@@ -9,6 +9,7 @@ from scipy import stats
 
 from diffmagic.core.dispatch import agree, dispatch, tie
 from diffmagic.core.op import Unsupported, asarray
+from diffmagic.core.positions import is_user_class
 from diffmagic.core.registry import implements
 from diffmagic.core.values import Counterpart, adopt, is_active, is_traced, nested_items, nested_map, plain
 
@@ -23,6 +24,11 @@ _signature = functools.cache(inspect.signature)
 def is_builtin(dist: Any) -> bool:
     """Whether a distribution is one of SciPy's own, and so depends on nothing but the arguments of its methods."""
     return type(dist) in _BUILTIN
+
+
+def is_known(dist: Any) -> bool:
+    """Whether it is that, or else a subclass whose source the rules can follow."""
+    return is_builtin(dist) or is_user_class(type(dist))
 
 
 def parameter_names(dist: Any) -> list[str]:
@@ -87,18 +93,19 @@ def _keywords(dist: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 @implements(stats.rv_continuous.__call__, stats.rv_continuous.freeze, always=True)
 def freeze(dist: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Arrays that are still constant count too: a frozen distribution sees later writes to them."""
-    if not is_builtin(dist) or not any(map(is_traced, nested_items((args, kwargs)))):
+    if not is_known(dist) or not any(map(is_traced, nested_items((args, kwargs)))):
         raise Unsupported
     frozen = dist.freeze(*plain(args), **plain(kwargs))
     return Frozen(frozen, frozen.dist, _keywords(dist, args, kwargs), args=args, kwds=kwargs)
 
 
 def _of_plain(method: str, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A method of SciPy's own frozen distribution, whose arrays may be parameters all the same."""
-    if type(frozen) is Frozen or not is_builtin(frozen.dist):
+    """A method of SciPy's own frozen distribution, whose arrays or whose subclass may hold parameters."""
+    if type(frozen) is Frozen or not is_known(frozen.dist):
         raise Unsupported
     parameters = nested_map(adopt, _keywords(frozen.dist, frozen.args, frozen.kwds))
-    if method != "rvs" and not any(map(is_active, nested_items((args, kwargs, parameters)))):
+    moving = any(map(is_active, nested_items((args, kwargs, parameters)))) or not is_builtin(frozen.dist)
+    if method != "rvs" and not moving:
         raise Unsupported
     return _unfrozen(frozen, frozen.dist, parameters, method, *args, **kwargs)
 

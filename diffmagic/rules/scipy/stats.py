@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from diffmagic.core.dispatch import tie, traced
+from diffmagic.core.dispatch import callback, tie, traced
 from diffmagic.core.numeric import numeric_op
 from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, is_live
+from diffmagic.core.positions import USER_FILES
 from diffmagic.core.registry import defines, flat, implements
+from diffmagic.core.tape import using
 from diffmagic.core.values import is_active, plain
 from diffmagic.rules.draws import draw, noise
 from diffmagic.rules.scipy import _stats_multivariate, _stats_samples  # noqa: F401  (they register their rules)
 from diffmagic.rules.scipy._special_pieces import Formula, only
-from diffmagic.rules.scipy._stats_frozen import is_builtin, parameter_names
+from diffmagic.rules.scipy._stats_frozen import is_builtin, is_known, parameter_names
 from diffmagic.rules.scipy._stats_tables import FORMULAS, LOG_DENSITIES, MOMENTS, WARPS
 
 _DENSITIES = ("pdf", "logpdf", "pmf", "logpmf")
@@ -30,7 +32,7 @@ def _real(value: Any) -> Any:
 
 def _bind(dist: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, list[Any]]:
     """The location, the scale and the shapes."""
-    if not is_builtin(dist):
+    if not is_known(dist):
         raise Unsupported("the distribution isn't one of SciPy's own")
     names = parameter_names(dist)
     given = {"loc": 0.0, "scale": 1.0, **dict(zip(names, args, strict=False)), **kwargs}
@@ -47,6 +49,8 @@ def _integral_rule(g: Any, out: Any, args: Any, wanted: Any, *, dist: Any, metho
 
 def _standard(dist: Any, method: str, z: Any, *shapes: Any) -> Any:
     """A method of the standard form. What the tables lack gets finite differences, at one cost for all entries."""
+    if not is_builtin(dist):
+        return _overridden(dist, method, z, *shapes)
     name, exponential = dist.name, method.removeprefix("log")
     if (name, method) in FORMULAS:
         return FORMULAS[name, method](z, *shapes)
@@ -67,13 +71,37 @@ def _standard(dist: Any, method: str, z: Any, *shapes: Any) -> Any:
     return _by_differences(dist, method, z, *shapes)
 
 
+def _overridden(dist: Any, method: str, z: Any, *shapes: Any) -> Any:
+    """A method of the standard form in the user's subclass, or what SciPy derives from another by a formula."""
+    function = getattr(type(dist), f"_{method}")
+    if USER_FILES[function.__code__.co_filename]:
+        arrays = np.broadcast_arrays(z, *shapes)
+        flat = [np.ravel(array).copy() for array in arrays]
+        found = np.broadcast_to(asarray(callback(function)(dist, *flat)), flat[0].shape)
+        return np.reshape(found, arrays[0].shape)[()]
+    if function.__qualname__.startswith("rv_"):
+        if method.startswith("log"):
+            return np.log(_overridden(dist, method.removeprefix("log"), z, *shapes))
+        if method == "sf":
+            return 1 - _overridden(dist, "cdf", z, *shapes)
+        if method == "isf":
+            return _overridden(dist, "ppf", 1 - z, *shapes)
+    raise Unsupported(f"SciPy works it out numerically for this subclass; give the class a _{method} method")
+
+
+def _untraced(method: Any, *args: Any) -> Any:
+    """A subclass's methods may read a parameter even if their arguments are plain."""
+    with using(None):
+        return plain(method(*plain(args)))
+
+
 def _by_differences(dist: Any, method: str, *args: Any) -> Any:
     return numeric_op(f"{dist.name}.{method}", getattr(dist, method), True)(*args)
 
 
 def _within(outside: Any, dist: Any, method: str, formula: Formula, args: Any, standard_args: Any) -> Any:
     """`formula(*args)`, but for the entries outside the support, whose values are constant."""
-    rest = np.where(outside, getattr(dist, method)(*map(decide, standard_args)), 0)
+    rest = np.where(outside, _untraced(getattr(dist, method), *map(decide, standard_args)), 0)
     # The step has the distribution's name, so that it takes the blame for an infinity.
     fill = Op(f"{dist.name}.{method}", lambda inside: inside + rest, [lambda g, out, inside: g], elementwise=True)
     return fill(only(~outside, formula, *args))
@@ -86,12 +114,11 @@ def _continuous(method: str, dist: Any, /, x: Any, *args: Any, **kwargs: Any) ->
     loc, scale, shapes = _bind(dist, args, kwargs)
     x = _real(x)
     z = (x - loc) / scale
-    low, high = dist.support(*plain(shapes))  # NaN if the shapes are invalid
+    low, high = _untraced(dist.support, *shapes)  # NaN if the shapes are invalid
     outside = decide((z <= low) | (z >= high)) | np.isnan(low)
     if outside.any():
-        edge = outside & np.isfinite(
-            dist.logpdf(*plain((z, *shapes)))
-        )  # the density ends in a step: use the inner slope
+        # Where the density ends in a step, the inner slope is used.
+        edge = outside & np.isfinite(_untraced(dist.logpdf, z, *shapes))
         if edge.any() and dist.name not in LOG_DENSITIES:
             raise Unsupported("a value lies at the end of the support")
         result = _within(outside & ~edge, dist, method, formula, (x, loc, scale, *shapes), (z, *shapes))
@@ -104,7 +131,7 @@ def _discrete(method: str, dist: Any, /, k: Any, *args: Any, **kwargs: Any) -> A
     loc, _, shapes = _bind(dist, args, kwargs)
     k = _real(k) - loc
     whole = np.floor(k)
-    low, high = dist.support(*plain(shapes))
+    low, high = _untraced(dist.support, *shapes)
     beyond = (whole > high) | (whole < k) if method in _DENSITIES else whole >= high
     outside = decide((whole < low) | beyond) | np.isnan(low)
     if outside.any():
@@ -126,6 +153,8 @@ def _summary(method: str, dist: Any, /, *args: Any, **kwargs: Any) -> Any:
         return traced(dist.ppf)(0.5, *args, **kwargs)
     if method == "std":
         return np.sqrt(_summary("var", dist, *args, **kwargs))
+    if not is_builtin(dist):
+        raise Unsupported("the moments of a subclass have no rule; integrate its density with quad")
     loc, scale, shapes = _bind(dist, args, kwargs)
     if not is_live(shapes):
         standard = getattr(dist, method)(*constant(shapes))
@@ -190,6 +219,8 @@ def continuous_draw(dist: Any, /, *args: Any, **kwargs: Any) -> Any:
     def sample() -> Any:
         return dist.rvs(*plain(args), **plain(kwargs))
 
+    if not is_builtin(dist):
+        raise Unsupported("a subclass's draws have no rule; apply its ppf to uniform draws")
     loc, scale, shapes = _bind(dist, args, kwargs)
     if is_live(shapes) and dist.name not in WARPS:
         if dist.name == "gamma" and _is(loc, 0):
