@@ -137,6 +137,12 @@ def chosen_axes(axes: Any, ndim: int) -> list[int]:
     return list(range(ndim)) if axes is None else [int(axis) % ndim for axis in np.ravel(constant(axes))]
 
 
+def per_axis(x: Any, axes: Any, *settings: Any) -> Any:
+    """Each chosen axis of `x`, with its own value of each setting."""
+    axes = chosen_axes(axes, x.ndim)
+    return zip(axes, *(each_axis(setting, len(axes)) for setting in settings), strict=True)
+
+
 def padded(x: Any, before: int, after: int, axis: int = -1, fill: Any = 0) -> Any:
     """`x` with more entries at the ends of an axis. A negative count removes entries."""
     axis %= x.ndim

@@ -101,3 +101,23 @@ def evaluated(curve: Callable[[Any], Any], x: Any, ends: tuple[Any, Any], extrap
         return y[0]
     y = np.moveaxis(y, 0, axis)
     return np.reshape(y, y.shape[:axis] + x.shape + y.shape[axis + 1 :])
+
+
+def through(x: Any, y: Any, t: Any, k: int, left: Any = (), right: Any = ()) -> Any:
+    """The coefficients of the spline through points. `left` and `right` list derivatives at the ends, with values."""
+    rows = [*(basis(t, k, x[:1], nu) for nu, _ in left), basis(t, k, x), *(basis(t, k, x[-1:], nu) for nu, _ in right)]
+    given = [[array(slope) + np.zeros((1, *y.shape[1:])) for _, slope in end] for end in (left, right)]
+    return collocate(rows, np.concatenate([*given[0], y, *given[1]]))
+
+
+def linear_taps(edges: Any, points: Any) -> Taps:
+    index = interval(edges, points) + np.arange(2)[:, None]
+    low, high = edges[index]
+    share = (points - low) / (high - low)
+    return Taps(index, np.stack([1 - share, share]))
+
+
+def step_entries(edges: Any, points: Any, kind: str) -> Any:
+    """The entry that a piecewise constant interpolator takes at each point."""
+    borders = {"previous": edges[1:], "next": edges[:-1]}.get(kind, (edges[1:] + edges[:-1]) / 2)
+    return constant(np.searchsorted(borders, points, "right" if kind in ("previous", "nearest-up") else "left"))

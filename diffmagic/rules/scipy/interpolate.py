@@ -1,31 +1,27 @@
-"""B-splines and interpolators, whether they are built from traced values, called at traced points, or both."""
+"""B-splines and interpolators of one variable, built from traced values, called at traced points, or both."""
 
 from typing import Any
 
 import numpy as np
 from scipy import interpolate
 
-from diffmagic.core.dispatch import tie
 from diffmagic.core.op import Unsupported, constant
-from diffmagic.core.values import plain
-from diffmagic.rules.scipy import _piecewise  # noqa: F401  (it registers the piecewise polynomials)
+from diffmagic.rules.scipy import _grids, _piecewise  # noqa: F401  (they register their rules)
 from diffmagic.rules.scipy._formulas import along, array, formula_for, padded
 from diffmagic.rules.scipy._interpolants import Interpolant, held
 from diffmagic.rules.scipy._probing import linear
 from diffmagic.rules.scipy._splines import (
-    Taps,
-    across,
     basis,
-    collocate,
     combine,
     differentiated,
     evaluated,
-    interval,
+    linear_taps,
     moving_knots,
+    step_entries,
+    through,
 )
 
 _ENDS = {"natural": [(2, 0)], "clamped": [(1, 0)], "not-a-knot": []}
-_DEGREES = {"slinear": 1, "cubic": 3, "quintic": 5}
 
 
 def _tck(spline: Any) -> tuple[Any, Any, int]:
@@ -39,13 +35,6 @@ def _tck(spline: Any) -> tuple[Any, Any, int]:
 def _at(tck: tuple[Any, Any, int], x: Any, nu: Any = 0, extrapolate: Any = True, axis: int = 0) -> Any:
     t, c, k = tck
     return evaluated(lambda p: combine(c, [basis(t, k, p, constant(nu))]), x, (t[k], t[-k - 1]), extrapolate, axis)
-
-
-def _through(x: Any, y: Any, t: Any, k: int, left: Any = (), right: Any = ()) -> Any:
-    """The coefficients of the spline through points. `left` and `right` list derivatives at the ends, with values."""
-    rows = [*(basis(t, k, x[:1], nu) for nu, _ in left), basis(t, k, x), *(basis(t, k, x[-1:], nu) for nu, _ in right)]
-    given = [[array(slope) + np.zeros((1, *y.shape[1:])) for _, slope in end] for end in (left, right)]
-    return collocate(rows, np.concatenate([*given[0], y, *given[1]]))
 
 
 @formula_for(interpolate.BSpline)
@@ -71,7 +60,7 @@ def make_interp_spline(
         for end in (bc_type if type(bc_type) in (tuple, list) else [bc_type] * 2)
     ]
     t = moving_knots(value.t, x) if t is None else array(t)
-    return Interpolant(value, t=t, c=y if k == 0 else _through(x, y, t, k, *ends))
+    return Interpolant(value, t=t, c=y if k == 0 else through(x, y, t, k, *ends))
 
 
 def _periodic_coefficients(y: Any, x: Any, k: int) -> Any:
@@ -148,7 +137,7 @@ def _fitpack(tck: Any, x: Any, y: Any, w: Any, s: Any, bounds: Any) -> Any:
         raise Unsupported("its rule needs s=0 and no bounds")
     x, k = array(x), tck[2]
     t = moving_knots(tck[0], x)
-    return t, padded(_through(x, array(y), t, k), 0, len(tck[1]) - len(x)), None
+    return t, padded(through(x, array(y), t, k), 0, len(tck[1]) - len(x)), None
 
 
 @formula_for(interpolate.splrep)
@@ -224,9 +213,9 @@ def call_interp1d(self: Any, x: Any) -> Any:
         if kind == "spline":
             found = np.reshape(_at(_tck(held(self, "_spline")), points), (len(points), *y.shape[1:]))
         elif kind == "linear":
-            found = combine(y, [_linear_taps(edges, points)])
+            found = combine(y, [linear_taps(edges, points)])
         else:
-            found = y[_step(edges, points, kind)]
+            found = y[step_entries(edges, points, kind)]
         fill = held(self, "fill_value")
         if isinstance(fill, str) or self.bounds_error:
             return found
@@ -235,106 +224,3 @@ def call_interp1d(self: Any, x: Any) -> Any:
         return np.where(points < edges[0], below, np.where(points > edges[-1], above, found))
 
     return evaluated(curve, x, (None, None), True, self.axis)
-
-
-def _linear_taps(edges: Any, points: Any) -> Taps:
-    index = interval(edges, points) + np.arange(2)[:, None]
-    low, high = edges[index]
-    share = (points - low) / (high - low)
-    return Taps(index, np.stack([1 - share, share]))
-
-
-def _step(edges: Any, points: Any, kind: str) -> Any:
-    """The entry that a piecewise constant interpolator takes at each point."""
-    borders = {"previous": edges[1:], "next": edges[:-1]}.get(kind, (edges[1:] + edges[:-1]) / 2)
-    return constant(np.searchsorted(borders, points, "right" if kind in ("previous", "nearest-up") else "left"))
-
-
-def _on_grid(value: Any, grid: Any, values: Any, xi: Any, method: str, fill_value: Any, nu: Any = None) -> Any:
-    if type(xi) is tuple and len(xi) == 1:
-        xi = xi[0]
-    xi = np.stack(np.broadcast_arrays(*map(array, xi)), -1) if type(xi) is tuple else array(xi)
-    taps, outside = [], False
-    for axis, (edges, points) in enumerate(zip(map(array, grid), np.reshape(xi, (-1, len(grid))).T, strict=True)):
-        if edges[0] > edges[-1]:
-            edges, values = edges[::-1], np.flip(values, axis)
-        outside = outside | (points < edges[0]) | (points > edges[-1])
-        if method == "nearest" or len(edges) == 1:
-            taps.append(Taps(_step(edges, points, "nearest")[None], np.ones((1, len(points)))))
-        elif method == "linear":
-            taps.append(_linear_taps(edges, points))
-        elif k := _DEGREES.get(method.removesuffix("_legacy")):
-            t = moving_knots(interpolate.make_interp_spline(plain(edges), np.zeros(len(edges)), k).t, edges)
-            values = np.moveaxis(_through(edges, np.moveaxis(values, axis, 0), t, k), 0, axis)
-            taps.append(basis(t, k, points, 0 if nu is None else constant(nu)[axis]))
-        else:
-            raise Unsupported(f"its rule doesn't cover the method {method!r}")
-    found = combine(values, taps)
-    found = found if fill_value is None else np.where(along(outside, 0, found.ndim), fill_value, found)
-    found = np.reshape(found, value.shape)
-    if method in _DEGREES and np.allclose(plain(found), value, 1e-3, 1e-4, equal_nan=True):
-        return tie(found, value)  # SciPy finds the coefficients by iteration, to five digits or so
-    return found
-
-
-@formula_for(interpolate.RegularGridInterpolator)
-def regular_grid(
-    value: Any,
-    points: Any,
-    values: Any,
-    method: str = "linear",
-    bounds_error: bool = True,
-    fill_value: Any = np.nan,
-    **options: Any,
-) -> Any:
-    grid, values = [array(edges) for edges in points], array(values)
-    for axis, edges in enumerate(grid):
-        if edges[0] > edges[-1]:
-            grid[axis], values = edges[::-1], np.flip(values, axis)
-    interpolant = Interpolant(value, grid=tuple(grid), values=values)
-    interpolant._held["fill_value"] = fill_value
-    return interpolant
-
-
-@formula_for(interpolate.RegularGridInterpolator.__call__)
-def call_regular_grid(value: Any, self: Any, xi: Any, method: Any = None, nu: Any = None) -> Any:
-    grid, values, fill_value = (held(self, name) for name in ("grid", "values", "fill_value"))
-    return _on_grid(value, grid, values, xi, method or self.method, fill_value, nu)
-
-
-@formula_for(interpolate.interpn)
-def interpn(
-    value: Any,
-    points: Any,
-    values: Any,
-    xi: Any,
-    method: str = "linear",
-    bounds_error: bool = True,
-    fill_value: Any = np.nan,
-) -> Any:
-    method = "cubic" if method == "splinef2d" else method
-    return _on_grid(value, points, array(values), xi, method, fill_value)
-
-
-@formula_for(interpolate.RectBivariateSpline)
-def rect_bivariate(value: Any, x: Any, y: Any, z: Any, kx: Any = 3, ky: Any = 3, s: Any = 0) -> Any:
-    if constant(s) != 0:
-        raise Unsupported("its rule needs s=0")
-    x, y = np.ravel(array(x)), np.ravel(array(y))
-    tx, ty = moving_knots(value.tck[0], x), moving_knots(value.tck[1], y)
-    return Interpolant(value, tck=(tx, ty, np.ravel(_through(y, _through(x, array(z), tx, kx).T, ty, ky).T)))
-
-
-@formula_for(interpolate.RectBivariateSpline.__call__)
-def call_bivariate(value: Any, self: Any, x: Any, y: Any, dx: Any = 0, dy: Any = 0, grid: bool = True) -> Any:
-    (*knots, c), taps = held(self, "tck"), []
-    points = (array(x), array(y)) if grid else np.broadcast_arrays(array(x), array(y))
-    for t, k, p, nu in zip(knots, plain(self).degrees, map(np.ravel, points), constant((dx, dy)), strict=True):
-        taps.append(basis(t, k, np.where(p < t[k], t[k], np.where(p > t[-k - 1], t[-k - 1], p)), nu))
-    c = np.reshape(c, (len(knots[0]) - len(taps[0].index), -1))
-    return np.reshape(across(across(c, taps[0], 0), taps[1], 1) if grid else combine(c, taps), value.shape)
-
-
-@formula_for(interpolate.BivariateSpline.ev)
-def ev(value: Any, self: Any, xi: Any, yi: Any, dx: Any = 0, dy: Any = 0) -> Any:
-    return call_bivariate(value, self, xi, yi, dx, dy, False)

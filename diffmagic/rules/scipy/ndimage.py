@@ -1,47 +1,35 @@
-"""Filtering and resampling images."""
+"""Filtering images."""
 
 from typing import Any
 
 import numpy as np
 from scipy import ndimage
-from scipy.special import cosdg, sindg
 
-from diffmagic.core.dispatch import tie
 from diffmagic.core.op import Unsupported, constant
-from diffmagic.core.values import plain
-from diffmagic.rules.scipy._formulas import along, array, chosen_axes, each_axis, formula_for
-from diffmagic.rules.scipy._probing import linear
-from diffmagic.rules.scipy._splines import Taps, across, basis, combine
-from diffmagic.rules.scipy._windows import extended, folded, selected, slide
-
-_MARGIN = 12  # for modes that its spline filter lacks, SciPy first extends an image by this much
+from diffmagic.rules.scipy import _resampling  # noqa: F401  (it registers its rules)
+from diffmagic.rules.scipy._formulas import along, array, chosen_axes, each_axis, formula_for, per_axis
+from diffmagic.rules.scipy._windows import extended, selected, slide
 
 
-def _filter(x: Any, weights: Any, mode: str, cval: Any, origin: Any, axes: Any, flipped: bool = False) -> Any:
-    """Correlate, or if `flipped` convolve, with weights that have one axis for each of `axes`."""
+def _filter(
+    x: Any, weights: Any, mode: str = "reflect", cval: Any = 0.0, origin: Any = 0, axes: Any = None, flip: bool = False
+) -> Any:
+    """Correlate, or if `flip` convolve, with weights that have one axis for each of `axes`."""
     axes = chosen_axes(axes, x.ndim)
     if axes != sorted(axes):
         raise Unsupported("its rule needs the axes in order")
     widths, shape = [(0, 0)] * x.ndim, [1] * x.ndim
     for axis, m, offset in zip(axes, weights.shape, each_axis(constant(origin), len(axes)), strict=True):
         centre = m // 2 + offset
-        widths[axis], shape[axis] = (m - 1 - centre, centre) if flipped else (centre, m - 1 - centre), m
-    return slide(extended(x, widths, mode, cval), np.reshape(np.flip(weights) if flipped else weights, shape))
+        widths[axis], shape[axis] = (m - 1 - centre, centre) if flip else (centre, m - 1 - centre), m
+    return slide(extended(x, widths, mode, cval), np.reshape(np.flip(weights) if flip else weights, shape))
 
 
-def _weighted(func: Any, flipped: bool, default: Any) -> None:
+def _weighted(func: Any, flip: bool, default: Any) -> None:
     @formula_for(func)
-    def formula(
-        input: Any,
-        weights: Any,
-        mode: str = "reflect",
-        cval: Any = 0.0,
-        origin: Any = 0,
-        axis: Any = default,
-        axes: Any = None,
-    ) -> Any:
-        weights = array(weights) if flipped else np.conj(array(weights))
-        return _filter(array(input), weights, mode, cval, origin, axis if axes is None else axes, flipped)
+    def formula(input: Any, weights: Any, axis: Any = default, axes: Any = None, **options: Any) -> Any:
+        weights = array(weights) if flip else np.conj(array(weights))
+        return _filter(array(input), weights, axes=axis if axes is None else axes, flip=flip, **options)
 
 
 _weighted(ndimage.correlate, False, None)
@@ -50,17 +38,12 @@ _weighted(ndimage.correlate1d, False, -1)
 _weighted(ndimage.convolve1d, True, -1)
 
 
-def _per_axis(x: Any, axes: Any, *settings: Any) -> Any:
-    axes = chosen_axes(axes, x.ndim)
-    return zip(axes, *(each_axis(setting, len(axes)) for setting in settings), strict=True)
-
-
 @formula_for(ndimage.uniform_filter)
 def uniform_filter(
     input: Any, size: Any = 3, mode: Any = "reflect", cval: Any = 0.0, origin: Any = 0, axes: Any = None
 ) -> Any:
     x = array(input)
-    for axis, m, edge, offset in _per_axis(x, axes, constant(size), mode, origin):
+    for axis, m, edge, offset in per_axis(x, axes, constant(size), mode, origin):
         if m > 1:
             x = _filter(x, np.full(int(m), 1 / int(m), x.dtype), edge, cval, offset, axis)
     return x
@@ -78,7 +61,7 @@ def gaussian_filter(
     axes: Any = None,
 ) -> Any:
     x = array(input)
-    for axis, width, degree, edge, reach in _per_axis(x, axes, sigma, order, mode, radius):
+    for axis, width, degree, edge, reach in per_axis(x, axes, sigma, order, mode, radius):
         if width > 1e-15:
             reach = int(truncate * width + 0.5 if reach is None else reach)
             places = np.arange(-reach, reach + 1, dtype=x.real.dtype)
@@ -121,7 +104,7 @@ def gaussian_gradient_magnitude(input: Any, axes: Any = None, **options: Any) ->
 def laplace(input: Any, mode: Any = "reflect", cval: Any = 0.0, axes: Any = None) -> Any:
     x = array(input)
     weights = np.array([1, -2, 1], x.dtype)
-    return sum(_filter(x, weights, edge, cval, 0, axis) for axis, edge in _per_axis(x, axes, mode))
+    return sum(_filter(x, weights, edge, cval, 0, axis) for axis, edge in per_axis(x, axes, mode))
 
 
 def _edge_filter(func: Any, smoothing: list[int]) -> None:
@@ -156,97 +139,3 @@ for _name in ("maximum_filter1d", "minimum_filter1d", "grey_dilation", "grey_ero
 def center_of_mass(input: Any) -> Any:
     x = array(input)
     return tuple(np.sum(x * along(np.arange(n), axis, x.ndim)) / np.sum(x) for axis, n in enumerate(x.shape))
-
-
-@formula_for(ndimage.spline_filter1d)
-def spline_filter1d(input: Any, order: Any = 3, axis: Any = -1, mode: str = "mirror") -> Any:
-    return linear(ndimage.spline_filter1d, array(input), axis, order=order, mode=mode)
-
-
-@formula_for(ndimage.spline_filter)
-def spline_filter(input: Any, order: Any = 3, mode: str = "mirror") -> Any:
-    x = array(input)
-    for axis in range(x.ndim):
-        x = spline_filter1d(x, order, axis, mode)
-    return x
-
-
-def _sample(
-    x: Any, places: Any, grid: bool, order: Any = 3, mode: str = "constant", cval: Any = 0.0, prefilter: bool = True
-) -> Any:
-    """The image's spline at `places`, a vector for each axis: at each of their combinations if `grid`."""
-    order, margin, taps, inside = constant(order), 0, [], True
-    if prefilter and order > 1:
-        if mode in ("nearest", "grid-constant"):
-            margin = _MARGIN
-            x = extended(x, [(margin, margin)] * x.ndim, mode, cval)
-        x = spline_filter(x, order, mode)
-    if mode == "grid-constant":
-        x, margin = extended(x, [(1, 1)] * x.ndim, mode, cval), margin + 1
-    folding = {"constant": "mirror", "wrap": "mirror", "grid-constant": "nearest"}.get(mode, mode)
-    for axis, (place, n) in enumerate(zip(places, x.shape, strict=True)):
-        if mode in ("constant", "wrap"):
-            within = (place >= 0) & (place <= n - 1)
-            if mode == "wrap":
-                place = np.where(within, place, place % max(n - 1, 1))
-            else:
-                inside = inside & (along(within, axis, x.ndim) if grid else within)
-        place = place + (margin + 0.5 * (order % 2 == 0))  # knots of even degrees lie between the pixels
-        whole = np.floor(place)
-        index, weights = basis(np.arange(-order, order + 2.0), order, place - whole, spans=order)
-        index = index - order // 2 + constant(whole).astype(int)
-        taps.append(Taps(folded(index, n, folding), weights))
-    if grid:
-        for axis, tap in enumerate(taps):
-            x = across(x, tap, axis)
-    else:
-        x = combine(x, taps)
-    return np.where(inside, x, cval) if mode == "constant" else x
-
-
-@formula_for(ndimage.map_coordinates)
-def map_coordinates(value: Any, input: Any, coordinates: Any, **options: Any) -> Any:
-    x = array(input)
-    return np.reshape(_sample(x, np.reshape(array(coordinates), (x.ndim, -1)), False, **options), value.shape)
-
-
-@formula_for(ndimage.shift)
-def shift(input: Any, shift: Any, **options: Any) -> Any:
-    x = array(input)
-    return _sample(x, [np.arange(x.shape[axis]) - by for axis, by in _per_axis(x, None, shift)], True, **options)
-
-
-@formula_for(ndimage.zoom)
-def zoom(value: Any, input: Any, zoom: Any, grid_mode: bool = False, **options: Any) -> Any:
-    x, places = array(input), []
-    for axis, factor in _per_axis(x, None, zoom):
-        n = x.shape[axis]
-        m = round(n * factor)
-        places.append((np.arange(m) + 0.5) * (n / m) - 0.5 if grid_mode else np.arange(m) * ((n - 1) / max(m - 1, 1)))
-    return _sample(x, places, True, **options)
-
-
-@formula_for(ndimage.affine_transform)
-def affine_transform(
-    value: Any, input: Any, matrix: Any, offset: Any = 0.0, output_shape: Any = None, **options: Any
-) -> Any:
-    x, matrix, offset = array(input), array(matrix), array(offset, 1)
-    if matrix.ndim == 1:
-        matrix = np.diag(matrix)
-    elif matrix.shape[1] > x.ndim:
-        matrix, offset = matrix[: x.ndim, :-1], matrix[: x.ndim, -1]
-    places = matrix @ np.reshape(np.indices(value.shape, float), (x.ndim, -1)) + offset[:, None]
-    return np.reshape(_sample(x, places, False, **options), value.shape)
-
-
-@formula_for(ndimage.rotate)
-def rotate(value: Any, input: Any, angle: Any, axes: Any = (1, 0), reshape: bool = True, **options: Any) -> Any:
-    x = array(input)
-    plane, turn = np.zeros((2, x.ndim, x.ndim))
-    i, j = sorted(chosen_axes(axes, x.ndim))
-    plane[i, i], plane[j, j], turn[i, j], turn[j, i] = 1, 1, 1, -1
-    # SciPy's sines are exact at right angles, which decides whether the rim counts as inside.
-    cos, sin = (tie(f(np.radians(angle)), exact(plain(angle))) for f, exact in ((np.cos, cosdg), (np.sin, sindg)))
-    matrix = np.eye(x.ndim) - plane + cos * plane + sin * turn
-    offset = (np.array(x.shape) - 1) / 2 - matrix @ ((np.array(value.shape) - 1) / 2)
-    return affine_transform(value, x, matrix, offset, **options)
