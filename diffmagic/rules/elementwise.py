@@ -8,7 +8,7 @@ import numpy as np
 
 from diffmagic.core import registry
 from diffmagic.core.dispatch import tie
-from diffmagic.core.op import Op, Unsupported, asarray, fresh, is_live
+from diffmagic.core.op import Op, Unsupported, asarray, decide, fresh, is_live
 from diffmagic.core.registry import blind, defines, implements, method
 from diffmagic.core.tape import Kind
 from diffmagic.core.values import is_active, is_array, is_traced, plain, subview
@@ -176,7 +176,7 @@ def conjugate(x: Any) -> Any:
 
 @implements(np.clip, method("clip"))
 def clip(a: Any, a_min: Any = None, a_max: Any = None, out: None = None, *, min: Any = None, max: Any = None) -> Any:
-    low, high = a_min if min is None else min, a_max if max is None else max
+    a, low, high = asarray(a), a_min if min is None else min, a_max if max is None else max
     if low is None or high is None:
         return np.maximum(a, low) if low is not None else np.minimum(a, high) if high is not None else np.copy(a)
     return _CLIP(a, low, high) if out is None else np.positive(_CLIP(a, low, high), out=out)
@@ -191,7 +191,13 @@ def angle(z: Any, deg: bool = False) -> Any:
 @implements(np.real_if_close)
 def real_if_close(a: Any, tol: float = 100) -> Any:
     a = asarray(a)
-    return a if np.iscomplexobj(np.real_if_close(plain(a), tol)) else np.real(a)
+    if np.iscomplexobj(np.real_if_close(plain(a), tol)):
+        return a
+    real = np.real(a)
+    if np.iscomplexobj(plain(a)):
+        # A special case if the dropped part could move. The real part sets the scale below which that is rounding.
+        decide(real + np.imag(a) == real + np.imag(plain(a)))
+    return real
 
 
 @defines(np.sinc)

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from scipy import integrate, special
+from scipy import integrate, interpolate, special
 
 import diffmagic
 from tests.rules.tester import check
@@ -115,6 +115,29 @@ def test_closed_forms(found, exact):
     assert diffmagic.grad(found)(0.7) == pytest.approx(diffmagic.grad(exact)(0.7), rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        interpolate.CubicSpline,
+        interpolate.make_interp_spline,
+        lambda x, y: lambda point: np.interp(point, x, y),
+    ],
+)
+def test_a_piecewise_integrand_is_cut_where_its_pieces_meet(make):
+    knots, calls = np.linspace(0, 5, 20) ** 1.1, []
+
+    def area(a, **options):
+        curve = make(knots, np.sin(a * knots))
+        return quad(lambda x: (calls.append(x), curve(2 * x) ** 2)[1], 0, 2.5, **options)
+
+    exact = (area(0.70001, points=knots / 2) - area(0.69999, points=knots / 2)) / 2e-5
+    calls.clear()
+    area(0.7, epsabs=1e-4)
+    own = len(calls)  # SciPy makes these again
+    assert diffmagic.grad(area)(0.7, epsabs=1e-4) == pytest.approx(exact, rel=1e-7)
+    assert len(calls) - 2 * own < 2000
+
+
 def test_second_derivatives_of_a_stiff_problem():
     assert diffmagic.hessian(tracking)(0.7, "Radau") == pytest.approx(-4 * np.cos(1.4), rel=1e-4)
 
@@ -139,7 +162,32 @@ def test_a_loose_tolerance_keeps_values_and_derivatives_in_phase():
         return np.mean(cycle.y**2)
 
     exact = (loss(1.5001, **TIGHT) - loss(1.4999, **TIGHT)) / 2e-4
-    assert diffmagic.grad(loss)(1.5, rtol=1e-4) == pytest.approx(exact, rel=0.1)
+    with pytest.warns(diffmagic.GradientWarning, match="drifted"):
+        assert diffmagic.grad(loss)(1.5, rtol=1e-4) == pytest.approx(exact, rel=0.1)
+
+
+def swing(a, end, **options):
+    return integrate.solve_ivp(lambda t, y: [y[1], -a * np.sin(y[0])], (0, end), [2.5, 0], **options)
+
+
+@pytest.mark.filterwarnings("error")
+def test_default_tolerances_give_accurate_derivatives():
+    exact = (swing(1.30001, 10, **TIGHT).y[0, -1] - swing(1.29999, 10, **TIGHT).y[0, -1]) / 2e-5
+    assert diffmagic.grad(lambda a: swing(a, 10).y[0, -1])(1.3) == pytest.approx(exact, rel=1e-3)
+    assert diffmagic.grad(lambda a: final(lambda t, y: -a * y, 1.0, 60))(0.3) == pytest.approx(-60 / np.e**18, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: swing(a, 60).y[0, -1],
+        lambda a: swing(a, 60, method="LSODA", dense_output=True).sol(59.0)[0],
+        lambda a: integrate.odeint(lambda y, t: [y[1], -a * y[0]], [1, 0], [0, 60], rtol=1e-3)[-1, 0],
+    ],
+)
+def test_a_solution_that_has_drifted_is_reported(function):
+    with pytest.warns(diffmagic.GradientWarning, match="drifted"):
+        diffmagic.grad(function)(1.3)
 
 
 def test_a_callback_may_write_to_its_state():
