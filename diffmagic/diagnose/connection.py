@@ -16,11 +16,13 @@ _CHOOSING = ("argmax", "argmin", "ceil", "digitize", "floor", "int", "searchsort
 
 
 def noise_behind(step: Step | None) -> Step | None:
-    """The continuous draw that a value is, or for a uniform draw, that it is a fixed function of."""
+    """The draw that a value is, or for a uniform or discrete draw, that it is a fixed function of."""
     direct = True
     for _ in range(_LONGEST_TRANSFORM):
         if step is None or step.live:
             return None
+        if step.op.kind is Kind.DRAW:
+            return step
         if step.op.kind is Kind.NOISE:
             return step if direct or step.op.name == "uniform" else None
         parents = [parent for parent in step.parents if parent is not None]
@@ -31,7 +33,7 @@ def noise_behind(step: Step | None) -> Step | None:
 
 
 def is_draw(step: Step) -> bool:
-    """Whether a step is a discrete draw, as comparing a continuous draw with a moving value is."""
+    """Whether a step is a discrete draw, as comparing any draw with a moving value is."""
     if step.op.kind is not Kind.FLAT:
         return bool(step.op.kind is Kind.DRAW)
     return any(parent is not None and parent.live for parent in step.parents) and any(map(noise_behind, step.parents))

@@ -18,7 +18,7 @@ from diffmagic.core.indexing import setitem
 from diffmagic.core.op import Op, asarray, constant, decide, fresh, is_live
 from diffmagic.core.randomness import get_state, set_state
 from diffmagic.core.registry import blind, implements
-from diffmagic.core.tape import Kind, like, state
+from diffmagic.core.tape import SCALAR_LIKES, Kind, like, state
 from diffmagic.core.values import is_active, is_array, is_traced, nested_map, plain, wrap
 
 _NUMPY = (np.random.Generator, np.random.RandomState)
@@ -79,7 +79,7 @@ def draw(name: str, sample: Callable[[], Any], *arguments: Any) -> Any:
     if is_array(value) or isinstance(value, float):
         return wrap(tape, value, step)
     tape.decisions.append(step)
-    return value
+    return wrap(tape, value, step) if type(value) in SCALAR_LIKES else value
 
 
 def _along_path(rng: Any, name: str, call: Callable[[], Any], standard: Any, formula: Any, arguments: Any) -> Any:
@@ -242,7 +242,8 @@ def _python_draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     if name in ("randint", "randrange") and not kwargs:
         values = range(decide(args[0]), decide(args[1]) + 1) if name == "randint" else range(*map(decide, args))
-        return values[draw("choice", lambda: values.index(call()), len(values), None, None, True)]
+        index = draw("choice", lambda: values.index(call()), len(values), None, None, True)
+        return values.start + values.step * index
     if name not in _PYTHON or isinstance(rng, random.SystemRandom):
         return (
             draw(f"{name} draw", call, args, kwargs) if is_live((args, kwargs)) or name in _WHOLE else noise(name, call)
