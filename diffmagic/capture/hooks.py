@@ -23,11 +23,12 @@ from diffmagic.core.dispatch import OPERANDS, dispatch, handler_of
 from diffmagic.core.foreign import as_text, call_foreign, escape, let_loose, mark_result, marks_on
 from diffmagic.core.indexing import setitem
 from diffmagic.core.marks import watch
-from diffmagic.core.op import Unsupported, is_live, step_of
+from diffmagic.core.op import Op, Unsupported, is_live, step_of
 from diffmagic.core.positions import USER_FILES, is_user_class
 from diffmagic.core.protocols import Bound
 from diffmagic.core.registry import UFUNCS, home, identify, load_families, words
-from diffmagic.core.tape import SCALAR_LIKES, state
+from diffmagic.core.shortcuts import short_step
+from diffmagic.core.tape import SCALAR_LIKES, Kind, state
 from diffmagic.core.values import ADOPTERS, ATOMS, Array, Counterpart, Scalar, adopt, is_traced, nested_map, plain
 
 # Code that only moves values around or uses their protocols, and so can be handed traced values.
@@ -105,6 +106,7 @@ def _is_numerical(func: Any) -> bool:
 
 def _library(func: Any) -> Callable[..., Any]:
     op = UFUNCS.get(func) if isinstance(func, np.ufunc) else None
+    smooth = type(op) is Op and op.kind is Kind.SMOOTH and bool(op.rules) and all(op.rules)
     scalar = home(func) in ("math", "cmath", "builtins")
 
     converter = "__float__" if home(func) == "math" or func is float else "__array__" if _is_numerical(func) else ""
@@ -121,6 +123,8 @@ def _library(func: Any) -> Callable[..., Any]:
 
     def routed(*args: Any, **kwargs: Any) -> Any:
         if not kwargs:
+            if smooth and len(args) == func.nin and (result := short_step(op, func, args)) is not None:
+                return result
             if op is not None and len(args) == func.nin and OPERANDS.issuperset(map(type, args)):
                 try:
                     return op.run(func, args)

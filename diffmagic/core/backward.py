@@ -142,13 +142,19 @@ class Backward:
                             part = np.einsum("i,i", g.reshape(-1), other.reshape(-1))
                         else:
                             part = op.rules[i](g, step.out, *step.args)
+                        (shape, dtype, module), before = parent.like, parent.grad
                         if (
-                            type(part) is _ndarray
-                            and parent.grad is None
-                            and parent.like == (part.shape, part.dtype, np)
-                            and part.ndim
+                            type(part) is not _ndarray
+                            or part.dtype is not dtype
+                            or part.shape != shape
+                            or not shape
+                            or module is not np
                         ):
+                            self.give(parent, part, step)
+                        elif before is None:
                             parent.grad = part
+                        elif type(before) is Buffer and type(before.array) is _ndarray:
+                            before.array += part
                         else:
                             self.give(parent, part, step)
                     i += 1  # noqa: SIM113  (enumerate costs a tenth of a scalar step)

@@ -111,7 +111,7 @@ class Op:
             return wrap(tape, out, None) if kind in MODULES else nested_map(fresh, out)
         step = tape.add(self, values, parents, out, live, options or None)
         if arrays:
-            self._save(tape, step, args, arrays)
+            self.save(tape, step, args, arrays)
         if kind in MODULES:
             return wrap(tape, out, step)
         if kind in SCALAR_LIKES:
@@ -124,7 +124,7 @@ class Op:
             return picks(tape, step)
         raise Unsupported(f"{self.name} gave a {kind.__name__}")
 
-    def _save(self, tape: Tape, step: Step, args: Sequence[Any], arrays: list[int]) -> None:
+    def save(self, tape: Tape, step: Step, args: Sequence[Any], arrays: Sequence[int]) -> None:
         """Make sure that the step's arrays stay right until its rule runs, and drop large ones that it won't read."""
         values: Any = step.args
         size = getattr(step.out, "size", 0)

@@ -1,26 +1,25 @@
 """How traced values behave as numbers and arrays: operators, conversions, methods and NumPy's protocols."""
 
+import functools
 import math
 import operator
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from autograd.tracer import Box
 
-from diffmagic.core import op
 from diffmagic.core.device import MODULES, module_of, to_host
 from diffmagic.core.dispatch import OPERANDS, dispatch, store
 from diffmagic.core.foreign import as_text, leak
 from diffmagic.core.indexing import getitem, log_overwrite, setitem
-from diffmagic.core.op import COPY, Op, Unsupported, asarray, decide, read
+from diffmagic.core.op import COPY, Op, Unsupported, asarray, decide
 from diffmagic.core.positions import is_user_class
 from diffmagic.core.registry import INTERPOSERS, UFUNCS, method, words
-from diffmagic.core.tape import LIMITS, SCALAR_LIKES, Kind, Step, state
-from diffmagic.core.values import STALE, Array, Counterpart, Scalar, Traced, adopt, is_array, is_traced, plain, wrap
+from diffmagic.core.shortcuts import scalar_operator, short_step
+from diffmagic.core.tape import SCALAR_LIKES, Kind, state
+from diffmagic.core.values import STALE, Array, Counterpart, Scalar, Traced, adopt, is_array, is_traced, plain
 
-_getframe = sys._getframe
 _ARITHMETIC = {
     "add": np.add,
     "sub": np.subtract,
@@ -86,70 +85,12 @@ def _binary(name: str, ufunc: Any, swapped: bool) -> Callable[..., Any]:
     return operate
 
 
-def _scalar_binary(name: str, ufunc: Any, swapped: bool) -> Callable[..., Any]:
-    """An arithmetic operator of scalars. It is `Op.run` and `Tape.add` cut down to this one case, for long loops."""
+def _quick_binary(name: str, ufunc: Any, swapped: bool) -> Callable[..., Any]:
     func, general = getattr(operator, f"__{name}__"), _binary(name, ufunc, swapped)
 
     def operate(self: Any, other: Any) -> Any:
-        tape, mine, kind = self._tape, self._step, type(other)
-        if tape is not state.tape:
-            return general(self, other)
-        if kind is Scalar and other._tape is tape:
-            theirs, other = other._step, other._value
-            live = mine.live or theirs.live
-        elif kind in SCALAR_LIKES:
-            theirs, live = None, mine.live
-        else:
-            return general(self, other)
-        step = Step()
-        if swapped:
-            step.args, step.parents = (other, self._value), (theirs, mine)
-            out = step.out = func(other, self._value)
-        else:
-            step.args, step.parents = (self._value, other), (mine, theirs)
-            out = step.out = func(self._value, other)
-        step.op, step.like, step.live = UFUNCS[ufunc], SCALAR_LIKES[type(out)], live
-        step.options = step.grad = None
-        frame = _getframe(1)
-        step.offset = frame.f_lasti if frame is tape.frame else tape.locate(frame)
-        step.context = tape.context
-        steps = tape.steps
-        steps.append(step)
-        if len(steps) > LIMITS.steps:
-            tape.refuse()
-        result = Scalar()
-        result._value, result._tape, result._step = out, tape, step
-        return result
-
-    return operate
-
-
-def _array_binary(name: str, ufunc: Any, swapped: bool) -> Callable[..., Any]:
-    """The same for short host arrays, whose steps keep all their values."""
-    func, general = getattr(operator, f"__{name}__"), _binary(name, ufunc, swapped)
-
-    def operate(self: Any, other: Any) -> Any:
-        tape, value, memory, kind = self._tape, self._value, self._memory, type(other)
-        if tape is not state.tape or type(value) is not np.ndarray or tape.device is not None or memory.foreign:
-            return general(self, other)
-        mine = self._step if self._version == memory.version else read(self)
-        if kind is Array and other._tape is tape and not other._memory.foreign:
-            theirs, operand = other._step if other._version == other._memory.version else read(other), other._value
-        elif kind in SCALAR_LIKES:
-            theirs, operand = None, other
-        else:
-            return general(self, other)
-        short = value.ndim > 0 and value.size < op.KEEP_BELOW and (kind is not Array or operand.shape == value.shape)
-        if not short or (mine is None and theirs is None):
-            return general(self, other)
-        memory.used = True
-        if kind is Array:
-            other._memory.used = True
-        args, parents = ((operand, value), (theirs, mine)) if swapped else ((value, operand), (mine, theirs))
-        out = func(*args)
-        tape.bytes += out.nbytes
-        live = (mine is not None and mine.live) or (theirs is not None and theirs.live)
-        return wrap(tape, out, tape.add(UFUNCS[ufunc], args, parents, out, live))
+        result = short_step(UFUNCS[ufunc], func, (other, self) if swapped else (self, other))
+        return general(self, other) if result is None else result
 
     return operate
 
@@ -174,7 +115,12 @@ def _in_place(name: str, ufunc: Any) -> Callable[..., Any]:
 
 def _unary(name: str, ufunc: Any) -> Callable[..., Any]:
     func = getattr(operator, f"__{name}__")
-    return lambda self: UFUNCS[ufunc].run(func, (self,))
+
+    def operate(self: Any) -> Any:
+        result = short_step(UFUNCS[ufunc], func, (self,)) if name != "invert" else None
+        return UFUNCS[ufunc].run(func, (self,)) if result is None else result
+
+    return operate
 
 
 def _outranked(values: Any) -> bool:
@@ -193,9 +139,7 @@ def _array_ufunc(self: Any, ufunc: Any, how: str, *inputs: Any, **kwargs: Any) -
     return dispatch(ufunc if how == "__call__" else getattr(ufunc, how), inputs, kwargs)
 
 
-def _attribute(self: Any, name: str) -> Any:
-    if name.startswith("_"):
-        raise AttributeError(f"{type(self._value).__name__!r} object has no attribute {name!r}")
+def _attribute(name: str, self: Any) -> Any:
     found = getattr(self._value, name)
     if name in _FACTS:
         return adopt(found) if type(found) in MODULES else found
@@ -313,7 +257,6 @@ _BOTH: dict[str, Any] = {
     "__array_ufunc__": _array_ufunc,
     "__array_function__": lambda self, func, types, args, kwargs: dispatch(func, args, kwargs),
     "__array__": _array,
-    "__getattr__": _attribute,
     "__dir__": lambda self: dir(self._value),
     "shape": property(lambda self: self._value.shape),
     "ndim": property(lambda self: self._value.ndim),
@@ -363,18 +306,28 @@ _ARRAY: dict[str, Any] = {
 }
 
 
+def imitate(cls: type, kinds: Iterable[type]) -> None:
+    """Give a traced class the other public attributes of plain types. `__getattr__` would slow down every lookup."""
+    for name in {name for kind in kinds for name in dir(kind) if name[0] != "_" and not hasattr(cls, name)}:
+        setattr(cls, name, property(functools.partial(_attribute, name)))
+
+
 def _install() -> None:
     for name, ufunc in _ARITHMETIC.items():
-        quick = name in ("add", "sub", "mul", "truediv", "pow")
-        for prefix in ("", "r"):
-            _SCALAR[f"__{prefix}{name}__"] = (_scalar_binary if quick else _binary)(name, ufunc, bool(prefix))
-            _ARRAY[f"__{prefix}{name}__"] = (_array_binary if quick else _binary)(name, ufunc, bool(prefix))
+        func, plainest = getattr(operator, f"__{name}__"), name in ("add", "sub", "mul", "truediv", "pow")
+        for prefix, swapped in (("", False), ("r", True)):
+            either = (_quick_binary if plainest or name == "matmul" else _binary)(name, ufunc, swapped)
+            _ARRAY[f"__{prefix}{name}__"] = either
+            _SCALAR[f"__{prefix}{name}__"] = scalar_operator(func, ufunc, swapped, either) if plainest else either
         _ARRAY[f"__i{name}__"] = _in_place(name, ufunc)
     _BOTH.update({f"__{name}__": _binary(name, ufunc, False) for name, ufunc in _COMPARISONS.items()})
     _BOTH.update({f"__{name}__": _unary(name, ufunc) for name, ufunc in _UNARY.items()})
     for cls, table in ((Scalar, _SCALAR), (Array, _ARRAY)):
         for name, value in (_BOTH | table).items():
             setattr(cls, name, value)
+    imitate(Scalar, SCALAR_LIKES)
+    imitate(Array, MODULES)
+    Scalar.__name__, Array.__name__ = "float", "ndarray"  # for Python's own messages, and for code that looks
 
 
 _install()

@@ -30,6 +30,9 @@ class Kind(Enum):
     HOST = auto()  # only notes that a call left the GPU
 
 
+_SMOOTH = Kind.SMOOTH  # looking a member up is slow
+
+
 @dataclass
 class Limits:
     """How far a run may grow before it is refused."""
@@ -136,7 +139,7 @@ class Tape:
         step.offset = frame.f_lasti if frame is self.frame else self.locate(frame)
         step.context = self.context
         self.steps.append(step)
-        if op.kind is not Kind.SMOOTH or op.numeric:
+        if op.kind is not _SMOOTH or op.numeric:
             self.events.append(step)
         if len(self.steps) > LIMITS.steps or self.bytes > LIMITS.tape_bytes:
             self.refuse()

@@ -51,9 +51,12 @@ class _Matmul:
     def __init__(self) -> None:
         self._ops = {(left, right): _matmul(left, right) for left in (False, True) for right in (False, True)}
 
+    def chosen(self, a: Any, b: Any) -> Op:
+        return self._ops[getattr(a, "ndim", 0) == 1, getattr(b, "ndim", 0) == 1]
+
     def run(self, forward: Any, args: Sequence[Any]) -> Any:
         a, b = map(asarray, args)
-        return self._ops[getattr(a, "ndim", 0) == 1, getattr(b, "ndim", 0) == 1].run(forward, (a, b))
+        return self.chosen(a, b).run(forward, (a, b))
 
     def __call__(self, a: Any, b: Any) -> Any:
         return self.run(np.matmul, (a, b))

@@ -9,10 +9,13 @@ from diffmagic.core.device import module_of
 from diffmagic.core.dispatch import dispatch, tie
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import Unsupported, constant, fresh
+from diffmagic.core.protocols import imitate
 from diffmagic.core.registry import blind, implements, method
 from diffmagic.core.values import Array, is_traced, nested_map, plain, subview
 from diffmagic.rules.creation import converted
 from diffmagic.rules.moves import move
+
+imitate(Array, [cupy.ndarray])
 
 
 def _conversion(func: Any, name: str) -> None:
