@@ -1,6 +1,8 @@
 """Milliseconds for one value and gradient, beside autograd, PyTorch and JAX. Each tool runs in a process of its own.
 
-python -m tests.benchmarks.compare [WORKLOAD...] [--tools ...] [--gpu] [--memory]
+python -m tests.benchmarks.compare [WORKLOAD...] [--tools ...] [--rounds N] [--gpu] [--memory]
+
+The tools take turns for several rounds, and the best time counts. `first` is the first call, with any compiling.
 """
 
 import argparse
@@ -13,9 +15,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tests.benchmarks.workloads import WORKLOADS
+from tests.benchmarks import further, workloads
 from tests.notebook import Notebook
 
+WORKLOADS = workloads.WORKLOADS | further.FURTHER
 # On a GPU, the three array workloads are made large enough to fill it.
 LARGER = {"springs": ("1000", "8000"), "mlp": ("256", "8192"), "curve": ("1_000_000", "100_000_000")}
 
@@ -89,7 +92,7 @@ def measure(name, tool, gpu, memory):
     exec(work.setup.replace(*LARGER[name]) if gpu else work.setup, space)
     gradients, convert = globals()[f"with_{tool}"](work, space, gpu)
     times, checks = [], []
-    while len(times) < 4 or (sum(times[1:]) < 2 and len(times) < 200):
+    while len(times) < 3 or (sum(times[1:]) < 1 and len(times) < 200):
         values = [convert(space[p] * (1 + 1e-3 * (len(times) % 7))) for p in work.params.split()]
         began = time.perf_counter()
         found = gradients(values)
@@ -97,40 +100,45 @@ def measure(name, tool, gpu, memory):
             float(found[0].sum() if np.ndim(found[0]) else found[0])  # waits for the device
         times.append(time.perf_counter() - began)
         checks.append(sum(float(abs(g).sum() if np.ndim(g) else abs(g)) for g in found))
-    text = f"{min(times[1:]) * 1e3:.2f} ({times[0] * 1e3:.0f})"
     if memory:
         tracemalloc.start()
         gradients(values)
-        text = f"{tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB"
-    return {"text": text, "checks": checks[:3]}
+        return {"best": tracemalloc.get_traced_memory()[1] / 1e6, "checks": checks[:3]}
+    return {"best": min(times[1:]) * 1e3, "first": times[0] * 1e3, "checks": checks[:3]}
+
+
+def in_a_process(name, tool, flags):
+    run = subprocess.run([sys.executable, "-m", __spec__.name, name, "--one", tool, *flags], stdout=subprocess.PIPE)
+    return json.loads(run.stdout.splitlines()[-1]) if run.returncode == 0 else None
+
+
+def summary(runs, reference):
+    if not all(runs):
+        return "failed"
+    if not np.allclose(runs[0]["checks"], reference["checks"], 1e-7):
+        return "differs"
+    best = min(run["best"] for run in runs)
+    return f"{best:.2f} ({min(run['first'] for run in runs):.0f})" if "first" in runs[0] else f"{best:.0f} MB"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--tools")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--memory", action="store_true", help="the peak of Python's and NumPy's allocations")
     parser.add_argument("--one", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.one:
         return print(json.dumps(measure(given.names[0], given.one, given.gpu, given.memory)))
-    usual = (
-        "torch,jax,eager" if given.gpu else "autograd,eager" if given.memory else "autograd,torch,jax,eager,compiled"
-    )
+    usual = "autograd,eager" if given.memory else "autograd," * (not given.gpu) + "torch,jax,eager,compiled"
     tools = (given.tools or usual).split(",")
     flags = ["--gpu"] * given.gpu + ["--memory"] * given.memory
     print(f"{'best (first)':14}" + "".join(f"{tool:>18}" for tool in tools))
     for name in given.names or (LARGER if given.gpu else WORKLOADS):
-        cells, reference = [], None
-        for tool in tools:
-            command = [sys.executable, "-m", __spec__.name, name, "--one", tool, *flags]
-            run = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-            found = json.loads(run.stdout.splitlines()[-1]) if run.returncode == 0 else None
-            reference = reference or (found and found["checks"])
-            cells.append(
-                "failed" if not found else found["text"] if np.allclose(found["checks"], reference, 1e-7) else "differs"
-            )
+        rounds = [[in_a_process(name, tool, flags) for tool in tools] for _ in range(given.rounds)]
+        cells = [summary(runs, next(filter(None, rounds[0]), None)) for runs in zip(*rounds, strict=True)]
         print(f"{name:14}" + "".join(f"{cell:>18}" for cell in cells), flush=True)
     return None
 

@@ -6,6 +6,7 @@ python -m tests.benchmarks.scaling
 import pathlib
 import subprocess
 import sys
+import textwrap
 import time
 import tomllib
 import tracemalloc
@@ -50,7 +51,19 @@ def overheads(nb):
         print(f"{n} batches: {peak:.0f} MB")
 
 
+def decay(nb):
+    """Least squares with two parameters, where finite differences are at their best."""
+    body = "y = np.ones(2000)\nfor i in range(1, 2000):\n    y[i] = y[i - 1] + 0.01 * (a * np.sin(i / 99) - b * y[i - 1] ** 3)\n"
+    nb.run("from scipy.optimize import least_squares\ndef model(a, b):\n" + textwrap.indent(f"{body}return y", "    "))
+    nb.run("seen = model(2.0, 0.5)")
+    for flags in ("--no-compile", "--compile"):
+        nb.run("a, b = 1.0, 1.0")
+        print(f"decay, %%fit {flags}: {seconds(nb, f'%%fit a b --quiet {flags}{chr(10)}{body}y - seen', 1):.2f} s")
+    print(f"decay, SciPy: {seconds(nb, 'least_squares(lambda p: model(*p) - seen, [1.0, 1.0])', 1):.2f} s")
+
+
 def fits(nb):
+    decay(nb)
     work = WORKLOADS["heat"]
     setup = f"from scipy.optimize import minimize\nrng = np.random.default_rng(0)\n{work.setup}"
     for flags in ("--no-compile", "--compile"):
@@ -63,20 +76,24 @@ def fits(nb):
     print(f"heat, 50 steps of SciPy with finite differences: {took:.1f} s, loss {nb['found'].fun:.4f}")
 
 
-def workers(nb):
+def workers():
     from dask.distributed import Client
 
     cases = tomllib.loads((pathlib.Path(__file__).parents[1] / "cases" / "forum.toml").read_text())["case"]
     case = next(case for case in cases if case["id"] == "sampler-diagnosed")
-    nb.run(case["setup"])
-    for count in (1, 2):
-        with Client(n_workers=count, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
+    cell = f"%%grad net --estimator score --samples 1000 --cluster client --quiet\n{case['cell']}"
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with Client(n_workers=1, **options) as one, Client(n_workers=2, **options) as two, Notebook() as nb:
+        nb.run(case["setup"])
+        times = {one: [], two: []}
+        for client in (one, two) * 4:  # in turns, since the machine's speed may drift
             nb.shell.user_ns["client"] = client
-            cell = f"%%grad net --estimator score --samples 1000 --cluster client --quiet\n{case['cell']}"
-            print(f"1,000 samples on {count} worker(s): {seconds(nb, cell, 2):.1f} s")
+            times[client].append(seconds(nb, cell, 1))
+    print(f"1,000 samples: {min(times[one]):.1f} s on one worker, {min(times[two]):.1f} s on two")
 
 
 if __name__ == "__main__":
-    for benchmark in (overheads, fits, workers):
+    for benchmark in (overheads, fits):
         with Notebook() as notebook:
             benchmark(notebook)
+    workers()
