@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from diffmagic.capture.swap import Swap
 from diffmagic.core import protocols  # noqa: F401  (gives traced values their behaviour)
 from diffmagic.core.bridge import boxes
@@ -19,6 +21,9 @@ from diffmagic.findings import DiffmagicError
 
 _turn = threading.RLock()
 _mine = threading.local()
+# A tape frees its arrays all at once, and glibc would return them to the system only to fault them in again on the next
+# run. It keeps twice the largest block that has been freed, up to 32 MB, so free one. Its pages are never touched.
+np.empty(4_100_000)
 
 
 def running() -> Tape | None:

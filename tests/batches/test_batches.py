@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import threading
 import time
@@ -6,6 +7,7 @@ import time
 import numpy as np
 import pytest
 
+from diffmagic.magics import progress
 from tests.notebook import kinds
 
 distributed = pytest.importorskip("dask.distributed")
@@ -138,6 +140,45 @@ def test_a_worker_is_killed_midway(ready, client, tmp_path):
     )
     killer.join()
     assert_whole(ready, grads)
+
+
+def test_an_interrupt_cancels_the_tasks(ready, client, tmp_path):
+    def interrupt():
+        deadline = time.monotonic() + 60
+        while not any(tmp_path.iterdir()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    def outstanding(dask_scheduler):
+        return [key for key in dask_scheduler.tasks if str(key).startswith("diffmagic-")]
+
+    ready.run(f"import tempfile\nfolder, before = {str(tmp_path)!r}, W.copy()")
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    threading.Thread(target=interrupt).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            cell = f"tempfile.mkdtemp(dir=folder)\ntime.sleep(0.5)\n{LOSS}"
+            ready.shell.run_cell_magic("grad", "--over X,y=batches*50 --cluster client", cell)
+    finally:
+        signal.signal(signal.SIGINT, inherited)
+    deadline = time.monotonic() + 60
+    while client.run_on_scheduler(outstanding) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert client.run_on_scheduler(outstanding) == []
+    assert len(list(tmp_path.iterdir())) < 200
+    np.testing.assert_array_equal(ready["W"], ready["before"])
+    assert_whole(ready, ready.run(f"%%grad --over X,y=batches --cluster client\n{LOSS}"))
+
+
+@pytest.mark.parametrize("where", ["", "--cluster client"])
+def test_progress_is_shown_and_cleared(ready, where, monkeypatch):
+    shown = []
+    monkeypatch.setattr(progress, "_FIRST_AFTER", 0)
+    monkeypatch.setattr(progress, "_EVERY", 0)
+    monkeypatch.setattr(ready.shell, "kernel", None, raising=False)
+    monkeypatch.setattr(ready.shell.display_pub, "publish", lambda data, **_: shown.append(data["text/plain"]))
+    ready.run(f"%%grad --over X,y=batches --quiet {where}\n{LOSS}")
+    assert [re.findall(r"\d+", text)[:2] for text in shown] == [[str(i), "4"] for i in range(1, 5)] + [[]]
 
 
 def test_a_parameter_that_only_some_batches_use(nb):

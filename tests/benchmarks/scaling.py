@@ -53,7 +53,8 @@ def overheads(nb):
 
 def decay(nb):
     """Least squares with two parameters, where finite differences are at their best."""
-    body = "y = np.ones(2000)\nfor i in range(1, 2000):\n    y[i] = y[i - 1] + 0.01 * (a * np.sin(i / 99) - b * y[i - 1] ** 3)\n"
+    step = "y[i] = y[i - 1] + 0.01 * (a * np.sin(i / 99) - b * y[i - 1] ** 3)"
+    body = f"y = np.ones(2000)\nfor i in range(1, 2000):\n    {step}\n"
     nb.run("from scipy.optimize import least_squares\ndef model(a, b):\n" + textwrap.indent(f"{body}return y", "    "))
     nb.run("seen = model(2.0, 0.5)")
     for flags in ("--no-compile", "--compile"):
