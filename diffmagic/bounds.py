@@ -26,7 +26,9 @@ def limits(bounds: Bounds, parameters: Parameters, layout: Flattening) -> tuple[
         for name in (each.leaf for each in node.nodes() if each.leaf in layout.spans):
             value, span = layout.values[str(name)], layout.spans[str(name)]
             try:
-                entries = np.arange(span.start, span.stop).reshape(*np.shape(value), -1)[key]
+                entries = np.arange(span.start, span.stop).reshape(*np.shape(value), -1)[
+                    (*np.index_exp[key], slice(None))
+                ]
             except (IndexError, TypeError) as error:
                 raise DiffmagicError(f"--bounds names {paths.spell(path)}, which can't be read: {error}") from None
             lows[entries], highs[entries] = low, high

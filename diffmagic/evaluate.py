@@ -8,26 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic import tree
-from diffmagic.capture.parameters import Leaf, Parameters
+from diffmagic.capture.install import drop_state, install
+from diffmagic.capture.parameters import Parameters
 from diffmagic.capture.programs import Cell, Program
 from diffmagic.capture.recording import recording, running, turn, uncollected
-from diffmagic.capture.swap import Swap
 from diffmagic.core import device
 from diffmagic.core.dispatch import dispatch
 from diffmagic.core.interrupts import uninterrupted
-from diffmagic.core.leaves import argument, resident
 from diffmagic.core.marks import watch
 from diffmagic.core.op import step_of
 from diffmagic.core.relocation import Relocation
 from diffmagic.core.tape import Step, Tape, like
-from diffmagic.core.values import UNREAD, Guard, adopt, is_array, is_traced, plain, view
+from diffmagic.core.values import copied, is_array, is_traced, plain
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.jacobian import jacobian
 from diffmagic.diagnose.probes import Probes
 from diffmagic.findings import DiffmagicError
-from diffmagic.paths import Path
 from diffmagic.results import Details, Gradients
 
 
@@ -75,7 +72,7 @@ def traced_run(
                     tape.device, tape.relocation = module, Relocation(module)
                     swap.outgoing = tape.relocation.back
                     tape.cleanups += [] if undo_writes else [tape.relocation.write_back]
-                installed = {leaf: _install(leaf, parameters, swap) for leaf in parameters.leaves}
+                installed = {leaf: install(leaf, parameters, swap) for leaf in parameters.leaves}
                 if before is not None:
                     before(tape)
                 if isinstance(parameters.namespace, dict):
@@ -85,7 +82,7 @@ def traced_run(
                 if isinstance(program, Cell) and program.watching:
                     watch(program.last_line, result)
                 run = Run(tape, parameters, {}, result, step_of(result))
-                _drop_state(parameters, installed, tape)
+                drop_state(parameters, installed, tape, run.step)
                 run.storage = {
                     leaf.name: parameters.skipped[leaf.name] for leaf in installed if leaf.name in parameters.skipped
                 }
@@ -99,71 +96,6 @@ def traced_run(
                     for array, entries in reversed(tape.backups or ()):
                         array[...] = entries
                     tape.release()
-
-
-@dataclass
-class _Installed:
-    step: Step
-    traced: Any  # what was put at the leaf's own path, if anything
-    guard: Guard | None = None
-
-
-def _install(leaf: Leaf, parameters: Parameters, swap: Swap) -> _Installed:
-    if not is_array(leaf.value):
-        installed = _Installed(*argument(leaf.name, leaf.value))
-    else:
-        guard = resident(leaf.name, leaf.value, parameters.automatic)
-        installed = _Installed(guard.leaf, None, guard)
-        if leaf.named or len(leaf.path) == 1:
-            return installed  # the walk finds it by its memory
-        shared = adopt(leaf.value)  # a wrapper of its own tells whether the array is read at this path
-        installed.traced = view(shared._tape, shared._memory, shared._value, shared._path)
-    try:
-        swap.place(parameters.namespace, leaf.path, installed.traced)
-        if _at(parameters, leaf.path) is not installed.traced:
-            raise AttributeError("it is computed, not stored")
-    except (AttributeError, TypeError, ValueError) as error:
-        if installed.guard is None:
-            raise DiffmagicError(
-                f"{leaf.name} can't be a parameter: {error}. Declare the variable or attribute that holds the number."
-            ) from None
-        installed.traced = None
-    return installed
-
-
-def _at(parameters: Parameters, path: Path) -> Any:
-    value: Any = parameters.namespace
-    with contextlib.suppress(LookupError, AttributeError, TypeError):
-        for key in path:
-            value = tree.get(value, key)
-        return value
-    return None
-
-
-def _drop_state(parameters: Parameters, installed: dict[Leaf, _Installed], tape: Tape) -> None:
-    """Skip the leaves that the run has shown to be working storage."""
-    consumed: set[Step | None] | None = None
-    for leaf, each in installed.items():
-        if each.guard is not None and each.guard.written:
-            parameters.skip(leaf, "the cell writes to it")
-        elif each.traced is not None and not leaf.named and len(leaf.path) > 1:
-            if _at(parameters, leaf.path) is each.traced:
-                continue
-            if each.guard is not None:
-                kept = any(plain(_at(parameters, path)) is leaf.value for path in leaf.aliases if len(path) == 1)
-                read = each.traced._version != UNREAD or kept or _moved(parameters, leaf)
-            else:
-                consumed = consumed or {parent for step in tape.steps for parent in step.parents}
-                read = each.step in consumed
-            if not read:
-                parameters.skip(leaf, "state: the cell replaces it before reading it")
-
-
-def _moved(parameters: Parameters, leaf: Leaf) -> bool:
-    """Whether the leaf's container is gone altogether, as when its name is rebound."""
-    node = parameters.tree.find(leaf.path[:-1])
-    holder = _at(parameters, leaf.path[:-1])
-    return node is not None and holder is not node.value and not isinstance(holder, tuple)
 
 
 def as_result(value: Any) -> Any:
@@ -248,4 +180,4 @@ def gradients_of(run: Run, as_jacobian: bool = False, program: Program | None = 
             ]
             details.lines.append((number, text, here))
     value = value if run.tape.relocation is None else run.tape.relocation.back(value)
-    return Gradients(entries, value.copy() if is_array(value) else value, findings, details)
+    return Gradients(entries, copied(value), findings, details)

@@ -1,7 +1,10 @@
 """Findings and errors: what diffmagic has to say about a gradient, as plain data."""
 
+import os
+import sys
 import textwrap
 import unicodedata
+import warnings
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -96,6 +99,16 @@ class GradientWarning(UserWarning):
     """A gradient from `grad` or its relatives is missing, incomplete or not finite."""
 
 
+def warn(findings: Iterable[Finding], kinks: bool = False) -> None:
+    """Pass on the warnings, at the user's line. A corner that is harmless in a gradient may spoil a Hessian."""
+    for finding in findings:
+        if finding.severity == "warning" or (kinks and finding.kind == "kink"):
+            level, frame = 1, sys._getframe()
+            while frame.f_back is not None and frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
+                level, frame = level + 1, frame.f_back
+            warnings.warn(str(finding).partition(": ")[2], GradientWarning, stacklevel=level)
+
+
 # These say that a gradient is missing or zero, so one run's is overruled by another's gradient.
 ABSENCES = ("unused", "discrete", "integer", "stopped", "zero")
 
@@ -108,7 +121,7 @@ def merged(findings: Iterable[Finding], present: Collection[str], nonzero: Colle
         key = (finding.kind, finding.severity, finding._spans[:1])
         first = kept.get(key, finding)
         names = tuple(name for name in dict.fromkeys(first.params + finding.params) if name not in overruled)
-        if names:
+        if names or not finding.params:
             message = first.message.replace(f"for {listed(first.params)}", f"for {listed(names)}", 1)
             kept[key] = first if names == first.params else replace(first, params=names, message=message)
     return list(kept.values())

@@ -1,7 +1,6 @@
 """`CellFunction`: a cell that can be called again, at other values of its parameters."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,10 +11,10 @@ from diffmagic.capture.assign import assigned
 from diffmagic.capture.parameters import Parameters, number_kind
 from diffmagic.core import device
 from diffmagic.core.values import is_array
-from diffmagic.findings import DiffmagicError, Finding, GradientWarning, listed
+from diffmagic.findings import DiffmagicError, Finding, listed, warn
 from diffmagic.flattening import Flattening
 from diffmagic.objective import Objective
-from diffmagic.results import Gradients
+from diffmagic.results import Gradients, noted
 
 
 class CellFunction:
@@ -67,7 +66,7 @@ class CellFunction:
             layout = Flattening(parameters.values())
             gradients = self._objective.gradients_at(parameters, layout.split(x))
         self._raise_or_warn(gradients.findings)
-        return np.asarray(device.to_host(gradients.value), float).item(), layout.join(gradients)
+        return device.number(gradients.value), layout.join(gradients)
 
     def unflatten(self, x: Any) -> dict[str, Any]:
         """A vector in the layout of `x0` as a dict by top-level name, which suits `f(**values)`."""
@@ -77,10 +76,10 @@ class CellFunction:
 
     def _gradients(self, values: dict[str, Any], as_jacobian: bool) -> Gradients:
         with self._objective.exclusive():
-            parameters = self._objective.parameters()
+            parameters = self._objective.parameters(afresh=True)
             given = _by_leaf(parameters, values)
             gradients = self._objective.gradients_at(parameters, given, as_jacobian)
-        gradients._details.values |= {name: value for name, value in given.items() if name in gradients}
+        gradients._details.values |= {name: noted(value) for name, value in given.items() if name in gradients}
         if self._strict:
             self._raise_or_warn(gradients.findings)
         return gradients
@@ -88,21 +87,20 @@ class CellFunction:
     def _second(self, direction: Any, values: dict[str, Any]) -> np.ndarray:
         with self._at(values):
             matrix, findings = self._objective.second(direction)
-        self._raise_or_warn(findings, ("kink",))
+        self._raise_or_warn(findings, kinks=True)
         return matrix
 
-    def _raise_or_warn(self, findings: Sequence[Finding], also: tuple[str, ...] = ()) -> None:
+    def _raise_or_warn(self, findings: Sequence[Finding], kinks: bool = False) -> None:
         """For results that are bare numbers, and so can't carry their findings."""
         for finding in findings:
             if finding.severity == "warning" and self._strict:
                 raise DiffmagicError(finding)
-            if finding.severity == "warning" or finding.kind in also:
-                warnings.warn(str(finding).partition(": ")[2], GradientWarning, stacklevel=3)
+        warn(findings, kinks)
 
     @contextlib.contextmanager
     def _at(self, values: dict[str, Any]) -> Iterator[None]:
         with self._objective.exclusive():
-            parameters = self._objective.parameters()
+            parameters = self._objective.parameters(afresh=True)
             with assigned(self._objective.cell, parameters, _by_leaf(parameters, values)):
                 yield
 

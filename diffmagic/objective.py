@@ -12,7 +12,7 @@ from diffmagic.capture.programs import Cell
 from diffmagic.capture.recording import turn
 from diffmagic.capture.snapshot import Snapshot
 from diffmagic.core.op import asarray, step_of
-from diffmagic.core.values import is_array, plain
+from diffmagic.core.values import copied, plain
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.jacobian import jacobian
@@ -49,7 +49,8 @@ class Objective:
         """The objective of one batch."""
         return self
 
-    def parameters(self) -> Parameters:
+    def parameters(self, afresh: bool = False) -> Parameters:
+        """Without the leaves that the latest run showed to be working storage, unless `afresh`."""
         namespace = self.cell.namespace
         if self.declared is not None:
             found = Parameters(namespace, self.declared)
@@ -57,7 +58,7 @@ class Objective:
             found = Parameters(
                 namespace, [(name,) for name in self.cell.inputs() if name not in self.inputs], automatic=True
             )
-        for leaf in [leaf for leaf in found.leaves if leaf.name in self.skipped]:
+        for leaf in [leaf for leaf in found.leaves if leaf.name in self.skipped and not afresh]:
             found.skip(leaf, self.skipped[leaf.name])
         if not found.leaves:
             raise DiffmagicError(
@@ -82,8 +83,10 @@ class Objective:
                 snapshot.restore()
 
     def gradients(self, real: bool = False, as_jacobian: bool = False) -> Gradients:
-        with self.run(real) as run:
+        afresh = bool(self.skipped) and not self.steady  # other values may take another branch
+        with self.run(real, self.parameters(afresh)) as run:
             gradients = gradients_of(run, as_jacobian, self.cell)
+        self.skipped = run.storage if afresh else self.skipped
         return gradients
 
     def gradients_at(self, parameters: Parameters, given: Mapping[str, Any], as_jacobian: bool = False) -> Gradients:
@@ -98,7 +101,7 @@ class Objective:
         """The result of a single run."""
         with self.run(parameters=Parameters(self.cell.namespace, [])) as run:
             value = plain(run.result)
-            return value.copy() if is_array(value) else value
+            return copied(value)
 
     def untraced(self) -> Any:
         """The result of a plain run, which is not taken back."""

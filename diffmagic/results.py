@@ -57,6 +57,14 @@ class Details:
     checked: dict[str, float] = field(default_factory=dict)  # path: relative difference from finite differences
     value_stderr: float | None = None
 
+    def __post_init__(self) -> None:
+        self.values = {name: noted(value) for name, value in self.values.items()}
+
+
+def noted(value: Any) -> Any:
+    """A value to show beside its gradient, also after `W -= step`. A large array isn't worth the copy."""
+    return value.copy() if hasattr(value, "__len__") and value.size <= 100_000 else value
+
 
 class ByPath(Mapping[str, Any]):
     """A read-only mapping from leaf paths, which also answers to aliases, containers and the arrays themselves."""

@@ -6,7 +6,6 @@ import functools
 import inspect
 import os
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,20 +16,17 @@ from diffmagic.capture import hooks
 from diffmagic.capture.parameters import Parameters, number_kind
 from diffmagic.capture.programs import Cell, Thunk
 from diffmagic.capture.recording import recording, running, turn, uncollected
-from diffmagic.core.foreign import answering, call_foreign
 from diffmagic.core.interrupts import interruptibly
 from diffmagic.core.leaves import argument, demote
-from diffmagic.core.marks import watch
-from diffmagic.core.numeric import call_numeric
-from diffmagic.core.op import COPY, STOP, Unsupported, fresh, is_live, step_of
+from diffmagic.core.op import COPY, fresh, step_of
 from diffmagic.core.positions import PACKAGE
 from diffmagic.core.tape import Kind, Step, Tape, like, state
-from diffmagic.core.values import Counterpart, is_active, is_array, is_traced, nested_items, nested_map, plain
+from diffmagic.core.values import is_active, is_traced, plain
 from diffmagic.core.whole import refuse
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
 from diffmagic.evaluate import as_result, finished, gradients_of, pull_all, require_scalar, traced_run
-from diffmagic.findings import ABSENCES, DiffmagicError, Finding, GradientWarning, merged
+from diffmagic.findings import ABSENCES, DiffmagicError, Finding, merged, warn
 from diffmagic.replay.replayed import Replayed, require_numba
 from diffmagic.results import Gradients
 
@@ -82,64 +78,8 @@ def gradient(thunk: Callable[[], Any], params: Any) -> Gradients:
     with traced_run(Thunk(thunk), Parameters(namespace, [(name,) for name in namespace])) as run:
         gradients = gradients_of(run)
     gradients._details.tree.value = params if named else None
-    _warn(gradients.findings)
+    warn(gradients.findings)
     return gradients
-
-
-def stop_gradient(x: Any) -> Any:
-    """`x`, counted as a constant. It may be a number, an array, or a list, tuple or dict of them."""
-    return nested_map(_stopped, x)
-
-
-def _stopped(item: Any) -> Any:
-    if isinstance(item, Counterpart):
-        for part in filter(is_active, nested_items(item)):
-            STOP(part)
-        return copy.deepcopy(plain(item))
-    return STOP(item) if is_active(item) else item
-
-
-def showgrad(x: Any, label: str | None = None) -> Any:
-    """Return `x`, and show the gradient that arrives at it from all that follows."""
-    tape = state.tape
-    if tape is not None:
-        spans = tape.here()
-        text = spans[0].source[spans[0].start : spans[0].end] if spans else ""
-        watch(str(label) if label is not None else text.partition("(")[2].removesuffix(")") or "value", x)
-    return x
-
-
-def blackbox(f: Function) -> Function:
-    """Declare `f` pure, so that finite differences may go through it. All that moves must be among its arguments."""
-
-    @functools.wraps(f)
-    def boxed(*args: Any, **kwargs: Any) -> Any:
-        tape = state.tape
-        if tape is None:
-            return f(*plain(args), **plain(kwargs))
-        start = len(tape.steps)
-        copies = nested_map(lambda item: plain(item).copy() if is_array(plain(item)) else plain(item), (args, kwargs))
-        result = hooks.call(f)(*copies[0], **copies[1])
-        hidden = [step for step in tape.steps[start:] if step.live]
-        why = "it reads a parameter that isn't one of its arguments"
-        if not hidden and not is_live(result):
-            try:
-                if is_live((args, kwargs)):
-                    return call_numeric(_on_copies(f), args, kwargs, plain(result))
-            except Unsupported as reason:
-                why = str(reason)
-        return call_foreign(answering(f, plain(result)), (result, *args), kwargs, why, hidden)
-
-    return boxed
-
-
-def _on_copies(f: Function) -> Function:
-    @functools.wraps(f)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = nested_map(lambda item: item.copy() if is_array(item) else item, (args, kwargs))
-        return f(*args, **kwargs)
-
-    return call
 
 
 def _transformed(f: Function, compute: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> Function:
@@ -175,7 +115,9 @@ def _differentiate(
     with contextlib.ExitStack() as stack:
         stack.enter_context(turn())
         stack.enter_context(uncollected())
-        with contextlib.nullcontext((state.tape, state.tape.hooks)) if nested else recording(sys._getframe()) as opened:
+        with (
+            contextlib.nullcontext((state.tape, state.tape.reacher)) if nested else recording(sys._getframe()) as opened
+        ):
             tape, swap = opened
             if not nested:
                 stack.callback(tape.release)
@@ -193,7 +135,7 @@ def _differentiate(
         found, findings = _pull(tape, start, inputs, leaves, results, as_jacobian)
         if nested:
             demote(tape, start)
-    _warn([x for x in findings if x.kind not in unreported], kinks)
+    warn([x for x in findings if x.kind not in unreported], kinks)
 
     def arranged(output: str) -> Any:
         parts = tuple(inputs.tree.children[name].build(found[output].get) for name in names)
@@ -236,7 +178,7 @@ class _Compiled:
             objective = self.objectives[tuple(names)]
             objective.cell.namespace.update(values, _function=self.f, _keywords=kwargs)
             found = objective.gradients(as_jacobian=self.as_jacobian)
-        _warn(found.findings)
+        warn(found.findings)
         rows = np.shape(found.value) if self.as_jacobian else ()
         parts = [
             inputs.tree.children[name].build(lambda path: _or_zeros(found.get(path), copies[path], rows))
@@ -317,17 +259,3 @@ def _pull(
                 g = module.zeros((np.shape(value) if as_jacobian else ()) + shape, dtype)
             found[output][leaf.name] = COPY(g) if is_active(g) else fresh(finished(plain(g), raw))
     return found, merged(findings, moved, moved)  # a parameter need only move one of the outputs
-
-
-def _warn(findings: Sequence[Finding], kinks: bool = False) -> None:
-    """Pass on the warnings. A convention that is harmless in a gradient may be wrong in a Hessian."""
-    for finding in findings:
-        if finding.severity == "warning" or (kinks and finding.kind == "kink"):
-            warnings.warn(str(finding).partition(": ")[2], GradientWarning, stacklevel=_user_level())
-
-
-def _user_level() -> int:
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE):
-        level, frame = level + 1, frame.f_back
-    return level

@@ -95,6 +95,7 @@ class Tree:
     value: Any
     leaf: str | None = None
     children: dict[Any, "Tree"] = dataclasses.field(default_factory=dict)
+    keys: dict[Any, Key] = dataclasses.field(default_factory=dict)  # the keys of `children`, as they were written
     length: int = 0
 
     def __post_init__(self) -> None:
@@ -132,6 +133,8 @@ class Tree:
         made = {} if made is None else made
         if self in made:
             return made[self]
+        if hasattr(self.value, "dtype") and not any(isinstance(key, Attr) for key in self.children):
+            return self._array(leaf, keep)
         made[self] = shell = copy.copy(self.value) if keep else self._blank()
         for key, child in self.children.items():
             value = child.build(leaf, keep, made)
@@ -140,6 +143,18 @@ class Tree:
             else:
                 made[self] = shell = put(shell, key, value)
         return shell
+
+    def _array(self, leaf: Callable[[str], Any], keep: bool) -> Any:
+        """An array of which parts are leaves. The other entries are zero, unless `keep`; a part that is None is NaN."""
+        whole = self.value * 1.0
+        if not keep:
+            whole[...] = 0
+        for key, child in self.children.items():
+            part = child.build(leaf, keep)
+            if getattr(part, "ndim", 0) > child.value.ndim:  # a Jacobian's, which has more axes
+                raise KeyError(f"only parts of this array are parameters, so ask for one of them: {child.leaf}")
+            whole[self.keys[key]] = float("nan") if part is None else part
+        return whole
 
     def _blank(self) -> Any:
         value, attributes = self.value, all(isinstance(key, Attr) for key in self.children)

@@ -17,6 +17,7 @@ class Notebook:
         self.shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
         sys.modules["__main__"] = self.shell.user_module
         self.shell.reset()
+        self.shell.user_module.__spec__ = None  # as in a kernel; starting a process looks it up
         self.printed = ""
         self.run("%reload_ext diffmagic\n%params --clear\nimport math\nimport numpy as np")
         return self

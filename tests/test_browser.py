@@ -58,6 +58,8 @@ def lab(tmp_path):
                 break
             except OSError:
                 time.sleep(0.2)
+        else:
+            pytest.fail("JupyterLab did not start")
         yield f"http://127.0.0.1:{port}"
     finally:
         server.terminate()

@@ -69,3 +69,41 @@ def test_check_disagrees(nb, body, words):
     grads = nb.grad("from diffmagic import stop_gradient\na, counter = 2.0, iter(range(1, 9))", "a --check", body)
     assert kinds(grads) == ["mismatch"]
     assert words in str(grads.findings[0])
+
+
+def test_state_on_one_branch_is_a_parameter_on_another(nb):
+    nb.run("p = {'a': 1.0, 'b': 2.0}")
+    nb.run("%%grad p --function f\nif p['b'] > 1:\n    p['a'] = 3.0\np['a'] * p['b']")
+    other = {"a": 5.0, "b": 0.5}
+    assert (nb["f"](p=other), nb["f"].grad(p=other)["p"]) == (2.5, {"a": 0.5, "b": 5})
+    assert list(nb["f"].grad()) == ["p['b']"]
+
+
+def test_a_leaf_that_is_the_loss_is_no_state(nb):
+    assert nb.grad("p = {'a': 1.0}", "p", "x = p['a']\np['a'] = 0.0\nx")["p['a']"] == 1
+
+
+def test_parts_of_an_array(nb):
+    grads = nb.grad("theta = np.arange(4.0)", "theta[2:] --function f", "theta @ theta")
+    values = nb["f"].unflatten([7, 8])
+    assert (grads["theta"].tolist(), values["theta"].tolist(), nb["f"](**values)) == ([0, 0, 4, 6], [0, 1, 7, 8], 114)
+
+
+def test_bounds_with_an_ellipsis(nb):
+    nb.run("W = np.zeros((2, 2))")
+    nb.run("%%fit W --bounds W[...,0]=-1:1\nnp.sum((W - 3) ** 2)")
+    np.testing.assert_allclose(nb["W"], [[1, 3], [1, 3]], atol=1e-6)
+
+
+def test_the_table_keeps_the_values_of_its_run(nb):
+    grads = nb.grad("W = np.ones(2)", "W", "W @ W")
+    before = repr(grads)
+    nb.run("W -= 5")
+    assert repr(grads) == before
+
+
+def test_a_warning_points_at_the_caller(nb):
+    nb.grad("a = 0.0", "a --function f", "abs(a) + a * a")
+    with pytest.warns(UserWarning, match="kink") as caught:
+        nb["f"].hessian()
+    assert {warning.filename for warning in caught} == {__file__}

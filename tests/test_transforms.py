@@ -149,3 +149,9 @@ def test_threads_take_turns():
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         np.testing.assert_allclose(list(pool.map(slope, range(1, 9))), [500 * a * math.cos(a) for a in range(1, 9)])
+
+
+def test_a_container_given_twice_is_two_arguments():
+    p, d = [np.ones(1)], {"x": 1.0}
+    assert grad(lambda a, b: (a[0] + 2 * b[0]).sum(), (0, 1))(p, p) == ([1], [2])
+    assert grad(lambda both: both[0]["x"] + 2 * both[1]["x"])([d, d]) == [{"x": 1}, {"x": 2}]

@@ -12,9 +12,10 @@ import numpy as np
 from diffmagic.batches.items import bindings, fetched, items_of
 from diffmagic.capture.parameters import Parameters
 from diffmagic.capture.recording import turn
+from diffmagic.capture.repeats import Start
 from diffmagic.capture.walk import Walk, names_in
 from diffmagic.core import device
-from diffmagic.core.values import is_array
+from diffmagic.core.values import copied, is_array
 from diffmagic.findings import ABSENCES, DiffmagicError, Finding, merged
 from diffmagic.objective import Objective
 from diffmagic.results import Details, Gradients
@@ -31,8 +32,8 @@ class Batched(Repeated):
         self.inner, self.names, self.source, self.estimated = inner, names, source, inner.estimated
         inner.inputs = names
 
-    def parameters(self) -> Parameters:
-        return self.inner.parameters()
+    def parameters(self, afresh: bool = False) -> Parameters:
+        return self.inner.parameters(afresh)
 
     def single(self) -> Objective:
         return self.inner
@@ -150,6 +151,12 @@ def _on_item(objective: Batched, task: tuple[str, Any, int, Any]) -> Any:
     try:
         with turn(), _bound(objective.cell.namespace, values):
             inner.stream = number
+            if what == "untraced":  # like a traced batch, it leaves nothing behind for the next
+                start = Start(inner.cell)
+                try:
+                    return copied(inner.untraced())
+                finally:
+                    start.rewind(draws=False)
             if what != "gradients":
                 return getattr(inner, what)(*([argument] if what == "second" else []))
             found = inner.gradients(as_jacobian=argument)
@@ -157,7 +164,7 @@ def _on_item(objective: Batched, task: tuple[str, Any, int, Any]) -> Any:
         error.add_note(f"This happened in batch {number} of {objective.source}, counting from 0.")
         raise
     findings = [
-        f if f.kind in ABSENCES else dataclasses.replace(f, message=f"{f.message}, first in batch {number}")
+        f if f.kind in (*ABSENCES, "eager") else dataclasses.replace(f, message=f"{f.message}, first in batch {number}")
         for f in found.findings
     ]
     return found.value, dict(found), dict(found.stderr), findings, found._details.skipped

@@ -13,7 +13,7 @@ from diffmagic.batches.shipping import pack, unpack
 from diffmagic.capture.assign import assigned
 from diffmagic.capture.recording import turn
 from diffmagic.core.positions import raised_at
-from diffmagic.core.values import is_array, nested_items
+from diffmagic.core.values import copied, nested_items
 from diffmagic.findings import DiffmagicError, Finding
 from diffmagic.objective import Objective
 from diffmagic.workers import Task, Workers
@@ -45,7 +45,7 @@ class Cluster(Workers):
             self._digest, self._packed = digest, self.client.scatter(packed, broadcast=True, hash=False)
 
     def map(self, task: Task, objective: Objective, items: Iterable[Any]) -> Iterator[Any]:
-        values = {name: v.copy() if is_array(v) else v for name, v in objective.parameters().values().items()}
+        values = {name: copied(v) for name, v in objective.parameters().values().items()}
         self._ship(objective, values)
         state = {"steady": objective.steady, "finish": objective.cell.finish, "values": values}
         shared = self.client.submit(_opened, _Sealed(state), pure=False)

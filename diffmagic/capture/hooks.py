@@ -1,10 +1,7 @@
 """What rewritten code calls. With no tape running, each hook changes nothing."""
 
-import ast
 import concurrent.futures
 import functools
-import itertools
-import operator
 import sys
 import threading
 from collections import OrderedDict, defaultdict, deque
@@ -15,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from diffmagic.capture.parameters import is_container
-from diffmagic.capture.rewrite import Origin, Rewriter, link
-from diffmagic.capture.walk import names_in
+from diffmagic.capture.rewrite import Origin
 from diffmagic.core import device
 from diffmagic.core.device import MODULES
 from diffmagic.core.dispatch import OPERANDS, dispatch, handler_of
-from diffmagic.core.foreign import as_text, call_foreign, escape, let_loose, mark_result, marks_on
+from diffmagic.core.escapes import as_text
+from diffmagic.core.foreign import mark_result
 from diffmagic.core.indexing import setitem
 from diffmagic.core.marks import watch
 from diffmagic.core.op import Op, Unsupported, is_live, step_of
@@ -29,7 +26,18 @@ from diffmagic.core.protocols import Bound
 from diffmagic.core.registry import UFUNCS, home, identify, load_families, words
 from diffmagic.core.shortcuts import short_step
 from diffmagic.core.tape import SCALAR_LIKES, Kind, state
-from diffmagic.core.values import ADOPTERS, ATOMS, Array, Counterpart, Scalar, adopt, is_traced, nested_map, plain
+from diffmagic.core.values import (
+    ADOPTERS,
+    ATOMS,
+    Array,
+    Counterpart,
+    Scalar,
+    adopt,
+    is_traced,
+    nested_items,
+    nested_map,
+    plain,
+)
 
 # Code that only moves values around or uses their protocols, and so can be handed traced values.
 _TRANSPARENT = words("""
@@ -40,7 +48,7 @@ _TRANSPARENT = words("""
 _SELF_INDEXING = frozenset([list, tuple, dict, str, range, type, deque, defaultdict, OrderedDict, Array, Scalar])
 _PLAIN_ATTRIBUTES = frozenset([*ATOMS, Scalar, FunctionType, MethodType, BuiltinFunctionType, ModuleType, list, dict])
 _ROUTED = frozenset([type, FunctionType, BuiltinFunctionType, np.ufunc, type(np.sum)])
-_routes: dict[Any, Any] = {}  # a library's function, and what to call in its place
+ROUTES: dict[Any, Any] = {}  # a library's function, and what to call in its place
 
 
 def call(func: Any) -> Any:
@@ -55,12 +63,12 @@ def call(func: Any) -> Any:
         if code.co_consts and type(code.co_consts[-1]) is Origin:
             return func
         if USER_FILES[code.co_filename]:
-            tape.hooks.reach(func)
+            tape.reacher.reach(func)
             return func if function.__code__ is not code else functools.partial(_call_sourceless, func)
     if kind is Bound:
         return func
     if kind in _ROUTED:
-        route = _routes.get(func)
+        route = ROUTES.get(func)
         if route is not None:
             return route
     return _route(tape, func)
@@ -73,12 +81,12 @@ def _route(tape: Any, func: Any) -> Any:
     if isinstance(func, functools.partial):
         return lambda *args, **kwargs: call(func.func)(*func.args, *args, **(func.keywords | kwargs))
     if is_user_class(func if isinstance(func, type) else type(func)):
-        tape.hooks.reach(func)
+        tape.reacher.reach(func)
         return func
     if type(receiver) in MODULES and type(adopt(receiver)) is Array:
         return getattr(adopt(receiver), func.__name__)
-    if type(receiver) is np.ndarray and func.__name__ == "astype":  # an object array may hold traced numbers
-        return lambda dtype, *args, **kwargs: dispatch(np.array, (receiver, dtype), {})
+    if type(receiver) is np.ndarray and func.__name__ == "astype" and any(map(is_traced, nested_items(receiver))):
+        return functools.partial(_objects_as_type, receiver)
     if hasattr(func, "cache_info") and type(getattr(func, "__wrapped__", None)) is FunctionType:
         return functools.partial(_call_cached, func)
     if any(key is starter for starter in _STARTERS):
@@ -92,19 +100,25 @@ def _route(tape: Any, func: Any) -> Any:
     elif receiver is not None and is_container(receiver) and type(func) is BuiltinFunctionType and not tape.marked:
         route = func  # a method that the user's class inherits from list or dict
     else:
-        route = _library(target)
+        route = library_route(target)
     module = sys.modules.get(getattr(func, "__module__", None) or "")
     lasting = type(func) is np.ufunc or getattr(module, getattr(func, "__name__", ""), None) is func
     if type(func) in _ROUTED and receiver is None and lasting:
-        _routes[func] = route
+        ROUTES[func] = route
     return route
+
+
+def _objects_as_type(array: Any, *args: Any, **kwargs: Any) -> Any:
+    """`astype` for an object array that holds traced numbers."""
+    result = plain(array).astype(*args, **kwargs)
+    return dispatch(np.array, (array, result.dtype), {"order": "F" if np.isfortran(result) else "C"})
 
 
 def _is_numerical(func: Any) -> bool:
     return isinstance(func, np.ufunc) or home(func).partition(".")[0] in ("numpy", "scipy")
 
 
-def _library(func: Any) -> Callable[..., Any]:
+def library_route(func: Any) -> Callable[..., Any]:
     op = UFUNCS.get(func) if isinstance(func, np.ufunc) else None
     smooth = type(op) is Op and op.kind is Kind.SMOOTH and bool(op.rules) and all(op.rules)
     scalar = home(func) in ("math", "cmath", "builtins")
@@ -237,97 +251,4 @@ def line(number: int, value: Any) -> Any:
     return value
 
 
-def _type(*args: Any, **kwargs: Any) -> Any:
-    if len(args) == 3:
-        return type(args[0], args[1], {"__module__": sys._getframe(1).f_globals.get("__name__"), **args[2]}, **kwargs)
-    return args[0].__class__ if len(args) == 1 and is_traced(args[0]) else type(*map(_stood_for, args), **kwargs)
-
-
-def _stood_for(value: Any) -> Any:
-    return plain(value) if isinstance(value, Counterpart) else identity(value)
-
-
-def _id(value: Any) -> int:
-    return id(identity(value))
-
-
-def _hasattr(value: Any, name: str) -> bool:
-    return hasattr(identity(value), name)
-
-
-def _print(*args: Any, **kwargs: Any) -> None:
-    if kwargs.get("file") in (None, sys.stdout, sys.stderr):
-        print(*args, **kwargs)
-    else:
-        call_foreign(print, args, kwargs)
-
-
-def _evaluating(func: Any) -> Callable[..., Any]:
-    """`eval` and `exec`: source text is rewritten like any other code."""
-
-    def run(source: Any, namespace: Any = None, local: Any = None, /, **kwargs: Any) -> Any:
-        frame, tape = sys._getframe(1), state.tape
-        if namespace is None:
-            namespace, local = frame.f_globals, frame.f_locals if local is None else local
-        if tape is None or not isinstance(source, str) or kwargs:
-            return func(source, namespace, local, **kwargs)
-        if sources := marks_on(tape, source):
-            let_loose(tape, escape(tape, func.__name__, sources))
-        tree = ast.parse(source.lstrip(" \t"), "<string>", func.__name__)
-        written = compile(tree, "<string>", func.__name__, dont_inherit=True)
-        tape.hooks.reach_names(namespace, names_in(written))
-        return func(
-            link(compile(Rewriter().visit(tree), "<string>", func.__name__, dont_inherit=True), written),
-            namespace,
-            local,
-        )
-
-    return run
-
-
-def _with_key(func: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: func(*args, **{k: call(v) if k == "key" else v for k, v in kwargs.items()})
-
-
-def _extreme(func: Any, ufunc: Any) -> Callable[..., Any]:
-    """Of two numbers, `max` and `min` are one step, which splits a tie evenly and needs no branch."""
-
-    def extreme(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 2 and not kwargs and Scalar in map(type, args):
-            a, b = map(identity, args)
-            if (
-                isinstance(a, int | float)
-                and isinstance(b, int | float)
-                and isinstance(a + b, float)
-                and a + b == a + b
-            ):
-                return UFUNCS[ufunc].run(func, args)
-        return _with_key(func)(*args, **kwargs)
-
-    return extreme
-
-
-def _accumulate(iterable: Any, func: Any = None, **kwargs: Any) -> Any:
-    return itertools.accumulate(iterable, call(func), **kwargs)
-
-
-def _taking_function(func: Any) -> Callable[..., Any]:
-    return lambda function, /, *args, **kwargs: func(call(function), *args, **kwargs)
-
-
 _STARTERS = {threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit, concurrent.futures.Executor.map}
-_routes.update({func: _taking_function(func) for func in (map, functools.reduce, itertools.starmap, operator.call)})
-_routes.update({sorted: _with_key(sorted), max: _extreme(max, np.maximum), min: _extreme(min, np.minimum)})
-_routes.update({func: _library(func) for func in (open, memoryview, bytes, bytearray)})
-_routes.update(
-    {
-        type: _type,
-        print: _print,
-        eval: _evaluating(eval),
-        exec: _evaluating(exec),
-        itertools.accumulate: _accumulate,
-        getattr: attribute,
-        id: _id,
-        hasattr: _hasattr,
-    }
-)

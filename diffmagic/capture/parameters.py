@@ -95,6 +95,7 @@ class Parameters:
             key = node.canonical(key)
             walked += (key,)
             value = _step_into(holder, key, walked)
+            node.keys[tree.hashable(key)] = key
             if depth < len(path) - 1:
                 node = node.children.setdefault(tree.hashable(key), Tree(value))
                 holder = value
@@ -126,6 +127,8 @@ class Parameters:
             child = self._visit(item, (*path, key), value)
             if child is not None:
                 node.children[tree.hashable(key)] = child
+        if self._separate:  # it was only noted in case it holds itself
+            self._nodes.pop(id(value), None)
         return node if node.children else None
 
     def _leaf(self, value: Any, kind: str, path: Path, holder: Any, named: bool) -> Tree | None:
@@ -136,7 +139,7 @@ class Parameters:
             self.skipped[paths.spell(path)] = "a whole-number attribute; name it to include it"
             return None
         # An array is itself wherever it is found. A scalar is the place where it is stored.
-        place = path if isinstance(holder, tuple) else (id(holder), path[-1])
+        place = path if self._separate or isinstance(holder, tuple) else (id(holder), path[-1])
         identity = id(value) if array and not self._separate else tree.hashable(place)
         if identity not in self._nodes:
             leaf = Leaf(path, value, named)

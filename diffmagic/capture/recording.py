@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.capture import builtins  # noqa: F401  (it registers its stand-ins)
 from diffmagic.capture.swap import Swap
 from diffmagic.core import protocols  # noqa: F401  (gives traced values their behaviour)
 from diffmagic.core.bridge import boxes
@@ -69,7 +70,7 @@ def recording(base: Any) -> Iterator[tuple[Tape, Swap]]:
     """Record on a new tape. Frames from `base` outwards are not the run's."""
     load_families()
     tape, swap = Tape(base), Swap()
-    tape.hooks = swap
+    tape.reacher = swap
     outer, show = state.tape, warnings.showwarning
     with boxes():
         try:

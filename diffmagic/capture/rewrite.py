@@ -23,7 +23,7 @@ def original(code: CodeType) -> CodeType | None:
 
 def link(rewritten: CodeType, plain: CodeType) -> CodeType:
     """Make rewritten code runnable, and tie it and the code inside it to their plain forms."""
-    hooks = importlib.import_module("diffmagic.capture.hooks")
+    hooks = importlib.import_module("diffmagic.capture.hooks")  # late, since the hook for `eval` rewrites code too
     inner = iter([constant for constant in plain.co_consts if isinstance(constant, CodeType)])
 
     def linked(constant: Any) -> Any:

@@ -16,7 +16,7 @@ from diffmagic.capture.snapshot import Snapshot
 from diffmagic.capture.twins import twin
 from diffmagic.capture.walk import Walk, names_in
 from diffmagic.core import device
-from diffmagic.core.foreign import escape, let_loose
+from diffmagic.core.escapes import escape, let_loose
 from diffmagic.core.op import is_live
 from diffmagic.core.randomness import Bookmark
 from diffmagic.core.registry import home

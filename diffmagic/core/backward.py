@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.device import MODULES, module_of
+from diffmagic.core.device import MODULES, cupy_loaded, module_of
 from diffmagic.core.indexing import WRITE, Write, entries, is_basic, log_overwrite, setitem
 from diffmagic.core.interrupts import interruptibly, uninterrupted
 from diffmagic.core.layout import Layout, lay
 from diffmagic.core.op import KEEP_BELOW, PICK, READ, fresh, moved, picks
 from diffmagic.core.registry import UFUNCS
 from diffmagic.core.tape import FLOAT64, REAL, SCALAR_LIKES, Kind, Like, Step, Tape, state
-from diffmagic.core.values import Array, Scalar, is_traced, plain, wrap
+from diffmagic.core.values import Array, Scalar, copied, is_traced, plain, wrap
 from diffmagic.findings import DiffmagicError, Finding
 
 _ARITHMETIC = (np.add, np.subtract, np.multiply, np.divide, np.power)
@@ -188,9 +188,9 @@ class Backward:
         raw = g._value if is_traced(g) else g
         if MODULES.get(type(raw)) is not like[2] or raw.shape != like[0] or raw.dtype != like[1]:
             g = _fit(g, like, giver)
-            if len(MODULES) > 2 and module_of(g) is not like[2] and not _takes_device_gradient(step):
+            if cupy_loaded() and module_of(g) is not like[2] and not _takes_device_gradient(step):
                 g = moved(g, like[2])
-        if like[2] is np and not like[0] and len(MODULES) > 2 and type(plain(g)) is np.ndarray:
+        if like[2] is np and not like[0] and cupy_loaded() and type(plain(g)) is np.ndarray:
             g = g[()]  # CuPy adds a NumPy scalar to its arrays, but not an array without axes
         before = step.grad
         if before is None:
@@ -302,7 +302,7 @@ class Backward:
             g = watched.grad = self._own(g, watched.like, path)
             g = g.at(path, watched.like)[0]
         g = plain(g.array if type(g) is Buffer else g)
-        return np.conj(g) if np.iscomplexobj(g) else g.copy() if type(g) in MODULES else g
+        return np.conj(g) if np.iscomplexobj(g) else copied(g)
 
 
 def _distinct(flat: Any, target: Any, path: Sequence[Any], key: Any, g: Any) -> tuple[Any, Any, Any]:

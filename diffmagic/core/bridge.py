@@ -16,7 +16,7 @@ from diffmagic.core.foreign import answering, call_foreign
 from diffmagic.core.op import Op, asarray, fresh, is_live
 from diffmagic.core.registry import HANDLERS, home
 from diffmagic.core.tape import SCALAR_LIKES, state
-from diffmagic.core.values import Array, Scalar, Traced, is_traced, nested_map, plain
+from diffmagic.core.values import Array, Scalar, Traced, copied, is_traced, nested_map, plain
 from diffmagic.core.whole import refuse
 
 
@@ -67,9 +67,7 @@ def _call_primitive(primitive: Any, args: Sequence[Any], kwargs: dict[str, Any],
             return [part.mut_add(fresh(part.vs.zeros())) if type(part) is SparseObject else part for part in found]
 
     op = Op(raw.__name__, lambda *values: raw(*spread(values), **kwargs), joint=rule)
-    value = nested_map(
-        lambda part: part.copy() if type(part) in MODULES else part, plain(value)
-    )  # it may be an argument
+    value = nested_map(lambda part: copied(part), plain(value))  # it may be an argument
     return op.run(lambda *_: value, [asarray(args[i]) for i in positions])
 
 

@@ -13,7 +13,6 @@ from diffmagic.findings import DiffmagicError
 
 # Each kind of array that can be traced, and the module that makes more of it.
 MODULES: dict[type, Any] = {np.ndarray: np, np.memmap: np}
-HOST = np
 _BLOCKS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -24,11 +23,15 @@ def notice_cupy() -> None:
         MODULES[cupy.ndarray] = cupy
 
 
+def cupy_loaded() -> bool:
+    return len(MODULES) > 2
+
+
 def named(name: str | None) -> Any:
     """The array module for `--device`, or None if there is nothing to move."""
     notice_cupy()
     if name != "gpu":
-        return np if name == "cpu" and len(MODULES) > 2 else None
+        return np if name == "cpu" and cupy_loaded() else None
     try:
         cupy = importlib.import_module("cupy")
     except ImportError as error:
@@ -60,6 +63,11 @@ def to_host(value: Any) -> Any:
     return value if MODULES.get(type(value), np) is np else value.get()
 
 
+def number(value: Any) -> float:
+    """The one entry of a real array on any device, or a number, as a float."""
+    return float(np.asarray(to_host(value), float).item())
+
+
 def transfer(array: Any, module: Any) -> Any:
     """A copy of an array on the host or the device, in the same order."""
     if type(array) not in MODULES:
@@ -80,13 +88,11 @@ def either_special(name: str) -> Any:
 
 def fetch(scalars: Sequence[Any]) -> list[float]:
     """Real scalars as floats, with one transfer for all those on the device."""
-    remote = [i for i, value in enumerate(scalars) if module_of(value) is not np]
-    values = list(scalars)
-    if remote:
-        together = to_host(np.stack([scalars[i].astype(float) for i in remote]))
-        for i, value in zip(remote, together, strict=True):
-            values[i] = value
-    return [float(value) for value in values]
+    if cupy_loaded():
+        scalars = [
+            x[0] for x in fetch_all([np.ravel(x) if module_of(x) is np else x.astype(float).ravel() for x in scalars])
+        ]
+    return [float(value) for value in scalars]
 
 
 def owner(array: Any) -> Any:
@@ -165,7 +171,7 @@ def fetch_all(arrays: Sequence[Any]) -> list[np.ndarray]:
 
 def explain(error: BaseException) -> str | None:
     """What to do about one of CuPy's errors."""
-    if len(MODULES) == 2:
+    if not cupy_loaded():
         return None
     if type(error).__name__ == "OutOfMemoryError":
         return (

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,13 +11,16 @@ import numpy as np
 from autograd.tracer import Box, trace_primitives_map
 
 from diffmagic.core import device
-from diffmagic.core.device import MODULES, module_of
-from diffmagic.core.foreign import DISPLAYS, answering, call_foreign, gather, is_pure
-from diffmagic.core.indexing import setitem
+from diffmagic.core.device import MODULES, cupy_loaded, module_of
+from diffmagic.core.escapes import DISPLAYS, gather
+from diffmagic.core.foreign import answering, call_foreign
+from diffmagic.core.formulas import agree, tie
 from diffmagic.core.numeric import call_numeric, is_candidate
-from diffmagic.core.op import Op, Unsupported, asarray, fresh, is_live, moved
+from diffmagic.core.op import Unsupported, asarray, is_live, moved
+from diffmagic.core.outputs import into, store, without_out
 from diffmagic.core.placement import call_placed
 from diffmagic.core.positions import is_user_class
+from diffmagic.core.purity import is_pure
 from diffmagic.core.registry import (
     EXPANSIONS,
     HANDLERS,
@@ -30,7 +32,7 @@ from diffmagic.core.registry import (
     load_families,
     name_of,
 )
-from diffmagic.core.tape import SCALAR_LIKES, like, state, using
+from diffmagic.core.tape import SCALAR_LIKES, state, using
 from diffmagic.core.values import (
     Array,
     Counterpart,
@@ -41,39 +43,10 @@ from diffmagic.core.values import (
     nested_items,
     nested_map,
     plain,
-    rebuild,
 )
 from diffmagic.core.whole import call_whole, refuse
 
 OPERANDS = frozenset([Array, Scalar, *SCALAR_LIKES])
-
-
-def _cast(x: Any, *, like: Any) -> Any:
-    """`x` in the type and dtype of `like`, an empty array or a scalar."""
-    x = device.to_host(x) if module_of(like) is np else x
-    if type(like) in MODULES:
-        return module_of(like).array(x if like.dtype.kind == "c" else np.real(x), like.dtype)
-    return type(like)(x if np.iscomplexobj(like) else np.real(x))
-
-
-CAST = Op("cast", _cast, [lambda g, out, x, like: g], elementwise=True, blind=True)
-
-
-def tie(formula: Any, value: Any) -> Any:
-    """The plain `value`, with the gradient of `formula`, which equals it up to rounding. Both may be nests."""
-    if isinstance(value, tuple | list) and formula is not None:
-        if len(formula) != len(value):
-            raise Unsupported
-        parts = [tie(a, b) for a, b in zip(formula, value, strict=True)]
-        return parts if type(value) is list else rebuild(value, parts)
-    if not is_active(formula):
-        return nested_map(fresh, value)
-    if like(value) is None or np.shape(value) != np.shape(formula._value):
-        raise Unsupported
-    if type(value) in MODULES and value.base is not None:
-        value = value.copy("K")
-    sample = module_of(value).empty(0, value.dtype) if type(value) in MODULES else value
-    return CAST.run(lambda *_, **__: value, (formula,), {"like": sample})
 
 
 def traced(func: Any) -> Callable[..., Any]:
@@ -83,7 +56,7 @@ def traced(func: Any) -> Callable[..., Any]:
 
 def callback(func: Any) -> Any:
     """A function that the user passed to a library, to be called as the user's own code would call it."""
-    return func if state.tape is None else state.tape.hooks.callable(func)
+    return func if state.tape is None else state.tape.reacher.callable(func)
 
 
 def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -118,9 +91,9 @@ def _route(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                 return result
     if isinstance(key, np.ufunc) and (len(args) > key.nin or "out" in kwargs or (kwargs and active)):
         return _ufunc_with_options(key, args, dict(kwargs))
-    args, kwargs, out = _without_out(func, args, kwargs)
+    args, kwargs, out = without_out(func, args, kwargs)
     if out is not None:
-        return _into(out, dispatch(func, args, kwargs))
+        return into(out, dispatch(func, args, kwargs))
     handler = handler_of(key)
     why = ""
     if handler is not None and handler.checked and is_user_class(type(receiver)):
@@ -214,7 +187,7 @@ def _handle(handler: Handler, func: Any, inputs: tuple[Any, ...], args: Sequence
         value = func(*plain(tuple(args)), **plain(kwargs))
     with np.errstate(all="ignore"), warnings.catch_warnings():  # the library has had its say
         warnings.simplefilter("ignore")
-        if len(MODULES) > 2 and (module := module_of(*nested_items(value))) is not np:
+        if cupy_loaded() and (module := module_of(*nested_items(value))) is not np:
             inputs, kwargs = nested_map(functools.partial(_uploaded, module), (inputs, kwargs))
         formula = _call(function, tuple(map(_joined, inputs)), {key: _joined(arg) for key, arg in kwargs.items()})
         if not agree(plain(formula), value):
@@ -261,72 +234,6 @@ def _require_fit(function: Callable[..., Any], args: tuple[Any, ...], kwargs: di
         inspect.signature(function).bind(*args, **kwargs)
     except TypeError:
         raise Unsupported("its rule doesn't cover these arguments") from None
-
-
-def agree(formula: Any, value: Any) -> bool:
-    if formula is None:
-        return True
-    if isinstance(value, tuple | list):
-        return isinstance(formula, tuple | list) and len(formula) == len(value) and all(map(agree, formula, value))
-    if like(value) is None or like(formula) is None or np.shape(formula) != np.shape(value):
-        return False
-    if module_of(value, formula) is not np:  # looking would stall the device
-        return True
-    tolerance = max(np.finfo(like(value)[1]).eps, np.finfo(like(formula)[1]).eps) ** 0.4
-    if np.ndim(value) == 0:
-        return bool(abs(1.0 * formula - value) <= tolerance * (abs(value) + tolerance)) or not math.isfinite(abs(value))
-    finite = np.isfinite(value)
-    scale = np.max(np.abs(value), where=finite, initial=0) + tolerance
-    return bool(np.all(np.abs(1.0 * formula - value) <= tolerance * scale, where=finite))
-
-
-@functools.cache
-def _out_position(func: Any) -> int | None:
-    try:
-        parameters = list(inspect.signature(func).parameters.values())
-    except (TypeError, ValueError):
-        return None
-    positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return positional.index("out") if "out" in positional else None
-
-
-def _without_out(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any], Any]:
-    """Take the `out` argument from a call to one of NumPy's functions."""
-    if not hasattr(func, "_implementation") and not isinstance(getattr(func, "__self__", None), np.ufunc):
-        return args, kwargs, None
-    if "out" in kwargs:
-        kwargs = dict(kwargs)
-        out = kwargs.pop("out")
-        return args, kwargs, out[0] if type(out) is tuple else out
-    at = _out_position(func) if len(args) > 2 and hasattr(func, "_implementation") else None
-    if at is not None and len(args) > at:
-        return (*args[:at], None, *args[at + 1 :]), kwargs, args[at]
-    return args, kwargs, None
-
-
-def _into(out: Any, result: Any) -> Any:
-    if np.shape(plain(result)) != out.shape:
-        raise ValueError(f"output array has shape {out.shape}, but the result has shape {np.shape(plain(result))}")
-    setitem(out, ..., result)
-    return out
-
-
-def store(ufunc: Any, out: Any, result: Any, casting: Any = "same_kind", where: Any = True) -> Any:
-    """Write a ufunc's result to `out`, refusing what NumPy would refuse."""
-    raw = plain(result)
-    dtype, shape = (raw.dtype, raw.shape) if type(raw) in MODULES else (np.result_type(raw), np.shape(raw))
-    if dtype != out.dtype and not np.can_cast(dtype, out.dtype, casting):
-        raise TypeError(
-            f"Cannot cast ufunc {ufunc.__name__!r} output from {dtype!r} to {out.dtype!r} with casting rule {casting!r}"
-        )
-    if shape != out.shape and np.broadcast_shapes(shape, out.shape) != out.shape:
-        raise ValueError(f"non-broadcastable output operand with shape {out.shape} doesn't match the shape {shape}")
-    if where is True:
-        setitem(out, ..., result)
-    else:
-        mask = np.broadcast_to(asarray(where), out.shape)
-        setitem(out, mask, np.broadcast_to(result, out.shape)[mask])
-    return out
 
 
 def _ufunc_with_options(ufunc: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -5,20 +5,35 @@ import functools
 import io
 import operator
 import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.device import MODULES
+from diffmagic.core.escapes import (
+    DISPLAYS,
+    FIGURES,
+    SEARCH_DEPTH,
+    contents,
+    escape,
+    gather,
+    is_figures,
+    leak,
+    let_loose,
+    marks_on,
+    opaque,
+    remember_numbers,
+    show,
+)
 from diffmagic.core.indexing import setitem
-from diffmagic.core.op import Op, decide, fresh, step_of
+from diffmagic.core.op import decide, fresh, step_of
 from diffmagic.core.positions import USER_FILES, is_user_class
-from diffmagic.core.registry import home, identify, name_of, words
+from diffmagic.core.purity import NUMERICAL, is_pure
+from diffmagic.core.registry import home, identify, name_of
 from diffmagic.core.tape import SCALAR_LIKES, Kind, Step, Tape, state
 from diffmagic.core.values import (
     Array,
@@ -35,165 +50,6 @@ from diffmagic.core.values import (
     subview,
     wrap,
 )
-from diffmagic.tree import own_dict
-
-# Libraries that show or log values. What they keep doesn't come back into a loss, except from a figure.
-DISPLAYS = words("""
-    IPython altair bokeh ipykernel ipywidgets logging matplotlib mlflow mpl_toolkits plotly pprint pylab rich seaborn
-    tabulate tensorboardX tqdm traceback wandb warnings
-""")
-_FIGURES = words("matplotlib mpl_toolkits pylab seaborn")
-_COMPUTING = tuple(f"matplotlib.{name}" for name in ("bezier", "colors", "mlab", "path", "transforms", "tri"))
-_NUMERICAL = frozenset(["numpy", "scipy", "math", "cmath", "cupy", "cupyx"])
-_WRITING_KEYWORDS = ("out", "overwrite", "copy", "inplace")
-_IMPURE = re.compile(
-    r"random|ctypes|\.io\b|inplace|__set|load|fromfile|genfromtxt|memmap|\.(set|nditer|from(buffer|_dlpack)|resize|partition|byteswap|rvs)"
-)
-_KERNELS = re.compile(r"cupy\.(cu|.*Kernel$)|cupyx\.(?!scipy)")  # they write to their arguments
-_NUMBER = re.compile(r"(?<![\w.])(?:\d+\.\d*(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)")
-_SEARCH_DEPTH = 2
-
-TEXT = Op("text", str)
-
-
-@functools.lru_cache(256)
-def _op(name: str, kind: Kind) -> Op:
-    return Op(name, _unrepeatable, kind=kind)
-
-
-def _unrepeatable(*args: Any) -> None:
-    """Foreign code is never run a second time."""
-
-
-def escape(tape: Tape, name: str, sources: Sequence[Step], out: Any = None, why: str = "") -> Step:
-    """Record that the values of `sources` went into `name`, which gave `out`."""
-    return tape.add(_op(name, Kind.ESCAPE), (why,), sources, out, any(step.live for step in sources))
-
-
-def let_loose(tape: Tape, step: Step) -> None:
-    """Note an escape whose result can't be watched, so that it counts as having reached the loss."""
-    (tape.loose if step.live else tape.decisions).append(step)
-
-
-def leak(value: Any, how: str) -> Any:
-    """The plain value, for code that took it without passing the call hook."""
-    step, tape = step_of(value), state.tape
-    if step is not None:
-        if tape.leaks is not None:
-            tape.leaks.append(step)
-        elif (library := _displaying()) in _FIGURES:
-            show(tape, [step])
-        elif not library:
-            let_loose(tape, escape(tape, how, [step]))
-    return expose(value) if type(value) is Array and value._tape is tape else value._value
-
-
-def _displaying() -> str:
-    """The display library that is running, if any."""
-    frame: Any = sys._getframe(2)
-    while frame is not None and frame is not state.tape.base and not USER_FILES[frame.f_code.co_filename]:
-        if (library := frame.f_globals.get("__name__", "").partition(".")[0]) in DISPLAYS:
-            return str(library)
-        frame = frame.f_back
-    return ""
-
-
-def show(tape: Tape, sources: Sequence[Step | None] = ()) -> list[Step]:
-    """Note that `sources` went into a figure. Gives a step for all that has, if anything has.
-
-    Artists share their data through limits, layouts and colour scales, so any number read back may depend on it all.
-    """
-    shown = [tape.marked["figures"][1]] if "figures" in tape.marked else []
-    if live := [step for step in sources if step is not None and step.live]:
-        shown = [tape.add(TEXT, (), [*shown, *live], None, True)]
-        tape.marked["figures"] = (None, shown[0])
-    return shown
-
-
-def _is_figures(tape: Tape, module: str, holder: Any) -> bool:
-    """Whether code or an object from `module` can see figures. A box or a transform can if it came from one."""
-    if module.startswith(_COMPUTING):
-        return id(holder) in tape.marked and tape.marked[id(holder)][1] is None
-    return module.partition(".")[0] in _FIGURES
-
-
-def as_text(text: str, values: Any) -> str:
-    """Remember the numbers in text made from traced values, in case they are parsed back."""
-    tape = state.tape
-    sources = [
-        step for step in map(step_of, nested_items(values)) if step is not None and (step.live or tape.compiling)
-    ]
-    if sources:
-        _remember_numbers(tape, text, sources)
-    return text
-
-
-def _remember_numbers(tape: Tape, text: str, sources: Sequence[Step]) -> None:
-    step = tape.add(TEXT, (), sources, None, any(source.live for source in sources))
-    for number in _NUMBER.findall(text + " " + text.replace(",", "")):
-        tape.marked["number", number] = (None, step)
-
-
-def marks_on(tape: Tape, value: Any) -> list[Step]:
-    """The steps that a foreign object, a piece of text or a file was made from."""
-    if not tape.marked:
-        return []
-    keys: list[Any] = [id(value)]
-    if id(value) in tape.marked and tape.marked[id(value)][1] is None:  # part of a figure
-        keys = ["figures"] if hasattr(type(value), "__array__") else []
-    if issubclass(type(value), str | os.PathLike):
-        text = os.fspath(value)
-        keys = [("file", os.path.abspath(text)), *(("number", number) for number in _NUMBER.findall(str(text)))]
-    return list({tape.marked[key][1]: None for key in keys if key in tape.marked})
-
-
-def _contents(value: Any, depth: int) -> Iterator[Any]:
-    """The items in a nest, and in the attributes of the objects among them."""
-    for item in nested_items(value):
-        yield item
-        if depth and not is_traced(item) and not issubclass(type(item), ModuleType | FunctionType | Counterpart | type):
-            attributes = own_dict(item)
-            if type(item).__module__.partition(".")[0] not in DISPLAYS:
-                yield from _contents(attributes, depth - 1)
-
-
-def _strings(value: Any) -> Iterator[Any]:
-    if issubclass(type(value), str | bytes):
-        yield value
-    elif issubclass(type(value), list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
-
-
-def gather(tape: Tape, values: Any, depth: int = _SEARCH_DEPTH) -> tuple[list[Step], list[Array]]:
-    """The steps that foreign code could read from `values`, and the arrays that it could write to."""
-    sources: list[Any] = []
-    arrays: list[Array] = []
-    for item in _contents(values, depth):
-        if type(item) in MODULES and id(device.owner(item)) in tape.owners:
-            item = adopt(item)
-        if not is_traced(item):
-            sources += marks_on(tape, item)
-            continue
-        sources.append(step_of(item))
-        if type(item) is Array and item._tape is tape:
-            arrays.append(item)
-    if tape.marked:
-        for text in _strings(values):
-            sources += marks_on(tape, text)
-    return [step for step in dict.fromkeys(sources) if step is not None], arrays
-
-
-def is_pure(func: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether a call can be trusted neither to change its arguments nor to keep them."""
-    module = home(func)
-    return (
-        module.partition(".")[0] in _NUMERICAL
-        and not isinstance(func, type)
-        and not _IMPURE.search(f"{module}.{name_of(func)}")
-        and not _KERNELS.match(f"{module}.{type(func).__name__}")
-        and not any(key.startswith(_WRITING_KEYWORDS) for key in kwargs)
-    )
 
 
 def call_foreign(
@@ -205,11 +61,11 @@ def call_foreign(
     """
     tape = state.tape
     receiver, library = identify(func)[1], home(func).partition(".")[0]
-    figure = _is_figures(tape, home(func), receiver)
-    display = figure or (library in DISPLAYS and library not in _FIGURES)
+    figure = is_figures(tape, home(func), receiver)
+    display = figure or (library in DISPLAYS and library not in FIGURES)
     pure = display or is_pure(func, kwargs)
     sources, arrays = gather(
-        tape, (args, kwargs, func if receiver is None else receiver), 0 if display else _SEARCH_DEPTH
+        tape, (args, kwargs, func if receiver is None else receiver), 0 if display else SEARCH_DEPTH
     )
     sources += also
     watched = []
@@ -234,7 +90,7 @@ def call_foreign(
         sources += show(tape, sources)
     if leaks and any(map(is_traced, nested_items(result))):  # marking leaves a traced result as it is
         let_loose(tape, escape(tape, name_of(func), leaks))
-    if sources and not display and (result is None or library not in _NUMERICAL):
+    if sources and not display and (result is None or library not in NUMERICAL):
         holders = [receiver, *args, *kwargs.values()] if result is None else [receiver]
         _mark_holders(tape, name_of(func), sources, holders, result is None)
     shared = hasattr(type(receiver), "__array__") and not is_array(receiver)
@@ -255,7 +111,7 @@ def mark_result(result: Any, name: str, holder: Any) -> Any:
     """Mark an attribute or an item that was read from a foreign object."""
     tape = state.tape
     sources, shared = marks_on(tape, holder), hasattr(type(holder), "__array__")
-    if figure := "figures" in tape.marked and _is_figures(tape, type(holder).__module__, holder):
+    if figure := "figures" in tape.marked and is_figures(tape, type(holder).__module__, holder):
         sources += show(tape)
     if not sources:
         return adopt(result, shared)
@@ -279,7 +135,7 @@ def _hand_over(item: Any) -> Any:
 @contextlib.contextmanager
 def _overrides_handed_over(receiver: Any) -> Iterator[None]:
     """In a subclass of one of SciPy's classes, the user's private methods are callbacks, and must give plain values."""
-    items = _contents(receiver, 1) if _is_scipys(receiver) else ()  # a frozen distribution holds its own
+    items = contents(receiver, 1) if _is_scipys(receiver) else ()  # a frozen distribution holds its own
     classes = {base for item in items if _is_scipys(item) for base in type(item).__mro__}
     overrides = [
         (cls, name, method)
@@ -385,9 +241,9 @@ class _Marker:
         if kind is list or kind is dict or isinstance(result, tuple):
             return self._container(result)
         if kind is str:
-            _remember_numbers(self.tape, result, self.sources)
+            remember_numbers(self.tape, result, self.sources)
         elif self.display and not isinstance(result, np.ma.MaskedArray):
-            if kind.__module__.partition(".")[0] in _FIGURES:  # without a step: this only has its attributes watched
+            if kind.__module__.partition(".")[0] in FIGURES:  # without a step: this only has its attributes watched
                 self.tape.marked.setdefault(id(result), (result, None))  # type: ignore[arg-type]
         elif not (result is None or is_traced(result) or isinstance(result, np.dtype | type | MethodType)):
             step = escape(self.tape, self.name, self.sources, None, self.why)
@@ -431,6 +287,6 @@ class _Marker:
         if np.result_type(result).kind in "fc":
             return wrap(self.tape, result, escape(self.tape, self.name, self.sources, result, self.why))
         kind = Kind.DRAW if self.name in ("rvs", "sample", "resample") else Kind.FLAT
-        step = self.tape.add(_op(self.name, kind), (), self.sources, result, False)
+        step = self.tape.add(opaque(self.name, kind), (), self.sources, result, False)
         whole = wrap(self.tape, result, step)
         return whole if type(result) in MODULES else decide(whole)

@@ -9,7 +9,7 @@ from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.layout import path_of
 from diffmagic.core.op import KEEP_BELOW, LEAF, READ, Op, asarray, decide, fresh, is_live, placed, source, step_of
 from diffmagic.core.tape import Step, Tape, ancestors, state
-from diffmagic.core.values import STALE, UNREAD, Array, Counterpart, Memory, adopt, is_active, plain, view, wrap
+from diffmagic.core.values import STALE, UNREAD, Array, Counterpart, Memory, adopt, copied, is_active, plain, view, wrap
 from diffmagic.findings import Finding, MutationError, listed
 
 _BASIC = frozenset(
@@ -42,7 +42,7 @@ def settle(key: Any) -> Any:
     if isinstance(key, list | range):
         return decide(asarray(key)) if len(key) else np.zeros(0, np.intp)
     key = decide(key)
-    return key.copy() if type(key) in MODULES else key if np.ndim(key) == 0 else np.array(key)
+    return copied(key) if np.ndim(key) == 0 else np.array(key)
 
 
 def entries(target: Any, key: Any) -> Any:

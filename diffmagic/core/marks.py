@@ -8,7 +8,7 @@ from diffmagic.core.device import MODULES
 from diffmagic.core.layout import path_of
 from diffmagic.core.op import Op, step_of
 from diffmagic.core.tape import Kind, like, state
-from diffmagic.core.values import Array, is_active, is_traced, plain
+from diffmagic.core.values import Array, copied, is_active, is_traced, plain
 
 MARK = Op("mark", lambda *_: None, kind=Kind.MARK, structural=True)
 
@@ -35,7 +35,7 @@ def watch(label: Any, value: Any) -> None:
 def _outline(value: Any) -> Any:
     """A scalar as it is, and an array as its shape and range."""
     if type(value) not in MODULES or value.ndim == 0:
-        return value.copy() if type(value) in MODULES else value
+        return copied(value)
     if value.size == 0:
         return (value.shape,)
     sizes = abs(value) if value.dtype.kind == "c" else value

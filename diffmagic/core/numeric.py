@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.device import MODULES, module_of, to_host
-from diffmagic.core.foreign import is_pure
 from diffmagic.core.op import Op, Unsupported, decide, is_live, lift
 from diffmagic.core.op import moved as moved_to
+from diffmagic.core.purity import is_pure
 from diffmagic.core.registry import home, identify, name_of, wraps_callback
 from diffmagic.core.tape import LIMITS, like, using
 from diffmagic.core.values import Counterpart, is_traced, nested_items, plain

@@ -16,6 +16,7 @@ from diffmagic.core.values import (
     Counterpart,
     Scalar,
     adopt,
+    copied,
     is_active,
     is_array,
     nested_items,
@@ -290,7 +291,7 @@ def _constant_item(value: Any) -> Any:
     if is_live(value) and np.result_type(value._value).kind in "fc":
         raise Unsupported("an argument without a rule depends on a parameter")
     value = decide(value)
-    return value.copy() if type(value) in MODULES else value
+    return copied(value)
 
 
 def lift(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Callable[..., Any], list[Any]]:

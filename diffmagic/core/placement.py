@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.foreign import is_pure
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import Op, moved, placed
+from diffmagic.core.purity import is_pure
 from diffmagic.core.registry import home, name_of
 from diffmagic.core.tape import Kind, state
 from diffmagic.core.values import Array, is_active, nested_items, nested_map, plain

@@ -10,10 +10,11 @@ import numpy as np
 from autograd.tracer import Box
 
 from diffmagic.core.device import MODULES, module_of, to_host
-from diffmagic.core.dispatch import OPERANDS, dispatch, store
-from diffmagic.core.foreign import as_text, leak
+from diffmagic.core.dispatch import OPERANDS, dispatch
+from diffmagic.core.escapes import as_text, leak
 from diffmagic.core.indexing import getitem, log_overwrite, setitem
 from diffmagic.core.op import COPY, Op, Unsupported, asarray, decide
+from diffmagic.core.outputs import store
 from diffmagic.core.positions import is_user_class
 from diffmagic.core.registry import INTERPOSERS, UFUNCS, method, words
 from diffmagic.core.shortcuts import scalar_operator, short_step

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from diffmagic.core import device
 from diffmagic.core.layout import Layout
 from diffmagic.core.values import same_entries
@@ -46,9 +48,9 @@ class Relocation:
             return self._originals[id(value)]
         if type(value) not in device.MODULES or device.module_of(value) is not self.module:
             return value
-        if self.home is None and self.module is device.HOST:
+        if self.home is None and self.module is np:
             return value
-        moved = device.transfer(value, self.home or device.HOST)
-        self._originals[id(value)] = moved = moved[()] if self.module is not device.HOST else moved
+        moved = device.transfer(value, self.home or np)
+        self._originals[id(value)] = moved = moved[()] if self.module is not np else moved
         self._copies[id(moved)] = moved, value
         return moved

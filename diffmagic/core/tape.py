@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from types import FrameType
@@ -108,7 +108,7 @@ class Tape:
         self.sampler: Any = None  # an estimator that takes charge of discrete draws
         self.device: Any = None  # with --device: the module of the run's arrays
         self.relocation: Any = None  # and what copies arrays there
-        self.hooks: Any = None  # the walk that swaps references for this run
+        self.reacher: Any = None  # from the layer above: it puts what the run newly reaches on the tape
         self.compiling = False  # the run is to be replayed, so what a replay couldn't repeat must be refused
         self.in_rules = False  # its backward pass has begun, where comparing two numbers decides nothing yet
         # For each generator that the run made or seeded: whether it is new, with a fixed seed.
@@ -188,7 +188,7 @@ class Tape:
     def finish(self) -> None:
         """End the forward run, and let go of the user's frames."""
         self.running = False
-        self.frame = self.base = self.hooks = None
+        self.frame = self.base = self.reacher = None
         self._contexts.clear()
 
     def release(self) -> None:
@@ -229,12 +229,13 @@ class using:
         state.tape = self._before
 
 
-def ancestors(steps: Iterable[Step | None]) -> set[Step]:
-    """The steps, and all that they were computed from."""
+def ancestors(steps: Iterable[Step | None], through: Callable[[Step], bool] = bool) -> set[Step]:
+    """The steps and all that they were computed from, going on only from those that `through` accepts."""
     pending = [step for step in steps if step is not None]
     seen = set(pending)
     while pending:
-        for parent in pending.pop().parents:
+        step = pending.pop()
+        for parent in step.parents if through(step) else ():
             if parent is not None and parent not in seen:
                 seen.add(parent)
                 pending.append(parent)

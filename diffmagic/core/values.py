@@ -108,6 +108,11 @@ def is_array(value: Any) -> bool:
     return type(value) in MODULES and value.dtype.kind in "fciub"
 
 
+def copied(value: Any) -> Any:
+    """A copy of a plain array, and anything else as it is."""
+    return value.copy() if type(value) in MODULES else value
+
+
 def view(tape: Tape, memory: Memory, value: Any, path: tuple[Any, ...] | None = None) -> Array:
     array = Array()
     array._value, array._tape, array._memory, array._path, array._version = value, tape, memory, path, UNREAD

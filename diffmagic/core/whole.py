@@ -9,9 +9,9 @@ from typing import Any
 
 from diffmagic.core import device
 from diffmagic.core.backward import Backward
-from diffmagic.core.foreign import is_pure
 from diffmagic.core.leaves import argument
 from diffmagic.core.op import Op, lift, step_of
+from diffmagic.core.purity import is_pure
 from diffmagic.core.registry import name_of
 from diffmagic.core.tape import Kind, Tape, like, state, using
 from diffmagic.core.values import Counterpart, is_array, is_traced, nested_items, plain

@@ -1,23 +1,10 @@
 """Which parameters each step depends on, and which steps the result depends on."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from diffmagic.core.tape import Kind, Step, Tape
-
-
-def upstream(steps: Iterable[Step | None], through: Callable[[Step], bool]) -> set[Step]:
-    """`steps` and their ancestors, going on only from those that `through` accepts."""
-    pending = [step for step in steps if step is not None]
-    seen = set(pending)
-    while pending:
-        step = pending.pop()
-        for parent in step.parents if through(step) else ():
-            if parent is not None and parent not in seen:
-                seen.add(parent)
-                pending.append(parent)
-    return seen
+from diffmagic.core.tape import Kind, Step, Tape, ancestors
 
 
 class Graph:
@@ -50,18 +37,18 @@ class Graph:
     @cached_property
     def feeding(self) -> set[Step]:
         """The steps that a gradient from the result would reach, if escapes let it through."""
-        return upstream([self.result, *self.others, *self.loose], lambda step: step.live)
+        return ancestors([self.result, *self.others, *self.loose], lambda step: step.live)
 
     @cached_property
     def computing(self) -> set[Step]:
         """The steps that the result is computed from."""
-        return upstream([self.result], lambda step: step.op.kind is not Kind.STOP)
+        return ancestors([self.result], lambda step: step.op.kind is not Kind.STOP)
 
     @cached_property
     def steering(self) -> set[Step]:
         """Those, and the steps that decided which way the program went."""
         roots = [*self.loose, *self._within(self.tape.decisions)]
-        return self.computing | upstream(roots, lambda step: step.op.kind is not Kind.STOP)
+        return self.computing | ancestors(roots, lambda step: step.op.kind is not Kind.STOP)
 
     def _spread(self, through: tuple[Kind, ...]) -> dict[Step | None, int]:
         bits: dict[Any, int] = {step: 1 << i for i, step in enumerate(self.leaves.values())}

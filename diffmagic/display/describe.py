@@ -117,7 +117,7 @@ def _sensitivity(result: Gradients, name: str) -> str:
     numbers = (result[name], result._details.values[name], result.value)
     if any(x is None or np.size(x) != 1 or np.iscomplexobj(x) for x in numbers) or np.ndim(numbers[1]):
         return ""
-    slope, value, loss = (np.asarray(device.to_host(x), float).item() for x in numbers)
+    slope, value, loss = (device.number(x) for x in numbers)
     return number(slope * abs(value) / abs(loss), 3) if loss and math.isfinite(slope * value / loss) else ""
 
 

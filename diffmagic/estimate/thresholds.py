@@ -13,7 +13,7 @@ import numpy as np
 from scipy import special
 
 from diffmagic.core.backward import Buffer
-from diffmagic.core.dispatch import CAST
+from diffmagic.core.formulas import CAST
 from diffmagic.core.op import READ
 from diffmagic.core.tape import Kind, Step
 

@@ -13,13 +13,14 @@ from diffmagic.bounds import Bounds
 from diffmagic.capture.repeats import silenced
 from diffmagic.core import device
 from diffmagic.core.positions import raised_at
-from diffmagic.core.values import is_array
+from diffmagic.core.values import copied
 from diffmagic.estimate import Smooth
 from diffmagic.estimate.estimator import Estimator
 from diffmagic.evaluate import as_result
 from diffmagic.findings import DiffmagicError, Finding, listed, merged
 from diffmagic.fit import errors, methods
 from diffmagic.fit.problem import Problem
+from diffmagic.flattening import Flattening
 from diffmagic.objective import Objective
 from diffmagic.results import ByPath, Fit
 from diffmagic.workers import Meter, Repeated
@@ -75,6 +76,8 @@ class _Job:
         )
         self.method = self._method(first.size != 1)
         if first.size != 1 and self.method != "lsq":
+            if plan.errors:
+                raise DiffmagicError("--errors on residuals needs --method lsq, which gives standard errors by itself.")
             objective.cell.finish = _sum_of_squares
         with silenced():
             start = objective.gradients(as_jacobian=self.method == "lsq")
@@ -88,9 +91,7 @@ class _Job:
         self.announced = tuple(finding for finding in self.findings if finding.severity == "warning")
         plan.announce(self.announced)
         self.parameters = objective.parameters()
-        self.start = {
-            name: value.copy() if is_array(value) else value for name, value in self.parameters.values().items()
-        }
+        self.start = {name: copied(value) for name, value in self.parameters.values().items()}
         self.problem = Problem(objective, self.parameters, free, plan.bounds, -1 if plan.maximize else 1, meter)
 
     def _method(self, residuals: bool) -> str:
@@ -147,14 +148,12 @@ class _Job:
                 return squares, residuals, errors.from_jacobian(problem.jacobian(problem.best), squares, problem.eps)
             return squares, residuals, None
         exact = isinstance(objective, Smooth) and not self._draws()
-        value = np.asarray(device.to_host(objective.one_value() if exact else objective.value()), float).item()
+        value = device.number(objective.one_value() if exact else objective.value())
         if not self.plan.errors:
             return value, None, None
-        if objective.cell.finish is not None:
-            raise DiffmagicError("--errors on residuals needs --method lsq, which gives standard errors by itself.")
         hessian, findings = objective.second()
         self.findings += [finding for finding in findings if finding.kind in ("nonfinite", "kink")]
-        spans = type(problem.layout)(objective.parameters().values()).spans
+        spans = Flattening(objective.parameters().values()).spans
         free = np.concatenate([np.arange(spans[name].start, spans[name].stop) for name in problem.layout.spans])
         hessian = problem.sign * hessian[np.ix_(free, free)]
         return value, None, errors.from_hessian(hessian, problem.eps) if np.isfinite(hessian).all() else None

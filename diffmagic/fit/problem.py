@@ -75,7 +75,7 @@ class Problem:
         if found is not None:
             self._keep_findings(found)
             loss, gradient = (
-                self.sign * np.asarray(device.to_host(found.value), float).item(),
+                self.sign * device.number(found.value),
                 self.sign * self.layout.join(found),
             )
         if compute is None and not self.objective.estimated:

@@ -87,6 +87,8 @@ class DiffMagics(Magics):
             raise UsageError("Give only one of --add, --remove and --clear.")
         if (given["--add"] or given["--remove"]) and not given.paths:
             raise UsageError("Name the paths to add or remove.")
+        if given["--clear"] and given.paths:
+            raise UsageError("--clear takes no paths. To take some out, use --remove.")
         declared = given.paths if given.paths or given["--clear"] else self.declared
         with presented(self.shell):
             if given["--remove"]:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.dispatch import CAST
+from diffmagic.core.formulas import CAST
 from diffmagic.core.indexing import WRITE, entries, is_basic
 from diffmagic.core.op import ASSEMBLE, COPY, DECIDE, LEAF, PICK, READ, STOP
 from diffmagic.core.registry import UFUNCS
 from diffmagic.core.tape import REAL, Kind, Step, Tape, like
-from diffmagic.core.values import nested_map, plain
+from diffmagic.core.values import copied, nested_map, plain
 from diffmagic.core.whole import NotReplayable
 from diffmagic.diagnose.recompute import revisit
 from diffmagic.replay.operations import FORMULAS
@@ -109,7 +109,7 @@ class Translation:
             self._guard(node, step.out, step)
 
     def _guard(self, node: Node, value: Any, step: Step) -> None:
-        expected = self.constant(value.copy() if type(value) in device.MODULES else value)
+        expected = self.constant(copied(value))
         self._add(Node("guard", (node, expected), True, (step.context, step.offset)))
 
     def _node(self, step: Step) -> Node:

@@ -19,7 +19,7 @@ from diffmagic.core import device
 from diffmagic.core.positions import spans
 from diffmagic.core.randomness import Bookmark
 from diffmagic.core.tape import like
-from diffmagic.core.values import is_array
+from diffmagic.core.values import copied, is_array
 from diffmagic.core.whole import NotReplayable
 from diffmagic.diagnose.analysis import squared_norms
 from diffmagic.diagnose.careful import finite
@@ -85,7 +85,8 @@ class Replayed(Objective):
         """A replay takes the values as they are, which saves copying them into the parameters and back."""
         values = parameters.values()
         key, _ = self._key("jacobian" if as_jacobian else "gradients")
-        if key in self._kept and not self.inputs and all(_alike(values[name], new) for name, new in given.items()):
+        usual = not self.inputs and not self.skipped
+        if key in self._kept and usual and all(_alike(values[name], new) for name, new in given.items()):
             with contextlib.suppress(Stale, NotReplayable):
                 now = Surroundings(self.cell, parameters, ())
                 if self._kept[key].known.matches(now):
@@ -210,7 +211,7 @@ def _result(
         value = device.transfer(value, device.MODULES.get(kept.kind, np))
         value = value if kept.kind in device.MODULES else kept.kind(value[()])
     details = Details(values, parameters.tree, kept.details.skipped, kept.details.title)
-    return Gradients(entries, value.copy() if is_array(value) else value, findings, details)
+    return Gradients(entries, copied(value), findings, details)
 
 
 def _alike(old: Any, new: Any) -> bool:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.device import module_of
-from diffmagic.core.dispatch import tie, traced
+from diffmagic.core.dispatch import traced
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import Op, asarray, constant, decide, is_live
 from diffmagic.core.registry import defines, implements, load_families
 from diffmagic.core.values import plain
+from diffmagic.rules._arrays import conj
 from diffmagic.rules._corners import note_lookup
-from diffmagic.rules.decompositions import conj
 from diffmagic.rules.moves import scatter
 from diffmagic.rules.reductions import axes_of
 

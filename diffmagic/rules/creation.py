@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.dispatch import tie
+from diffmagic.core.formulas import tie
 from diffmagic.core.indexing import getitem
 from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, fresh, is_live
 from diffmagic.core.registry import blind, defines, implements, method

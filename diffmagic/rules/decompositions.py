@@ -9,41 +9,11 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.device import module_of
-from diffmagic.core.dispatch import tie
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import Op, Unsupported, asarray, constant
 from diffmagic.core.registry import defines, implements
 from diffmagic.core.values import is_traced, plain, rebuild
-from diffmagic.rules.products import transposed
-
-
-def conj(a: Any) -> Any:
-    """The conjugate, without copying a real array. None stays None."""
-    return np.conj(a) if np.iscomplexobj(plain(a)) else a
-
-
-def adjoint(a: Any) -> Any:
-    return conj(transposed(a))
-
-
-def eye_like(a: Any) -> Any:
-    """The identity with as many columns as `a`."""
-    return module_of(a).eye(a.shape[-1], dtype=np.finfo(np.result_type(a.dtype, 1.0)).dtype)
-
-
-def hermitian(a: Any) -> Any:
-    """The Hermitian matrix that has the lower triangle of `a`."""
-    below = np.tril(a, -1)
-    return below + adjoint(below) + np.real(a) * eye_like(a)
-
-
-def nan_where(mask: Any, g: Any) -> Any:
-    """`g`, with NaN under the mask. It stays linear in `g`, as Jacobians by columns require."""
-    return g * np.where(mask, np.float32("nan"), np.float32(1))
-
-
-def inverse_or_nan(a: Any) -> Any:
-    singular = (np.linalg.slogdet(a)[0] == 0)[..., None, None]
-    return nan_where(singular, np.linalg.inv(np.where(singular, eye_like(a), a)))
+from diffmagic.rules._arrays import adjoint, conj, eye_like, hermitian, inverse_or_nan, nan_where, transposed
 
 
 def _folded(g: Any) -> Any:

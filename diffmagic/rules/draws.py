@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.dispatch import agree, tie
-from diffmagic.core.foreign import gather
+from diffmagic.core.escapes import gather
+from diffmagic.core.formulas import agree, tie
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import Op, asarray, constant, decide, fresh, is_live
 from diffmagic.core.randomness import get_state, set_state
@@ -25,7 +25,7 @@ _NUMPY = (np.random.Generator, np.random.RandomState)
 Formula = Callable[..., Any]  # of the noise and the draw's arguments
 
 # name: the standard draw that uses the same random numbers, the arguments with their defaults, and the formula
-_CONTINUOUS: dict[str, tuple[str, dict[str, Any], Formula]] = {
+CONTINUOUS: dict[str, tuple[str, dict[str, Any], Formula]] = {
     "normal": ("normal", {"loc": 0.0, "scale": 1.0}, lambda z, loc, scale: loc + scale * z),
     "laplace": ("laplace", {"loc": 0.0, "scale": 1.0}, lambda z, loc, scale: loc + scale * z),
     "logistic": ("logistic", {"loc": 0.0, "scale": 1.0}, lambda z, loc, scale: loc + scale * z),
@@ -112,8 +112,8 @@ def _numpy_draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
     def call() -> Any:
         return getattr(rng, name)(*plain(args), **plain(kwargs))
 
-    if name in _CONTINUOUS:
-        standard, defaults, formula = _CONTINUOUS[name]
+    if name in CONTINUOUS:
+        standard, defaults, formula = CONTINUOUS[name]
         arguments = _bind(defaults, args, kwargs)
         if not any(map(is_active, arguments.values())) and all(
             np.ndim(plain(v)) == 0 and v == defaults[k] for k, v in arguments.items()
@@ -132,8 +132,8 @@ def _numpy_draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
             return name, lambda: rng.standard_gamma(shape, size or None)
 
         return _along_path(rng, name, call, gamma, lambda g: arguments["scale"] * g, list(arguments.values()))
-    if name in _DISCRETE or is_live((args, kwargs)):
-        names = _DISCRETE.get(name) or _SHAPED.get(name)
+    if name in DISCRETE or is_live((args, kwargs)):
+        names = DISCRETE.get(name) or SHAPED.get(name)
         known = [] if names is None else [(dict(zip(names, args, strict=False)) | kwargs).get(key) for key in names]
         return draw(name, call, *known) if names else draw(f"{name} draw", call, args, kwargs)
     nested_map(decide, (args, kwargs))
@@ -141,7 +141,7 @@ def _numpy_draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 # The arguments of the draws that an estimator may know.
-_DISCRETE = {
+DISCRETE = {
     "binomial": ("n", "p", "size"),
     "poisson": ("lam", "size"),
     "geometric": ("p", "size"),
@@ -150,10 +150,8 @@ _DISCRETE = {
     "integers": ("low", "high", "size", "dtype", "endpoint"),
     "randint": ("low", "high", "size"),
 }
-_DISCRETE |= dict.fromkeys(
-    ["hypergeometric", "multivariate_hypergeometric", "zipf", "logseries", "random_integers"], ()
-)
-_SHAPED = {"gamma": ("shape", "scale"), "standard_gamma": ("shape",), "beta": ("a", "b"), "dirichlet": ("alpha",)}
+DISCRETE |= dict.fromkeys(["hypergeometric", "multivariate_hypergeometric", "zipf", "logseries", "random_integers"], ())
+SHAPED = {"gamma": ("shape", "scale"), "standard_gamma": ("shape",), "beta": ("a", "b"), "dirichlet": ("alpha",)}
 
 
 def _each_class(name: str) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import registry
-from diffmagic.core.dispatch import tie
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import Op, Unsupported, asarray, decide, fresh, is_live
 from diffmagic.core.registry import blind, defines, implements, method
 from diffmagic.core.tape import Kind

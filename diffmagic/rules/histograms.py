@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.dispatch import tie
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import Op, asarray, constant, decide
 from diffmagic.core.registry import implements
 from diffmagic.core.tape import Kind

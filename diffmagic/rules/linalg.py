@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.device import module_of
-from diffmagic.core.dispatch import tie
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import Op, asarray, constant
 from diffmagic.core.registry import defines, implements
 from diffmagic.core.values import plain
 from diffmagic.rules import decompositions
-from diffmagic.rules.decompositions import SINGULAR_VALUES, adjoint, conj, eye_like, inverse_or_nan
-from diffmagic.rules.products import transposed
+from diffmagic.rules._arrays import adjoint, conj, eye_like, inverse_or_nan, transposed
+from diffmagic.rules.decompositions import SINGULAR_VALUES
 
 
 def _others(x: Any) -> Any:

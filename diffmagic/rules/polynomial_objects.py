@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.dispatch import tie
-from diffmagic.core.foreign import call_foreign, gather
+from diffmagic.core.escapes import gather
+from diffmagic.core.foreign import call_foreign
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import Unsupported, asarray, constant, decide
 from diffmagic.core.registry import INTERPOSERS, identify, implements
 from diffmagic.core.tape import state

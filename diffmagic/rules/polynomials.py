@@ -9,7 +9,7 @@ import numpy as np
 from numpy import polynomial
 
 from diffmagic.core.device import module_of
-from diffmagic.core.dispatch import tie
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import Op, Unsupported, asarray, constant, decide
 from diffmagic.core.registry import defines, implements
 from diffmagic.core.values import is_array, plain

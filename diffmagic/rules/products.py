@@ -1,4 +1,4 @@
-"""Products of vectors, matrices and tensors; norms; and linear systems."""
+"""Products of vectors, matrices and tensors, and linear systems."""
 
 import math
 import string
@@ -10,16 +10,12 @@ import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.device import module_of
-from diffmagic.core.dispatch import tie
-from diffmagic.core.op import Op, Unsupported, asarray, constant
-from diffmagic.core.registry import UFUNCS, blind, defines, expands, implements
+from diffmagic.core.formulas import tie
+from diffmagic.core.op import Op, asarray, constant
+from diffmagic.core.registry import UFUNCS, blind, defines, implements
 from diffmagic.core.values import Array, is_array, plain, subview
-from diffmagic.rules.reductions import axes_of, unreduce
-
-
-def transposed(a: Any) -> Any:
-    """Each matrix of a stack, transposed."""
-    return a.T if a.ndim == 2 else np.swapaxes(a, -1, -2)
+from diffmagic.rules._arrays import transposed
+from diffmagic.rules.reductions import axes_of
 
 
 def _left_rule(g: Any, out: Any, a: Any, b: Any, *, vector: bool) -> Any:
@@ -177,66 +173,6 @@ def einsum(*args: Any, optimize: Any = False, **kwargs: Any) -> Any:
     terms = [term.replace("...", batch[len(batch) - n :]) for term, n in zip(terms, widths, strict=True)]
     options = {"terms": terms, "result": result.replace("...", batch), "optimize": bool(optimize)}
     return _EINSUM.run(lambda *_, **__: value, operands, options)
-
-
-def _length_rule(g: Any, out: Any, x: Any, axis: Any, keepdims: bool) -> Any:
-    return unreduce(g / out, np.shape(x), axis) * (np.conj(x) if np.iscomplexobj(plain(x)) else x)
-
-
-def _length(x: Any, axis: Any, keepdims: bool) -> Any:
-    return np.linalg.norm(x, None, axis, keepdims)
-
-
-_LENGTH = Op("norm", _length, [_length_rule], cusp=True)
-
-
-@implements(np.linalg.norm)
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    x, axis = asarray(x), constant(axis)
-    axes = axes_of(axis, np.ndim(x))
-    if (
-        ord is None
-        or (ord in ("fro", "f") and len(axes) == 2)
-        or (type(ord) in (int, float) and ord == 2 and len(axes) == 1)
-    ):
-        return _LENGTH(x, axis=axis, keepdims=keepdims)
-    value = np.linalg.norm(plain(x), plain(ord), axis, keepdims)
-    if len(axes) == 1:
-        return tie(vector_norm(x, axis=axes, keepdims=keepdims, ord=ord), value)
-    return tie(np.reshape(matrix_norm(np.moveaxis(x, axes, (-2, -1)), ord=ord), np.shape(value)), value)
-
-
-@expands(np.linalg.norm)
-def _root_of_squares(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    x = asarray(x)
-    if ord is not None or np.result_type(x).kind != "f":
-        raise Unsupported
-    return np.sqrt(np.sum(x * x, axis, keepdims=keepdims))
-
-
-@defines(np.linalg.vector_norm)
-def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
-    sizes, order = np.abs(x), plain(ord)
-    if order == 0:
-        return np.count_nonzero(sizes, axis, keepdims=keepdims) * 1.0
-    if order in (np.inf, -np.inf):
-        return (np.max if order > 0 else np.min)(sizes, axis, keepdims=keepdims)
-    powers = np.sum(sizes**ord, axis, keepdims=keepdims)
-    zero = powers <= 0  # as for the usual norm, the convention there is a zero slope
-    return np.where(zero, np.sum(sizes, axis, keepdims=keepdims), np.where(zero, 1, powers) ** (1 / ord))
-
-
-@defines(np.linalg.matrix_norm)
-def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
-    x, ord = asarray(x), constant(ord)
-    if ord in ("fro", "f"):
-        size = _LENGTH(x, axis=(-2, -1), keepdims=False)
-    elif ord == "nuc":
-        size = np.sum(np.linalg.svd(x, compute_uv=False), -1)
-    else:
-        spread = np.linalg.svd(x, compute_uv=False) if abs(ord) == 2 else np.sum(np.abs(x), -2 if abs(ord) == 1 else -1)
-        size = (np.max if ord > 0 else np.min)(spread, -1)
-    return np.reshape(size, (*np.shape(size), 1, 1)) if keepdims else size
 
 
 def _solve_rule(g: Any, out: Any, args: Any, wanted: Sequence[int]) -> list[Any]:

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.dispatch import tie, traced
-from diffmagic.core.foreign import leak
+from diffmagic.core.dispatch import traced
+from diffmagic.core.escapes import leak
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import Unsupported, asarray
 from diffmagic.core.registry import UFUNCS, blind, defines, flat, implements, load_families, method
 from diffmagic.core.values import is_traced, plain

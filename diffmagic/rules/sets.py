@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.dispatch import tie
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import asarray, constant, decide
 from diffmagic.core.registry import defines, implements
 from diffmagic.core.values import plain

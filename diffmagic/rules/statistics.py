@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.device import module_of
-from diffmagic.core.dispatch import tie
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import Unsupported, asarray, constant, decide, is_live, moved
 from diffmagic.core.registry import defines, implements
 from diffmagic.core.values import plain
-from diffmagic.rules.decompositions import adjoint
+from diffmagic.rules._arrays import adjoint
 from diffmagic.rules.reductions import axes_of, last_axis, var
 
 

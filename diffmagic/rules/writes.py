@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.device import module_of
-from diffmagic.core.dispatch import store
 from diffmagic.core.indexing import setitem, settle
 from diffmagic.core.op import Unsupported, asarray, constant
+from diffmagic.core.outputs import store
 from diffmagic.core.registry import blind, implements, method
 from diffmagic.core.tape import state
 from diffmagic.core.values import is_array, plain

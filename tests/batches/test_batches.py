@@ -44,6 +44,13 @@ def ready(nb, client):
     return nb
 
 
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not (held := condition()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return held
+
+
 def assert_whole(nb, grads):
     whole = nb.run("%grad np.sum((model(data) - target) ** 2)")
     np.testing.assert_allclose(grads.value, whole.value)
@@ -125,46 +132,46 @@ def test_fit(ready, flags):
 
 
 def test_a_worker_is_killed_midway(ready, client, tmp_path):
-    marker, victim = tmp_path / "started", next(iter(client.run(os.getpid).values()))
+    marker, killed = tmp_path / "started", tmp_path / "killed"
+    victim = next(iter(client.run(os.getpid).values()))
 
     def kill():
-        deadline = time.monotonic() + 60
-        while not marker.exists() and time.monotonic() < deadline:
-            time.sleep(0.01)
+        wait_for(marker.exists)
         os.kill(victim, signal.SIGKILL)
+        killed.touch()
 
     killer = threading.Thread(target=kill)
     killer.start()
-    grads = ready.run(
-        f"%%grad --over X,y=batches --cluster client\nopen({str(marker)!r}, 'w').close()\ntime.sleep(0.3)\n{LOSS}"
-    )
+    waiting = f"open({str(marker)!r}, 'w').close()\nwhile not os.path.exists({str(killed)!r}):\n    time.sleep(0.01)"
+    grads = ready.run(f"%%grad --over X,y=batches --cluster client\n{waiting}\n{LOSS}")
     killer.join()
     assert_whole(ready, grads)
+    client.wait_for_workers(2, 120)
 
 
 def test_an_interrupt_cancels_the_tasks(ready, client, tmp_path):
+    over = threading.Event()
+
     def interrupt():
-        deadline = time.monotonic() + 60
-        while not any(tmp_path.iterdir()) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        if wait_for(lambda: over.is_set() or any(tmp_path.iterdir())) and not over.is_set():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     def outstanding(dask_scheduler):
         return [key for key in dask_scheduler.tasks if str(key).startswith("diffmagic-")]
 
     ready.run(f"import tempfile\nfolder, before = {str(tmp_path)!r}, W.copy()")
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    threading.Thread(target=interrupt).start()
+    interrupter = threading.Thread(target=interrupt)
+    interrupter.start()
     try:
         with pytest.raises(KeyboardInterrupt):
             cell = f"tempfile.mkdtemp(dir=folder)\ntime.sleep(0.5)\n{LOSS}"
             ready.shell.run_cell_magic("grad", "--over X,y=batches*50 --cluster client", cell)
     finally:
+        over.set()
+        interrupter.join()
         signal.signal(signal.SIGINT, inherited)
-    deadline = time.monotonic() + 60
-    while client.run_on_scheduler(outstanding) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert client.run_on_scheduler(outstanding) == []
+    assert wait_for(lambda: not client.run_on_scheduler(outstanding))
     assert len(list(tmp_path.iterdir())) < 200
     np.testing.assert_array_equal(ready["W"], ready["before"])
     assert_whole(ready, ready.run(f"%%grad --over X,y=batches --cluster client\n{LOSS}"))
@@ -179,6 +186,11 @@ def test_progress_is_shown_and_cleared(ready, where, monkeypatch):
     monkeypatch.setattr(ready.shell.display_pub, "publish", lambda data, **_: shown.append(data["text/plain"]))
     ready.run(f"%%grad --over X,y=batches --quiet {where}\n{LOSS}")
     assert [re.findall(r"\d+", text)[:2] for text in shown] == [[str(i), "4"] for i in range(1, 5)] + [[]]
+
+
+def test_check_takes_each_batch_back(nb):
+    nb.run("a, counts = 2.0, [0]")
+    assert kinds(nb.run("%%grad a --over x=[1.0,2.0] --check\ncounts[0] += 1\na * x * counts[0]")) == []
 
 
 def test_a_parameter_that_only_some_batches_use(nb):

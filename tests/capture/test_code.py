@@ -199,3 +199,10 @@ def test_limits(nb):
     assert "max_tape_bytes" in str(nb.error("%%grad w\nx = w\nwhile True:\n    x = np.sin(x)\nx"))
     nb.run("%config DiffMagics.max_jacobian = 1000")
     assert "max_jacobian" in str(nb.error("%%grad w --jacobian\nw[:2]"))
+
+
+def test_astype_on_other_arrays(nb):
+    nb.run("a, text = 2.0, np.array([['1', '2'], ['3', '4']])")
+    assert nb.run("%grad a * text.astype(float, order='F').ravel('K')[1]").value == 6
+    assert nb.run("%grad np.array([[a, a * a], [3 * a, 1]], object).astype(float, order='F').ravel('K')[1]")["a"] == 3
+    assert isinstance(nb.error("%grad a * text.astype(float, casting='safe').sum()"), TypeError)

@@ -5,6 +5,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 
 import diffmagic
+from diffmagic.replay import replayed
+from diffmagic.replay.recordings import Recording
 from tests.core.test_writes import compiled, earlier, programs
 from tests.notebook import kinds
 
@@ -160,6 +162,24 @@ def test_jacobians_and_values(nb, body, points):
     nb["rng"].bit_generator.state = state
     assert_same(got, eager.grad(**moved))
     np.testing.assert_allclose(value, eager(**moved), strict=True)
+
+
+@pytest.mark.parametrize("loss", ["np.sum((np.exp(w) - data - 1) ** 2)", "np.exp(w) - data - 1"])
+def test_a_fit_records_unasked(nb, monkeypatch, loss):
+    monkeypatch.setattr(replayed, "_WORTH_SECONDS", 0)
+    monkeypatch.setattr(replayed, "_WORTH_RUNS", dict.fromkeys(replayed._WORTH_RUNS, 2))
+    made = []
+    monkeypatch.setattr(replayed, "Recording", lambda *args: made.append(Recording(*args)) or made[-1])
+    nb.run(SETUP)
+    assert nb.run(f"%%fit w\n{loss}").findings == ()
+    np.testing.assert_allclose(nb["w"], np.log([1, 2, 3]), atol=1e-6)
+    assert len(made) in (1, 2)
+
+
+def test_batches_say_why_they_are_not_replayed(nb):
+    nb.run(SETUP + "import time")
+    grads = nb.run("%%grad w --over x=[data,data] --compile\nw @ x * (time.time() > 0)")
+    assert kinds(grads, "note") == ["eager"]
 
 
 def test_least_squares(nb):

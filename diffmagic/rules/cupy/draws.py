@@ -16,11 +16,9 @@ from diffmagic.core.indexing import setitem
 from diffmagic.core.op import constant, decide, is_live
 from diffmagic.core.registry import implements
 from diffmagic.core.values import is_active, nested_items, nested_map, plain
-from diffmagic.rules.draws import _CONTINUOUS, _DISCRETE, _SHAPED, draw, noise
+from diffmagic.rules.draws import CONTINUOUS, DISCRETE, SHAPED, draw, noise
 
-_FORMULAS = _CONTINUOUS | {
-    "gamma": ("standard_gamma", {"shape": None, "scale": 1.0}, lambda g, shape, scale: scale * g)
-}
+_FORMULAS = CONTINUOUS | {"gamma": ("standard_gamma", {"shape": None, "scale": 1.0}, lambda g, shape, scale: scale * g)}
 _NOT_NEGATIVE = ("exponential", "rayleigh", "weibull", "power")  # CuPy checks their argument
 _NOT_DRAWS = ("seed", "bytes", "default_rng", "get_random_state", "set_random_state", "reset_states")
 _on_device = traced(cupy.asarray)
@@ -85,7 +83,7 @@ def _draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
     def call() -> Any:
         return func(*plain(args), **plain(kwargs))
 
-    if name not in _DISCRETE and not any(map(is_active, nested_items((args, kwargs)))):
+    if name not in DISCRETE and not any(map(is_active, nested_items((args, kwargs)))):
         return noise(name if name not in _FORMULAS or _is_standard(name, args, kwargs) else f"{name} draw", call)
     given = dict(inspect.signature(func).bind(*args, **kwargs).arguments)
     own_kernel = name == "power" and isinstance(rng, cupy.random.Generator)
@@ -93,8 +91,8 @@ def _draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _along_path(rng, name, given)
     if name == "multivariate_normal" and given.get("method", "cholesky") == "cholesky":
         return _multivariate_normal(rng, **given)
-    if name in _DISCRETE or is_live(given):
-        names = _DISCRETE.get(name) or _SHAPED.get(name)
+    if name in DISCRETE or is_live(given):
+        names = DISCRETE.get(name) or SHAPED.get(name)
         return draw(name, call, *map(given.get, names)) if names else draw(f"{name} draw", call, given)
     nested_map(decide, given)
     return noise(f"{name} draw", call)

@@ -11,7 +11,8 @@ import cupyx.scipy.special
 import numpy as np
 
 from diffmagic.core.device import module_of
-from diffmagic.core.dispatch import dispatch, tie
+from diffmagic.core.dispatch import dispatch
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import Unsupported
 from diffmagic.core.registry import HANDLERS, blind, implements, method
 from diffmagic.core.values import is_active, nested_items, plain

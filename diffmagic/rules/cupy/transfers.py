@@ -6,7 +6,8 @@ import cupy
 import numpy as np
 
 from diffmagic.core.device import module_of
-from diffmagic.core.dispatch import dispatch, tie
+from diffmagic.core.dispatch import dispatch
+from diffmagic.core.formulas import tie
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import Unsupported, constant, fresh
 from diffmagic.core.protocols import imitate

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from diffmagic.core.dispatch import agree, dispatch
+from diffmagic.core.dispatch import dispatch
+from diffmagic.core.formulas import agree
 from diffmagic.core.op import Unsupported, asarray, constant
 from diffmagic.core.protocols import OPERATORS
 from diffmagic.core.tape import like

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from diffmagic.core.dispatch import dispatch
-from diffmagic.core.foreign import as_text, leak, show
+from diffmagic.core.escapes import as_text, leak, show
 from diffmagic.core.op import step_of
 from diffmagic.core.protocols import OPERATORS
 from diffmagic.core.registry import INTERPOSERS, words

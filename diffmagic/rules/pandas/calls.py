@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from diffmagic.core.foreign import call_foreign, escape, let_loose
+from diffmagic.core.escapes import escape, let_loose
+from diffmagic.core.foreign import call_foreign
 from diffmagic.core.op import Unsupported, decide, step_of
 from diffmagic.core.tape import state
 from diffmagic.core.values import nested_items, nested_map, plain

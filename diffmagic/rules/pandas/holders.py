@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 from pandas.api import typing as kinds_of
 
-from diffmagic.core.dispatch import agree, tie
-from diffmagic.core.foreign import leak
+from diffmagic.core.escapes import leak
+from diffmagic.core.formulas import agree, tie
 from diffmagic.core.op import Unsupported, decide, fresh
 from diffmagic.core.tape import SCALAR_LIKES, Tape, state
 from diffmagic.core.values import Counterpart, adopt, is_active, is_array, is_traced, nested_map, plain, rebuild

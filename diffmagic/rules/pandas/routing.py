@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from diffmagic.core.dispatch import dispatch, store
+from diffmagic.core.dispatch import dispatch
 from diffmagic.core.foreign import call_foreign
 from diffmagic.core.numeric import is_candidate
 from diffmagic.core.op import Unsupported
+from diffmagic.core.outputs import store
 from diffmagic.core.positions import USER_FILES
 from diffmagic.core.protocols import OPERATORS
 from diffmagic.core.registry import HANDLERS, home, identify, implements, name_of, words

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.foreign import escape
+from diffmagic.core.escapes import escape
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import step_of
 from diffmagic.core.tape import state

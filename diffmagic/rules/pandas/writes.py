@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from diffmagic.core.foreign import escape
+from diffmagic.core.escapes import escape
 from diffmagic.core.op import step_of
 from diffmagic.core.tape import state
 from diffmagic.core.values import nested_items, plain, wrap

@@ -10,12 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.dispatch import callback, tie
-from diffmagic.core.foreign import escape
+from diffmagic.core.dispatch import callback
+from diffmagic.core.escapes import escape
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import Unsupported, asarray, decide, fresh, step_of
 from diffmagic.core.registry import implements
 from diffmagic.core.tape import Kind, Step, like, state, using
-from diffmagic.core.values import adopt, is_active, is_array, is_traced, nested_items, nested_map, plain, rebuild, wrap
+from diffmagic.core.values import (
+    adopt,
+    copied,
+    is_active,
+    is_array,
+    is_traced,
+    nested_items,
+    nested_map,
+    plain,
+    rebuild,
+    wrap,
+)
 
 Function = Callable[..., Any]
 
@@ -73,7 +85,7 @@ class Solve:
         def mark(item: Any) -> Any:
             if like(item) is None or np.result_type(item).kind not in "fc":
                 return item if type(item) is not np.ndarray else adopt(item)
-            item = item.copy() if is_array(item) else item
+            item = copied(item)
             return wrap(self.tape, item, escape(self.tape, self.name, sources or self.sources, item, why))
 
         return _everywhere(mark, value)
@@ -193,7 +205,7 @@ def _followed(solve: Solve, rule: Function, result: Any) -> Any:
     def stored(value: Any) -> Any:
         return solve.lost(value, "its callback stored this value while SciPy ran; compute it again from the solution")
 
-    with solve.tape.hooks.aside(list(solve.given.values()), stored), _quietly():
+    with solve.tape.reacher.aside(list(solve.given.values()), stored), _quietly():
         try:
             formula = rule(solve, result)
         except Unsupported as reason:

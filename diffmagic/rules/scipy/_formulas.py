@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.dispatch import agree, tie
-from diffmagic.core.foreign import escape
+from diffmagic.core.escapes import escape
+from diffmagic.core.formulas import agree, tie
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import Unsupported, asarray, constant, step_of
 from diffmagic.core.registry import F, implements, name_of

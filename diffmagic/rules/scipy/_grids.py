@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import interpolate
 
-from diffmagic.core.dispatch import tie
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import Unsupported, constant
 from diffmagic.core.values import plain
 from diffmagic.rules.scipy._formulas import along, array, formula_for

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from diffmagic.core.backward import Backward, Buffer
 from diffmagic.core.bridge import boxes
-from diffmagic.core.dispatch import tie
+from diffmagic.core.formulas import tie
 from diffmagic.core.leaves import argument, demote
 from diffmagic.core.op import COPY, Op, Unsupported, is_live, step_of
 from diffmagic.core.tape import Step, Tape, ancestors, state, using

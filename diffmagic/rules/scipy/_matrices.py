@@ -11,8 +11,9 @@ import numpy as np
 from scipy import sparse
 
 from diffmagic.core import device
-from diffmagic.core.dispatch import tie
-from diffmagic.core.foreign import call_foreign, escape, gather, let_loose
+from diffmagic.core.escapes import escape, gather, let_loose
+from diffmagic.core.foreign import call_foreign
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import Unsupported, asarray, constant, is_live
 from diffmagic.core.registry import words
 from diffmagic.core.tape import Tape, state, using

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage
 from scipy.special import cosdg, sindg
 
-from diffmagic.core.dispatch import tie
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import constant
 from diffmagic.core.values import plain
 from diffmagic.rules.scipy._formulas import along, array, chosen_axes, formula_for, per_axis

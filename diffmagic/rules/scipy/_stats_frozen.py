@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from diffmagic.core.dispatch import agree, dispatch, tie
+from diffmagic.core.dispatch import dispatch
+from diffmagic.core.formulas import agree, tie
 from diffmagic.core.op import Unsupported, asarray
 from diffmagic.core.positions import is_user_class
 from diffmagic.core.registry import implements

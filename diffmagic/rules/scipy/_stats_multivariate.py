@@ -7,8 +7,9 @@ import numpy as np
 import scipy.special as sp
 from scipy import stats
 
-from diffmagic.core.dispatch import dispatch, tie, traced
+from diffmagic.core.dispatch import dispatch, traced
 from diffmagic.core.foreign import call_foreign
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import Unsupported, asarray, constant
 from diffmagic.core.registry import defines, implements
 from diffmagic.core.values import adopt, plain

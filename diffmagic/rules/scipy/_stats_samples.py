@@ -8,7 +8,7 @@ import numpy as np
 import scipy.special as sp
 from scipy import stats
 
-from diffmagic.core.dispatch import agree, tie
+from diffmagic.core.formulas import agree, tie
 from diffmagic.core.op import Unsupported, asarray, constant
 from diffmagic.core.registry import defines, flat, implements
 from diffmagic.core.tape import using

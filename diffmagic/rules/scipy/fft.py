@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.fft
 
-from diffmagic.core.dispatch import tie
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import Op, asarray, constant
 from diffmagic.core.registry import implements
 from diffmagic.core.values import plain

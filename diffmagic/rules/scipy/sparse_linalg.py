@@ -7,8 +7,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import linalg
 
-from diffmagic.core.dispatch import tie
 from diffmagic.core.foreign import answering, call_foreign
+from diffmagic.core.formulas import tie
 from diffmagic.core.op import Op, Unsupported, asarray, constant
 from diffmagic.core.registry import implements
 from diffmagic.core.tape import state, using

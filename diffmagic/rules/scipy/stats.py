@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from diffmagic.core.dispatch import callback, tie, traced
+from diffmagic.core.dispatch import callback, traced
+from diffmagic.core.formulas import tie
 from diffmagic.core.numeric import numeric_op
 from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, is_live
 from diffmagic.core.positions import USER_FILES

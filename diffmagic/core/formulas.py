@@ -1,0 +1,61 @@
+"""Giving a library's own value the gradient of a formula that equals it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core import device
+from diffmagic.core.device import MODULES, module_of
+from diffmagic.core.op import Op, Unsupported, fresh
+from diffmagic.core.tape import like
+from diffmagic.core.values import (
+    is_active,
+    nested_map,
+    rebuild,
+)
+
+
+def _cast(x: Any, *, like: Any) -> Any:
+    """`x` in the type and dtype of `like`, an empty array or a scalar."""
+    x = device.to_host(x) if module_of(like) is np else x
+    if type(like) in MODULES:
+        return module_of(like).array(x if like.dtype.kind == "c" else np.real(x), like.dtype)
+    return type(like)(x if np.iscomplexobj(like) else np.real(x))
+
+
+CAST = Op("cast", _cast, [lambda g, out, x, like: g], elementwise=True, blind=True)
+
+
+def tie(formula: Any, value: Any) -> Any:
+    """The plain `value`, with the gradient of `formula`, which equals it up to rounding. Both may be nests."""
+    if isinstance(value, tuple | list) and formula is not None:
+        if len(formula) != len(value):
+            raise Unsupported
+        parts = [tie(a, b) for a, b in zip(formula, value, strict=True)]
+        return parts if type(value) is list else rebuild(value, parts)
+    if not is_active(formula):
+        return nested_map(fresh, value)
+    if like(value) is None or np.shape(value) != np.shape(formula._value):
+        raise Unsupported
+    if type(value) in MODULES and value.base is not None:
+        value = value.copy("K")
+    sample = module_of(value).empty(0, value.dtype) if type(value) in MODULES else value
+    return CAST.run(lambda *_, **__: value, (formula,), {"like": sample})
+
+
+def agree(formula: Any, value: Any) -> bool:
+    if formula is None:
+        return True
+    if isinstance(value, tuple | list):
+        return isinstance(formula, tuple | list) and len(formula) == len(value) and all(map(agree, formula, value))
+    if like(value) is None or like(formula) is None or np.shape(formula) != np.shape(value):
+        return False
+    if module_of(value, formula) is not np:  # looking would stall the device
+        return True
+    tolerance = max(np.finfo(like(value)[1]).eps, np.finfo(like(formula)[1]).eps) ** 0.4
+    if np.ndim(value) == 0:
+        return bool(abs(1.0 * formula - value) <= tolerance * (abs(value) + tolerance)) or not math.isfinite(abs(value))
+    finite = np.isfinite(value)
+    scale = np.max(np.abs(value), where=finite, initial=0) + tolerance
+    return bool(np.all(np.abs(1.0 * formula - value) <= tolerance * scale, where=finite))
