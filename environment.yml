@@ -4,12 +4,15 @@ channels:
 dependencies:
   - python>=3.11
   - autograd>=1.9.1,<1.10
+  - dask-core
+  - distributed
   - ipykernel>=6.17
   - ipython>=7.34
   - jupyterlab>=4
   - matplotlib-base>=3.9
   - numba>=0.60
   - numpy>=2.0
+  - pandas
   - scipy>=1.13
   - pip
   - pip:

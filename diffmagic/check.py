@@ -72,8 +72,9 @@ class _Check:
                 and (fault := self.compare(name, value))
             ):
                 hint = (
-                    "if the loss has a jump or a corner at these values, check at others; otherwise add --lines to see "
-                    "where the gradient goes astray, and look at custom rules and stop_gradient first"
+                    "if the loss has a jump or a corner at these values, check at others; if it calls a solver, "
+                    "tighten the tolerances; otherwise add --lines to see where the gradient goes astray, and look at "
+                    "custom rules and stop_gradient first"
                 )
                 found.append(
                     Finding("mismatch", "warning", (name,), f"the gradient for {name} is not confirmed", hint, fault)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -31,21 +31,25 @@ class CellFunction:
         names = [paths.spell(path) for path in self._objective.declared or ()]
         return f"<CellFunction of {listed(names, 8) if names else 'the floats that its cell reads'}>"
 
-    def __call__(self, /, **values: Any) -> Any:
+    def __call__(self, /, *wrong: Never, **values: Any) -> Any:
         """The loss."""
+        _by_name_only(wrong)
         with self._at(values):
             return self._objective.value()
 
-    def grad(self, /, **values: Any) -> Gradients:
+    def grad(self, /, *wrong: Never, **values: Any) -> Gradients:
         """The gradients, as the cell's magic gives them."""
+        _by_name_only(wrong)
         return self._gradients(values, self._as_jacobian)
 
-    def jacobian(self, /, **values: Any) -> Gradients:
+    def jacobian(self, /, *wrong: Never, **values: Any) -> Gradients:
         """For each parameter, an array of the result's shape followed by the parameter's."""
+        _by_name_only(wrong)
         return self._gradients(values, True)
 
-    def hessian(self, /, **values: Any) -> np.ndarray:
+    def hessian(self, /, *wrong: Never, **values: Any) -> np.ndarray:
         """The matrix of second derivatives, in the layout of `x0`."""
+        _by_name_only(wrong)
         return self._second(None, values)
 
     def hvp(self, v: Any, /, **values: Any) -> np.ndarray:
@@ -61,6 +65,8 @@ class CellFunction:
 
     def flat(self, x: Any) -> tuple[float, np.ndarray]:
         """The loss and its gradient at `x`, both in the layout of `x0`."""
+        if self._as_jacobian:
+            raise DiffmagicError("flat needs a scalar cell. For residuals use %%fit, or call f(**f.unflatten(x)).")
         with self._objective.exclusive():
             parameters = self._objective.parameters()
             layout = Flattening(parameters.values())
@@ -103,6 +109,14 @@ class CellFunction:
             parameters = self._objective.parameters(afresh=True)
             with assigned(self._objective.cell, parameters, _by_leaf(parameters, values)):
                 yield
+
+
+def _by_name_only(arguments: tuple[Any, ...]) -> None:
+    if arguments:
+        raise TypeError(
+            "A CellFunction takes its parameters by name, as in f(W=other). For a flat vector x, use f.flat(x), which "
+            "gives the loss and the gradient, or pass **f.unflatten(x)."
+        )
 
 
 def _by_leaf(parameters: Parameters, values: dict[str, Any]) -> dict[str, Any]:

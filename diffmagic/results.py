@@ -105,7 +105,7 @@ class ByPath(Mapping[str, Any]):
         nodes = list(self._tree.nodes())
         if isinstance(value, numbers.Number):
             names = [n.leaf for n in nodes if n.leaf and type(n.value) is type(value) and n.value == value] or ["name"]
-            raise KeyError(f'a scalar has no identity, so give its name in quotes: grads["{names[0]}"]')
+            raise KeyError(f'a scalar has no identity, so give its name in quotes, as in grads["{names[0]}"]')
         for node in nodes:
             if node.value is value:
                 return node

@@ -87,7 +87,11 @@ class Parameters:
     def _declare(self, path: Path) -> None:
         if path[0] not in self.namespace:
             close = difflib.get_close_matches(path[0], [name for name in self.namespace if name[:1] != "_"], 1)
-            advice = f"Did you mean {close[0]}?" if close else "Define it in an earlier cell."
+            advice = (
+                f"Did you mean {close[0]}?"
+                if close
+                else "Define it in an earlier cell, or if %params named it, use %params --remove."
+            )
             raise DiffmagicError(f"There is no variable named {path[0]}. {advice}")
         node, holder = self.tree, self.namespace
         walked: Path = ()
@@ -134,6 +138,8 @@ class Parameters:
     def _leaf(self, value: Any, kind: str, path: Path, holder: Any, named: bool) -> Tree | None:
         array = hasattr(value, "__len__")
         if self.automatic and (kind == "i" or (not array and _is_constant(value))):
+            if type(value) is int and len(path) == 1:
+                self.skipped[paths.spell(path)] = "a whole number; name it to include it"
             return None
         if kind == "i" and not named and isinstance(path[-1], Attr) and not isinstance(holder, tuple):
             self.skipped[paths.spell(path)] = "a whole-number attribute; name it to include it"

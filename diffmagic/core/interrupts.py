@@ -28,11 +28,11 @@ def uninterrupted(patience: float = float("inf")) -> Iterator[None]:
     before, handler = _gate.patience, _signal.getsignal(_signal.SIGINT)
     outermost = _gate.handler is None and callable(handler) and threading.current_thread() is threading.main_thread()
 
-    def receive(*args: Any) -> None:
+    def receive(number: int, frame: Any) -> None:
         _gate.arrived += 1
-        if _gate.arrived > _gate.patience:
+        if _gate.arrived > _gate.patience and not _is_finalizer(frame):
             _gate.arrived = 0
-            handler(*args)
+            handler(number, frame)
 
     try:
         _gate.patience = max(before, patience)
@@ -50,6 +50,11 @@ def uninterrupted(patience: float = float("inf")) -> Iterator[None]:
                 _gate.handler = None
         if not before:
             deliver(handler)
+
+
+def _is_finalizer(frame: Any) -> bool:
+    """Python discards what these raise."""
+    return frame is not None and (frame.f_code.co_name == "__del__" or frame.f_globals.get("__name__") == "weakref")
 
 
 def deliver(handler: Any = None) -> None:

@@ -166,7 +166,8 @@ class Report:
     def add(self, wording: Wording, names: Iterable[str], step: Step | None = None, why: str = "") -> None:
         spans = self.spans(step)
         if why:
-            wording = wording._replace(label=f"{wording.label}: {why}")
+            why, _, remedy = why.partition("\n")  # a reason may bring a better remedy than the usual one
+            wording = wording._replace(label=f"{wording.label}: {why}", hint=remedy or wording.hint)
         key = (wording.kind, wording.severity, wording.message, spans and (spans[0].place, spans[0].line))
         for name in names:
             self._entries.setdefault(key, _Entry(wording, spans, step.op.name if step else "")).names[name] = None

@@ -196,6 +196,7 @@ def _fit(result: Fit) -> list[Part]:
     header = ["parameter", "start", "fitted", "std. error", "status"]
     title = Text(result._summary, "title", _curve(result.history) if len(result.history) > 1 else None)
     found: list[Part] = [title, Table(header, rows, tuple(header[1:4])).trimmed(), *more]
+    found += _skipped(result.params._skipped)
     if result.correlation is not None:
         strengths = np.triu(np.nan_to_num(abs(result.correlation)), 1)
         pairs = [np.unravel_index(i, strengths.shape) for i in np.argsort(-strengths, axis=None)[:3]]

@@ -70,14 +70,18 @@ class _Job:
         self.single = objective.single()
         with silenced():
             first, again = (np.asarray(device.to_host(objective.one_value()), float) for _ in range(2))
-        self.count = first.size
+        self.count, self.shape = first.size, first.shape
         self.noisy = objective.estimated or not (
             isinstance(self.single, Estimator) or np.array_equal(first, again, equal_nan=True)
         )
         self.method = self._method(first.size != 1)
         if first.size != 1 and self.method != "lsq":
             if plan.errors:
-                raise DiffmagicError("--errors on residuals needs --method lsq, which gives standard errors by itself.")
+                raise DiffmagicError(
+                    "Only --method lsq gives standard errors for residuals, and it takes neither --over nor an "
+                    "estimator. With those, end the cell in a negative log-likelihood: np.sum(residuals**2) / "
+                    "(2 * sigma**2)."
+                )
             objective.cell.finish = _sum_of_squares
         with silenced():
             start = objective.gradients(as_jacobian=self.method == "lsq")
@@ -189,6 +193,9 @@ class _Job:
             )
         if trouble:
             hint = "the best values so far were kept: run the cell again, with more --steps, --bounds or another start"
+            if problem.best_loss < -1e6 * (abs(problem.history[0]) + 1 if problem.history else 1):
+                turn = "drop" if self.plan.maximize else "add"
+                hint = f"the loss seems to have no optimum: check its sign, {turn} --maximize, or add --bounds"
             failure = problem.failure if "finite" in trouble else None
             label = trouble + (f": {type(failure).__name__}: {failure}" if failure else "")
             spans = raised_at(failure) if failure else ()
@@ -208,7 +215,7 @@ class _Job:
                 correlation = spread[0] / np.outer(deviations, deviations)
         values = problem.layout.split(problem.best)
         values = self.start | (self.single.rounded(values) if isinstance(self.single, Smooth) else values)
-        what = "sum of squares" if self.count != 1 or self.method == "lsq" else "loss"
+        what = f"sum of {'×'.join(map(str, self.shape))} squares" if self.count != 1 else "loss"
         outcome = "converged" if trouble is None else "stopped"
         steps = max(len(problem.history) - (self.method != "adam"), 0)  # the others also record their start
         summary = f"{what} = {value:.6g}  ({_NAMES[self.method]} {outcome} after {steps:,} steps)"

@@ -10,7 +10,9 @@ from scipy import optimize
 from diffmagic.fit.problem import Problem
 from diffmagic.results import Gradients
 
-_RESTARTS = 5
+_RESTARTS = 8
+_MOST_PROBED = 40  # entries, or else leaves, whose curvature is measured one by one
+_BOTTOMLESS = 1e100
 _MOST_FAILURES = 10
 
 
@@ -40,7 +42,10 @@ def least_squares(problem: Problem, count: int, steps: int | None) -> str | None
 
 
 def lbfgs(problem: Problem, steps: int | None) -> str | None:
-    """In units of each leaf's size and of the first loss, so that SciPy's tolerances mean the same for any cell."""
+    """First in units of each leaf's size, and then in units that suit the curvature, until that gains nothing.
+
+    In bad units, SciPy's tolerances are met far from the optimum.
+    """
     scales, steps = problem.scales, steps or 2000
     first, slope = problem.loss_and_gradient(problem.x0)
     unit = min(abs(first) or 1.0, 1.0)
@@ -57,7 +62,8 @@ def lbfgs(problem: Problem, steps: int | None) -> str | None:
         return loss / unit, gradient * scales / unit
 
     problem.step_done(first)
-    for _ in range(_RESTARTS):
+    reference = np.max(abs(slope * scales))
+    for restart in range(_RESTARTS):
         walls: list[int] = []
         before = problem.best_loss
         found = optimize.minimize(
@@ -75,17 +81,45 @@ def lbfgs(problem: Problem, steps: int | None) -> str | None:
                 "maxls": 40,
             },
         )
-        left = np.max(abs(problem.projected(problem.best, gradients.get(problem.best_loss, slope)) * scales))
-        level = left <= problem.eps**0.35 * np.max(abs(slope * scales))
+        if problem.best_loss < -_BOTTOMLESS:
+            return "the loss falls without limit"
         if len(problem.history) > steps:
-            return None if level else "it ran out of steps"
-        if level:
-            return None
-        if not problem.best_loss < before - 50 * problem.eps * abs(before):
+            return None if found.success else "it ran out of steps"
+        if abs(problem.best_loss) <= 1e-100 * abs(first) or (
+            restart and not problem.best_loss < before - problem.eps**0.6 * abs(before)
+        ):
             break
+        unit = 1e-3 * abs(problem.best_loss)
+        scales = _even_scales(problem, scales, unit)
+    else:
+        reference *= problem.eps**0.4  # it was still gaining, so only a slope near rounding counts as level
+        found.success = False
+    left = np.max(abs(problem.projected(problem.best, gradients.get(problem.best_loss, slope)) * problem.scales))
+    if left <= problem.eps**0.35 * reference:
+        return None
     if walls:
         return "the loss is not finite just beyond these values"
     return None if found.success else "no step along the gradient lowers the loss, as happens at a corner or a jump"
+
+
+def _even_scales(problem: Problem, scales: np.ndarray, unit: float) -> np.ndarray:
+    """For each entry, the step from the best point over which the loss bends by `unit`; or its old scale."""
+    x, scales = problem.best, scales.copy()
+    groups = [slice(i, i + 1) for i in range(x.size)] if x.size <= _MOST_PROBED else list(problem.layout.spans.values())
+    here, slope = problem.loss_and_gradient(x)
+    for group in groups if len(groups) <= _MOST_PROBED else ():
+        way = np.zeros(x.size)
+        way[group] = np.where(x - problem.low > problem.high - x, -1, 1)[group]
+        length = 1e-3 * scales[group].max(initial=0)
+        for _ in range(8):
+            step = np.clip(x + length * way, problem.low, problem.high) - x
+            loss = problem.loss_and_gradient(x + step)[0]
+            bend = 2 * abs(loss - here - step @ slope) / np.size(x[group]) if math.isfinite(loss) else math.inf
+            if unit / 100 < bend < unit * 100:
+                scales[group] = np.max(abs(step)) * math.sqrt(unit / bend)
+                break
+            length *= np.clip(math.sqrt(unit / bend) if bend else math.inf, 1e-3, 1e3)
+    return scales
 
 
 def adam(

@@ -59,7 +59,7 @@ def _whole(least: int) -> Callable[[str], int]:
 def _bounds(text: str) -> tuple[Path, float, float]:
     path, _, limits = text.rpartition("=")
     low, colon, high = limits.partition(":")
-    expected = "PATH=LOW:HIGH with LOW below HIGH, such as rate=0:1 or rate=0:"
+    expected = "PATH=LOW:HIGH with plain numbers, LOW below HIGH, such as rate=0:1 or rate=0:"
     ends = _number(low or "-inf", expected), _number(high or "inf", expected)
     if not path or not colon or ends[0] >= ends[1]:
         raise ValueError(expected)
@@ -157,6 +157,7 @@ class Arguments:
 
     def __init__(self, magic: str, line: str, expression: bool = False) -> None:
         self.magic, self._flags = magic, FLAGS[magic]
+        self._spelled = f"%{magic}" if expression or magic == "params" else f"%%{magic}"
         self.paths: list[Path] = []
         self.rest = ""
         self._values: dict[str, Any] = {}
@@ -184,7 +185,7 @@ class Arguments:
         if name not in self._flags:
             close = difflib.get_close_matches("--" + name.lstrip("-–—"), self._flags, 1, 0.7)
             advice = f"Did you mean {close[0]}?" if close else f"The flags are {', '.join(self._flags)}."
-            raise UsageError(f"%{self.magic} has no flag {name[:40]}. {advice}")
+            raise UsageError(f"{self._spelled} has no flag {name[:40]}. {advice}")
         flag = self._flags[name]
         if flag.read is None:
             if equals:
@@ -195,6 +196,8 @@ class Arguments:
             text = words.pop(0)[0]
         while "=" in flag.placeholder and words and not words[0][0].startswith("--") and _unfinished(text, words[0][0]):
             text += words.pop(0)[0]  # spaces around its punctuation
+        while name == "--bounds" and words and re.fullmatch(r"[^-].*=.*:.*", words[0][0]):
+            text += "," + words.pop(0)[0]  # several after one flag
         try:
             if not text:
                 raise ValueError(flag.placeholder)
@@ -219,4 +222,6 @@ def _unfinished(text: str, following: str) -> bool:
 
 def usage(magic: str) -> str:
     lines = [f"{name} {flag.placeholder}".ljust(34) + flag.meaning for name, flag in FLAGS[magic].items()]
-    return "\n".join([f"The flags of %{magic} are:", *(f"    {line}" for line in lines)])
+    return "\n".join(
+        [f"The flags of {'%' * (1 + (magic != 'params'))}{magic} are:", *(f"    {line}" for line in lines)]
+    )

@@ -4,6 +4,7 @@ import tomllib
 import numpy as np
 import pytest
 from scipy import optimize
+from scipy.optimize import curve_fit
 
 from tests.notebook import kinds
 
@@ -128,3 +129,28 @@ def test_a_cache_does_not_freeze_the_loss(nb):
         nb, "import functools\na = 1.3\npower = functools.cache(lambda n: a ** n)\npower(2)", "a", "(power(2) - 4) ** 2"
     )
     assert nb["a"] == pytest.approx(2)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1, 1e7])
+@pytest.mark.parametrize(
+    ("start", "model"), [("A, k, c", "A * np.exp(-k * t) + c"), ("p", "p[0] * np.exp(-p[1] * t) + p[2]")]
+)
+def test_units_do_not_matter(nb, unit, start, model):
+    nb.run(f"t = np.linspace(0, 4, 30)\nshape = 3 * np.exp(-0.7 * t) + 0.5 + np.cos(9 * t) / 100\ny = {unit} * shape")
+    nb.run(f"{start} = np.array([{unit}, 1, 0])")
+    fit = nb.run(f"%%fit {start}\nnp.sum((({model} - y) / {unit / 100}) ** 2)")
+    best = curve_fit(lambda t, a, k, c: a * np.exp(-k * t) + c, nb["t"], nb["shape"], [1, 1, 0])[0]
+    np.testing.assert_allclose(nb.run(start), best * [unit, 1, unit], rtol=1e-5)
+    assert fit.converged
+
+
+def test_a_wrong_sign_is_named(nb):
+    nb.run("b = 0.0")
+    (finding,) = nb.run("%%fit b --steps 200\n3 * b - np.exp(b)").findings
+    assert (finding.kind, "--maximize" in finding.hint) == ("unconverged", True)
+
+
+def test_the_table_lists_what_was_skipped(nb):
+    nb.run("import types\np = types.SimpleNamespace(A=1, k=0.5)")
+    assert "skipped p.A" in repr(nb.run("%%fit p --bounds p.k=0:9 p.k=0:1\n(p.A * p.k - 2) ** 2"))
+    assert nb["p"].k == 1

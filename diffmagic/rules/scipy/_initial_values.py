@@ -16,7 +16,7 @@ from diffmagic.rules.scipy._stepping import METHODS, Trajectory
 from diffmagic.rules.scipy._switches import jump
 
 Function = Callable[..., Any]
-_DRIFT = "its solution has drifted from the exact one, which spoils the gradient; tighten rtol and atol"
+_DRIFT = "its solution has drifted from the exact one\ntighten the solver's tolerances, as in rtol=1e-8, atol=1e-10"
 _HARMLESS, _HARMFUL = 1e-4, 1e-2  # mean errors of SciPy's solution, relative to its size
 _SHIFT = 0.02  # the share of a gradient that an error between those two may change
 
