@@ -12,6 +12,7 @@ from diffmagic.core.numeric import call_numeric
 from diffmagic.core.op import STOP, Unsupported, is_live
 from diffmagic.core.tape import state
 from diffmagic.core.values import Counterpart, copied, is_active, is_array, nested_items, nested_map, plain
+from diffmagic.core.whole import refuse
 
 Function = Callable[..., Any]
 
@@ -50,6 +51,8 @@ def blackbox(f: Function) -> Function:
         start = len(tape.steps)
         copies = nested_map(lambda item: plain(item).copy() if is_array(plain(item)) else plain(item), (args, kwargs))
         result = hooks.call(f)(*copies[0], **copies[1])
+        if tape.compiling and (len(tape.steps) > start or any(map(is_active, nested_items(result)))):
+            raise refuse("a blackbox reads a value that isn't one of its arguments")
         hidden = [step for step in tape.steps[start:] if step.live]
         why = "it reads a parameter that isn't one of its arguments"
         if not hidden and not is_live(result):

@@ -13,7 +13,7 @@ import numpy as np
 from diffmagic.capture.hooks import ROUTES, attribute, call, identity, library_route
 from diffmagic.capture.rewrite import Rewriter, link
 from diffmagic.capture.walk import names_in
-from diffmagic.core.escapes import escape, let_loose, marks_on
+from diffmagic.core.escapes import escape, let_loose, marks_on, note_shown
 from diffmagic.core.foreign import call_foreign
 from diffmagic.core.registry import UFUNCS
 from diffmagic.core.tape import state
@@ -45,7 +45,10 @@ def _hasattr(value: Any, name: str) -> bool:
 
 def _print(*args: Any, **kwargs: Any) -> None:
     if kwargs.get("file") in (None, sys.stdout, sys.stderr):
-        print(*args, **kwargs)
+        texts = list(map(str, args))
+        if state.tape is not None:
+            note_shown(state.tape, texts)
+        print(*texts, **kwargs)
     else:
         call_foreign(print, args, kwargs)
 

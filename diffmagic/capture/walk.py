@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import defaultdict
 from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
@@ -127,6 +128,8 @@ class Walk:
         elif is_container(value):
             self.holder(value)
             self._visit(kind)
+            if issubclass(kind, defaultdict):
+                self._visit(value.default_factory)
             items = value.values() if kind is dict else value if kind is list else None
             if items is None or not _SKIPPED.issuperset(map(type, items)):
                 self._swap(value, tree.slots(value))

@@ -13,7 +13,7 @@ from autograd.tracer import Box, Node
 from diffmagic.core.device import MODULES
 from diffmagic.core.dispatch import dispatch
 from diffmagic.core.foreign import answering, call_foreign
-from diffmagic.core.op import Op, asarray, fresh, is_live
+from diffmagic.core.op import Op, asarray, constant, fresh, is_live
 from diffmagic.core.registry import HANDLERS, home
 from diffmagic.core.tape import SCALAR_LIKES, state
 from diffmagic.core.values import Array, Scalar, Traced, copied, is_traced, nested_map, plain
@@ -52,8 +52,8 @@ def _call_primitive(primitive: Any, args: Sequence[Any], kwargs: dict[str, Any],
         why = "a primitive follows only positional arguments" if nested else "this primitive has no defvjp"
         return call_foreign(answering(raw, plain(value)), (value, *args), kwargs, why)
     positions = [i for i, arg in enumerate(args) if is_traced(arg) or type(arg) in MODULES]
-    fixed = [None if i in positions else plain(arg) for i, arg in enumerate(args)]
-    kwargs = plain(kwargs)
+    fixed = [None if i in positions else constant(arg) for i, arg in enumerate(args)]
+    kwargs = constant(kwargs)
 
     def spread(values: Sequence[Any]) -> list[Any]:
         given = dict(zip(positions, values, strict=True))

@@ -20,7 +20,7 @@ from diffmagic.core.op import Unsupported, asarray, is_live, moved
 from diffmagic.core.outputs import into, store, without_out
 from diffmagic.core.placement import call_placed
 from diffmagic.core.positions import is_user_class
-from diffmagic.core.purity import is_pure
+from diffmagic.core.purity import is_pure, is_repeatable
 from diffmagic.core.registry import (
     EXPANSIONS,
     HANDLERS,
@@ -113,10 +113,11 @@ def _route(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return _handle(handler, func, tuple(args) if receiver is None else (receiver, *args), args, kwargs)
         except Unsupported as reason:
             why = str(reason)
-    if state.tape.compiling and not (
-        is_pure(func, kwargs) or home(func).partition(".")[0] in DISPLAYS or func in (float, complex)
-    ):
-        raise refuse(f"{name_of(func)} may give another answer next time")
+    if state.tape.compiling and home(func).partition(".")[0] not in DISPLAYS and func not in (float, complex):
+        if not is_repeatable(func):
+            raise refuse(f"{name_of(func)} may give another answer next time")
+        if active and not is_pure(func, kwargs):
+            raise refuse(f"{name_of(func)} can't be recorded")
     return fall_back(func, args, kwargs, why) if active else call_foreign(func, args, kwargs)
 
 

@@ -105,7 +105,16 @@ def as_text(text: str, values: Any) -> str:
     ]
     if sources:
         remember_numbers(tape, text, sources)
+        if tape.compiling and not _displaying():
+            tape.texts.append((text, tape.steps[-1]))
     return text
+
+
+def note_shown(tape: Tape, values: Any) -> None:
+    """Text that is part of what is printed or plotted is taken to steer nothing."""
+    if tape.texts:
+        shown = [each for each in _strings(values) if isinstance(each, str)]
+        tape.texts = [(text, step) for text, step in tape.texts if not any(text in each for each in shown)]
 
 
 def remember_numbers(tape: Tape, text: str, sources: Sequence[Step]) -> None:

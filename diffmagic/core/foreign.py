@@ -25,6 +25,7 @@ from diffmagic.core.escapes import (
     leak,
     let_loose,
     marks_on,
+    note_shown,
     opaque,
     remember_numbers,
     show,
@@ -63,6 +64,8 @@ def call_foreign(
     receiver, library = identify(func)[1], home(func).partition(".")[0]
     figure = is_figures(tape, home(func), receiver)
     display = figure or (library in DISPLAYS and library not in FIGURES)
+    if display:
+        note_shown(tape, (args, kwargs))
     pure = display or is_pure(func, kwargs)
     sources, arrays = gather(
         tape, (args, kwargs, func if receiver is None else receiver), 0 if display else SEARCH_DEPTH

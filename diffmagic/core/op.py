@@ -284,7 +284,19 @@ def decide(value: Any) -> Any:
 
 def constant(value: Any) -> Any:
     """The plain form of an argument that has no derivative, such as an axis. A moving real is `Unsupported`."""
-    return nested_map(_constant_item, value)
+    return _own_lists(nested_map(_constant_item, value))
+
+
+def snapshot(value: Any) -> Any:
+    """The plain form of a nest as it is now, which later changes to its lists and arrays don't reach."""
+    return _own_lists(nested_map(copied, plain(value)))
+
+
+def _own_lists(value: Any) -> Any:
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return kind(value if ATOMS.issuperset(map(type, value)) else map(_own_lists, value))
+    return {key: _own_lists(item) for key, item in value.items()} if kind is dict else value
 
 
 def _constant_item(value: Any) -> Any:
@@ -304,7 +316,7 @@ def lift(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Callab
             return _Hole(len(inputs) - 1)
         return plain(item)
 
-    template = nested_map(hole, (tuple(args), kwargs))
+    template = _own_lists(nested_map(hole, (tuple(args), kwargs)))
 
     def function(*values: Any) -> Any:
         filled = nested_map(lambda item: values[item.index] if type(item) is _Hole else item, template)

@@ -7,7 +7,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
 from diffmagic.findings import Span
@@ -50,9 +50,10 @@ USER_FILES = _UserFiles()
 
 
 def is_user_module(module: object) -> bool:
-    """Whether a module is a notebook's namespace or one of the user's files."""
-    file = getattr(module, "__dict__", {}).get("__file__")
-    return getattr(module, "__name__", "") == "__main__" or (isinstance(file, str) and USER_FILES[file])
+    """Whether a module is a notebook's namespace, one of the user's files, or was made by hand."""
+    file, name = getattr(module, "__dict__", {}).get("__file__"), getattr(module, "__name__", "")
+    made = type(module) is ModuleType and file is None and name not in sys.modules and "." not in name
+    return name == "__main__" or made or (isinstance(file, str) and USER_FILES[file])
 
 
 def is_user_class(cls: type) -> bool:

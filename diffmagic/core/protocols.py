@@ -63,6 +63,10 @@ def _operate(func: Any, ufunc: Any, a: Any, b: Any, other: Any, reflected: str) 
     if kind in OPERANDS or is_array(other):
         return UFUNCS[ufunc].run(func, (a, b))
     mine = b if other is a else a
+    if kind is not bool and (base := next((t for t in (float, int, complex) if issubclass(kind, t)), None)):
+        name = reflected if mine is a else f"__{func.__name__.strip('_')}__"
+        if getattr(kind, name, None) is getattr(base, name, None):  # an enumeration, say, with a number's operators
+            return UFUNCS[ufunc].run(func, (a, base(b)) if mine is a else (base(a), b))
     if isinstance(other, list | tuple | range | str) and not hasattr(mine._value, "dtype"):
         return func(decide(a) if mine is a else a, decide(b) if mine is b else b)  # Python's meaning: [0] * n
     if kind is list or kind is tuple or kind is range:

@@ -144,6 +144,8 @@ def identify(func: Any) -> tuple[Any, Any]:
 
 def home(func: Any) -> str:
     """The name of the module that a callable comes from."""
+    if type(func).__name__ == "fortran":  # f2py's functions pass for built-in ones
+        return "f2py"
     key, receiver = identify(func)
     module = getattr(key, "__module__", None) if receiver is None else type(receiver).__module__
     return module if isinstance(module, str) else getattr(func, "__objclass__", type(func)).__module__

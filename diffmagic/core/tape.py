@@ -110,6 +110,7 @@ class Tape:
         self.relocation: Any = None  # and what copies arrays there
         self.reacher: Any = None  # from the layer above: it puts what the run newly reaches on the tape
         self.compiling = False  # the run is to be replayed, so what a replay couldn't repeat must be refused
+        self.texts: list[tuple[str, Step]] = []  # while compiling: text made from traced values, and not yet shown
         self.in_rules = False  # its backward pass has begun, where comparing two numbers decides nothing yet
         # For each generator that the run made or seeded: whether it is new, with a fixed seed.
         self.seeded: list[bool] = []

@@ -49,7 +49,7 @@ class Surroundings(Walk):
     def _fact(self, value: Any) -> Any:
         """Containers and arrays have facts of their own. Here they count by the order in which they are met."""
         if type(value) in ATOMS:
-            return type(value), value
+            return type(value), value, isinstance(value, float | np.floating) and not value and repr(value)
         if issubclass(type(value), tuple):
             return [None if (id(value), key) in self._skipped else self._fact(part) for key, part in tree.slots(value)]
         return self._own.get(id(value)) or self._numbers.setdefault(id(value), len(self._numbers))
@@ -124,6 +124,8 @@ class Surroundings(Walk):
 def _require_no_except(code: CodeType) -> None:
     """An exception is a branch that leaves no step to guard."""
     for inner in nested(code):
+        if "suppress" in inner.co_names:
+            raise NotReplayable("it catches exceptions", ())
         for a, b in itertools.pairwise(each.opname for each in dis.get_instructions(inner)):
             if a == "CHECK_EXC_MATCH" or (a, b) == ("PUSH_EXC_INFO", "POP_TOP"):
                 raise NotReplayable("it catches exceptions", ())

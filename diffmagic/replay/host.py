@@ -50,7 +50,7 @@ def _solve(x: Any, a: int, b: int, n: int, m: int) -> None:
         for j in range(m):
             for i in range(k + 1, n):
                 x[b + k * m + j] -= x[a + k * n + i] * x[b + i * m + j]
-            x[b + k * m + j] /= x[a + k * n + k]
+            x[b + k * m + j] /= x[a + k * n + k] or np.nan  # LAPACK raises at a zero, and so will the eager run
 
 
 @numba.njit("void(uint8[::1], int64[::1])", cache=True, nogil=True)

@@ -14,7 +14,7 @@ from diffmagic.core.indexing import is_basic
 from diffmagic.core.values import nested_map
 from diffmagic.core.whole import NotReplayable
 from diffmagic.replay.nodes import Node
-from diffmagic.replay.operations import READABLE
+from diffmagic.replay.operations import READABLE, TESTS
 from diffmagic.replay.places import Place, fresh
 from diffmagic.replay.statements import TINY, Statements, suits
 
@@ -54,9 +54,11 @@ class Lowering(Statements):
                 node.place = fresh(())
                 return self.items.append((name, node.place, (a, b) if len(inputs) == 2 else (a,)))
         args = [each.place for each in inputs]
-        if not suits(name, _own(node).kind, args):
+        long = all(arg.kind in "lq" for arg in args) and name in TESTS  # doubles can't tell all of these apart
+        if not suits(name, _own(node).kind, args) or long:
             return self._call(node, node.data[1])
-        if {each.dtype.char for each in inputs if each.type not in (float, int)} - {"?"} == {"f"}:
+        strong = {each.dtype.char for each in inputs if each.type not in (float, int)} - {"?"}
+        if strong == {"f"} and node.dtype.char != "d":
             for i, each in enumerate(inputs):
                 if each.type in (float, int):  # NumPy takes Python's numbers in the precision of the arrays
                     args[i] = fresh((), "f")
@@ -199,7 +201,8 @@ class Lowering(Statements):
             if not (found == wanted).all():
                 raise Stale(blame)
 
-        if not suits("not_equal", "?", [value, expected]):
+        long = value.kind in "lq" and np.max(np.abs(device.to_host(node.inputs[1].data)), initial=0) >= 2**53
+        if not suits("not_equal", "?", [value, expected]) or long:
             return self.call(compare, value, expected)
         differences = fresh(value.shape) if value.shape else flag
         self.emit("not_equal", differences, value, expected)

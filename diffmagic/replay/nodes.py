@@ -11,6 +11,7 @@ from diffmagic.core import device
 from diffmagic.core.formulas import CAST
 from diffmagic.core.indexing import WRITE, entries, is_basic
 from diffmagic.core.op import ASSEMBLE, COPY, DECIDE, LEAF, PICK, READ, STOP
+from diffmagic.core.protocols import OPERATORS
 from diffmagic.core.registry import UFUNCS
 from diffmagic.core.tape import REAL, Kind, Step, Tape, like
 from diffmagic.core.values import copied, nested_map, plain
@@ -18,6 +19,7 @@ from diffmagic.core.whole import NotReplayable
 from diffmagic.diagnose.recompute import revisit
 from diffmagic.replay.operations import FORMULAS
 
+_PYTHONS = {ufunc: operator for operator, ufunc in OPERATORS.items()}
 _REDUCING = {"shape", "axis", "dtype", "keepdims"}  # the options of a reduction that kernels have
 _PLAIN_POWERS = {sign * n for sign in (1, -1) for n in (0.5, 1.5, 2.5, *range(1, 17))}
 
@@ -133,6 +135,8 @@ class Translation:
                 return inputs[0]
             name = "copy"
         function = _bound(op.forward, options)
+        if type(out) is int:  # Python's whole numbers don't wrap around
+            function = _PYTHONS.get(function, function)
         if name in FORMULAS and op.joint is None and (name == "copy" or (op.elementwise and not options)):
             return self._map(name, inputs, out, function)
         if op.blind and name in ("sum", "mean", "max", "min") and set(options) <= _REDUCING:

@@ -8,8 +8,8 @@ import numpy as np
 from diffmagic.core import device
 from diffmagic.core.leaves import argument
 from diffmagic.core.op import step_of
-from diffmagic.core.tape import Step, Tape
-from diffmagic.core.values import plain
+from diffmagic.core.tape import FLOAT64, Step, Tape
+from diffmagic.core.values import Array, plain
 from diffmagic.core.whole import NotReplayable
 from diffmagic.diagnose.jacobian import has_few_columns
 from diffmagic.evaluate import Run
@@ -38,14 +38,20 @@ class Recording:
         def before(tape: Tape) -> None:
             tape.compiling = True
             for name, value in batch.items():
-                step, objective.cell.namespace[name] = argument(name, value)
-                step.live = False
+                step, traced = argument(name, value)
+                step.live, objective.cell.namespace[name] = False, traced
+                if type(traced) is Array:
+                    traced._memory.guards = ()  # it is no parameter, so the cell may write to it
                 data.append(step)
 
         def after(run: Run) -> None:
             nonlocal forward
             if not all(run.tape.seeded) or (redraw and run.tape.seeded):
                 raise NotReplayable("it seeds a shared generator, or makes one without a seed", ())
+            if run.tape.texts:
+                raise NotReplayable(
+                    "it makes text from a value, and doesn't just print it", run.tape.texts[0][1].spans()
+                )
             forward = len(run.tape.steps)
             ends.extend((step_of(value), plain(value)) for value in (run.result, *self._derivatives(run)))
 
@@ -53,7 +59,11 @@ class Recording:
             nodes = Translation(run.tape, redraw, forward)
             outputs = [nodes.constant(value) if step is None else nodes.of[step] for step, value in ends]
             inputs = [nodes.of[step] for step in (*run.leaves.values(), *data, *self._units)]
-        self._program, self._leaves = Program(nodes.nodes, inputs, outputs), list(run.leaves)
+            self._program = Program(nodes.nodes, inputs, outputs)  # before the run's writes are taken back
+        self._leaves = list(run.leaves)
+        self.eps = max(
+            float(np.finfo(kind).eps) for kind in {FLOAT64, *{n.dtype for n in nodes.nodes}} if kind.kind in "fc"
+        )
 
     def _derivatives(self, run: Run) -> list[Any]:
         self._reached: dict[str, Step] = {}
@@ -62,6 +72,8 @@ class Recording:
         shape, dtype, module = run.step.like
         seed, start = module.ones(shape, dtype)[()], len(run.tape.steps)
         if self._answer == "jacobian":
+            if any(0 in step.like[0] for step in (run.step, *run.leaves.values())):
+                raise NotReplayable("its result or a parameter is empty", ())
             source, seed = argument("seed", seed)
             self._units = [source]
         found = Recorded(run.tape, 0, start).run([(run.step, seed)])

@@ -121,7 +121,11 @@ class Replayed(Objective):
         """What tells one recording from another, and the names of `--over` that it can take as inputs."""
         values = {name: self.cell.namespace[name] for name in self.inputs}
         batch = {name: value for name, value in values.items() if number_kind(value) == "f"}
-        return (answer, self.cell.finish, *((name, type(v), like(v)) for name, v in batch.items())), batch
+        return (
+            answer,
+            self.cell.finish,
+            *((name, type(v), like(v), getattr(v, "strides", ())) for name, v in batch.items()),
+        ), batch
 
     def _replay_or_record(self, answer: Answer) -> Gradients:
         parameters, (key, batch), eager = self.parameters(), self._key(answer), None
@@ -173,7 +177,10 @@ class Replayed(Objective):
         try:
             rewind()
             with silenced(), uncollected():
-                recording = Recording(self, key[0], batch, onwards.differs(rewind))
+                try:
+                    recording = Recording(self, key[0], batch, onwards.differs(rewind))
+                except Exception as error:  # the eager run has shown that the cell itself is sound
+                    raise NotReplayable(f"recording it failed ({type(error).__name__}: {error})", ()) from None
             parameters = self.parameters()
             known = Surroundings(self.cell, parameters, tuple(batch))
             known.keep()
@@ -182,12 +189,15 @@ class Replayed(Objective):
             rewind()
             with contextlib.suppress(Stale):
                 again = self._replay(kept, parameters, parameters.values(), batch, rewind.generators)
+            hidden = Bookmark(rewind.generators).differs(onwards)
         finally:
             onwards()
             self._misses = misses
         if again is None:
             raise NotReplayable("its gradient needs the checks that remove a harmless NaN", ())
-        if not all(_close(again[name], eager[name]) for name in eager) or not _close(again.value, eager.value):
+        if hidden:
+            raise NotReplayable("a library function draws random numbers for it", ())
+        if not _agree(again, eager, recording.eps):
             raise NotReplayable("its recording gave other numbers", ())
         if len(self._kept) >= _MOST_RECORDINGS:
             self._kept.clear()
@@ -223,9 +233,19 @@ def _note(why: str, where: Any) -> Finding:
     return Finding("eager", "note", (), "the cell can't be replayed, so it ran as usual", hint, why, where)
 
 
-def _close(a: Any, b: Any) -> bool:
-    if a is None or b is None:
-        return a is b
-    a, b = device.to_host(a), device.to_host(b)
-    eps = np.finfo(np.result_type(a, 1.0)).eps
-    return bool(np.all(abs(np.subtract(a, b, dtype=complex)) <= eps**0.4 * (np.max(np.abs(b), initial=0) + eps**0.5)))
+def _agree(got: Gradients, want: Gradients, eps: float) -> bool:
+    """Up to rounding. A gradient that cancels, as at an optimum, has the rounding of its terms."""
+
+    def size(x: Any) -> float:
+        return 0.0 if x is None else float(np.max(np.abs(device.to_host(x)), initial=0))
+
+    def close(a: Any, b: Any, terms: float) -> bool:
+        if a is None or b is None:
+            return a is b
+        difference = np.subtract(device.to_host(a), device.to_host(b), dtype=complex)
+        return bool(size(difference) <= eps**0.4 * size(b) + eps**0.7 * (terms + 1))
+
+    loss, largest = size(want.value), max(map(size, want.values()), default=0)
+    return close(got.value, want.value, 0) and all(
+        close(got[name], want[name], largest + loss / (size(want._details.values[name]) or 1)) for name in want
+    )

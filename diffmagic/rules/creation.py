@@ -10,7 +10,7 @@ from diffmagic.core.indexing import getitem
 from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, fresh, is_live
 from diffmagic.core.registry import blind, defines, implements, method
 from diffmagic.core.tape import Kind
-from diffmagic.core.values import Array, is_array, is_traced, plain, same_entries, subview
+from diffmagic.core.values import Array, is_active, is_array, is_traced, nested_items, plain, same_entries, subview
 
 _TRUNCATE = Op("a cast to whole numbers", lambda x, dtype: device.module_of(x).asarray(x).astype(dtype), kind=Kind.FLAT)
 
@@ -89,7 +89,7 @@ def tolist(a: Any) -> Any:
 def fromiter(iter: Any, dtype: Any, count: int = -1) -> Any:
     items = [value for value, _ in zip(iter, range(count), strict=False)] if count >= 0 else list(iter)
     result = np.fromiter(plain(items), dtype, count)
-    return converted(items, result) if is_live(items) else fresh(result)
+    return converted(items, result) if any(map(is_active, nested_items(items))) else fresh(result)
 
 
 @implements(np.ndenumerate)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.op import fresh
+from diffmagic.core.op import decide, fresh
 from diffmagic.core.registry import blind, flat, implements, method
 from diffmagic.core.values import nested_map, plain
 
@@ -23,10 +23,17 @@ SHAPE_ONLY = """
 flat(*(getattr(np, name) for name in PIECEWISE.split()), np.linalg.matrix_rank, method("is_integer"))
 
 
+def _option(value: Any) -> Any:
+    """A whole number that the run has computed may be a shape or an offset."""
+    return nested_map(lambda item: decide(item) if isinstance(item, int | np.integer) else plain(item), value)
+
+
 def _shape_only(func: Any) -> None:
     @implements(func, always=True)
     def look(*args: Any, **kwargs: Any) -> Any:
-        return nested_map(fresh, func(*plain(args), **plain(kwargs)))
+        return nested_map(
+            fresh, func(*plain(args[:1]), *map(_option, args[1:]), **{k: _option(v) for k, v in kwargs.items()})
+        )
 
 
 for _name in SHAPE_ONLY.split():

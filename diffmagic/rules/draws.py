@@ -15,7 +15,7 @@ import numpy as np
 from diffmagic.core.escapes import gather
 from diffmagic.core.formulas import agree, tie
 from diffmagic.core.indexing import setitem
-from diffmagic.core.op import Op, asarray, constant, decide, fresh, is_live
+from diffmagic.core.op import Op, asarray, constant, decide, fresh, is_live, snapshot
 from diffmagic.core.randomness import get_state, set_state
 from diffmagic.core.registry import blind, implements
 from diffmagic.core.tape import SCALAR_LIKES, Kind, like, state
@@ -98,6 +98,11 @@ def _along_path(rng: Any, name: str, call: Callable[[], Any], standard: Any, for
     return tie(path, value) if agree(plain(path), value) else draw(name, lambda: value, *arguments)
 
 
+def _later(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+    """A call with the arguments as they are now. A replay makes it again."""
+    return functools.partial(func, *snapshot(args), **snapshot(kwargs))
+
+
 def _bind(defaults: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     given = dict(zip(defaults, args, strict=False))
     return {key: asarray(given.get(key, kwargs.get(key, default))) for key, default in defaults.items()}
@@ -109,12 +114,11 @@ def _numpy_draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
         setitem(out, ..., _numpy_draw(name, rng, *args, **kwargs | {"size": out.shape}))
         return out
 
-    def call() -> Any:
-        return getattr(rng, name)(*plain(args), **plain(kwargs))
-
+    call = _later(getattr(rng, name), args, kwargs)
     if name in CONTINUOUS:
         standard, defaults, formula = CONTINUOUS[name]
         arguments = _bind(defaults, args, kwargs)
+        constant((args[len(defaults) :], kwargs.get("size")))
         if not any(map(is_active, arguments.values())) and all(
             np.ndim(plain(v)) == 0 and v == defaults[k] for k, v in arguments.items()
         ):
@@ -126,7 +130,7 @@ def _numpy_draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _along_path(rng, name, call, sampler, lambda z: formula(z, **arguments), list(arguments.values()))
     if name == "gamma" and not is_live(args[:1] or kwargs.get("shape")):
         arguments = _bind({"shape": None, "scale": 1.0}, args, kwargs)
-        shape = constant(arguments["shape"])
+        shape, _ = constant((arguments["shape"], (args[2:], kwargs.get("size"))))
 
         def gamma(size: Any) -> Any:
             return name, lambda: rng.standard_gamma(shape, size or None)
@@ -195,7 +199,7 @@ def choice(
     options = asarray(a) if np.ndim(plain(a)) else None
     count, size = decide(a) if options is None else np.shape(options)[axis], constant(size)
     p = p if p is None else asarray(p)
-    index = draw("choice", lambda: rng.choice(count, size, replace, plain(p), **kwargs), count, p, size, replace)
+    index = draw("choice", _later(rng.choice, (count, size, replace, p), kwargs), count, p, size, replace)
     if options is None:
         return index
     if is_array(plain(options)):
@@ -212,12 +216,14 @@ def permutation(rng: Any, x: Any, axis: int = 0) -> Any:
 
 @implements(*_each_class("shuffle"), random.Random.shuffle, always=True)
 def shuffle(rng: Any, x: Any, axis: int = 0) -> None:
+    count = np.shape(x)[axis] if axis else len(x)
+
     def sample() -> Any:
-        order = list(range(np.shape(x)[axis] if axis else len(x)))
+        order = list(range(count))
         rng.shuffle(order)
         return np.array(order, np.intp)
 
-    order = draw("permutation", sample, np.shape(x)[axis] if axis else len(x))
+    order = draw("permutation", sample, count)
     if is_array(plain(x)) if is_traced(x) or isinstance(x, np.ndarray) else False:
         setitem(x, ..., np.take(x, order, axis))
     else:
@@ -235,17 +241,16 @@ def permuted(rng: Any, x: Any, *, axis: Any = None, out: Any = None) -> Any:
 
 
 def _python_draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
-    def call() -> Any:
-        return getattr(rng, name)(*plain(args), **plain(kwargs))
-
+    call = _later(getattr(rng, name), args, kwargs)
     if name in ("randint", "randrange") and not kwargs:
         values = range(decide(args[0]), decide(args[1]) + 1) if name == "randint" else range(*map(decide, args))
         index = draw("choice", lambda: values.index(call()), len(values), None, None, True)
         return values.start + values.step * index
     if name not in _PYTHON or isinstance(rng, random.SystemRandom):
-        return (
-            draw(f"{name} draw", call, args, kwargs) if is_live((args, kwargs)) or name in _WHOLE else noise(name, call)
-        )
+        if is_live((args, kwargs)) or name in _WHOLE:
+            return draw(f"{name} draw", call, args, kwargs)
+        nested_map(decide, (args, kwargs))
+        return noise(name, call)
     standard, fixed, defaults, formula = _PYTHON[name]
     arguments = _bind(defaults, args, kwargs)
 
@@ -273,21 +278,25 @@ def choices(rng: Any, population: Any, weights: Any = None, *, cum_weights: Any 
         else np.diff(asarray(list(cum_weights)), prepend=0)
     )
 
+    call = _later(rng.choices, (range(count), weights), {"cum_weights": cum_weights, "k": k})
+
     def sample() -> Any:
-        return np.array(rng.choices(range(count), plain(weights), cum_weights=plain(cum_weights), k=k), np.intp)
+        return np.array(call(), np.intp)
 
     return [population[i] for i in decide(draw("choice", sample, count, p, k, True)).tolist()]
 
 
 @implements(random.Random.choice, always=True)
 def _python_choice(rng: Any, seq: Any) -> Any:
-    return seq[draw("choice", lambda: rng.choice(range(len(seq))), len(seq), None, None, True)]
+    return seq[draw("choice", functools.partial(rng.choice, range(len(seq))), len(seq), None, None, True)]
 
 
 @implements(random.Random.sample, always=True)
 def sample(rng: Any, population: Any, k: int, *, counts: Any = None) -> Any:
+    call = _later(rng.sample, (range(len(population)), decide(k)), {"counts": constant(counts)})
+
     def indices() -> Any:
-        return np.array(rng.sample(range(len(population)), decide(k), counts=constant(counts)), np.intp)
+        return np.array(call(), np.intp)
 
     order = draw("choice" if counts is None else "sample draw", indices, len(population), None, decide(k), False)
     return [population[i] for i in decide(order).tolist()]

@@ -8,7 +8,7 @@ import numpy as np
 
 from diffmagic.core import registry
 from diffmagic.core.formulas import tie
-from diffmagic.core.op import Op, Unsupported, asarray, decide, fresh, is_live
+from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, fresh, is_live
 from diffmagic.core.registry import blind, defines, implements, method
 from diffmagic.core.tape import Kind
 from diffmagic.core.values import is_active, is_array, is_traced, plain, subview
@@ -210,17 +210,13 @@ def sinc(x: Any) -> Any:
 
 @implements(np.nan_to_num, always=True)
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    if is_live((posinf, neginf)):
-        raise Unsupported
-    x = asarray(x)
+    x, (posinf, neginf) = asarray(x), constant((posinf, neginf))
     value = np.nan_to_num(plain(x), True, *plain((nan, posinf, neginf)))
     if np.iscomplexobj(value) and is_active(x):
         parts = [nan_to_num(part(x), True, nan, posinf, neginf) for part in (np.real, np.imag)]
         value = tie(parts[0] + 1j * parts[1], value)
     elif is_active(x) or is_active(nan):
-        high, low = np.nan_to_num(
-            np.array([np.inf, -np.inf], np.result_type(value, 1.0)), True, 0, *plain((posinf, neginf))
-        )
+        high, low = np.nan_to_num(np.array([np.inf, -np.inf], np.result_type(value, 1.0)), True, 0, posinf, neginf)
         value = tie(np.where(np.isfinite(x), x, np.where(np.isnan(x), nan, np.where(x > 0, high, low))), value)
     if copy or np.isscalar(x):
         return value if is_traced(value) else fresh(value)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.formulas import tie
-from diffmagic.core.op import Op, Unsupported, asarray, constant
+from diffmagic.core.op import Op, Unsupported, asarray, constant, is_live
 from diffmagic.core.registry import blind, defines, expands, implements
 from diffmagic.core.values import plain
 from diffmagic.rules.reductions import axes_of, unreduce
@@ -48,7 +48,7 @@ def _root_of_squares(x: Any, ord: Any = None, axis: Any = None, keepdims: bool =
 
 @defines(np.linalg.vector_norm)
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
-    sizes, order = np.abs(x), plain(ord)
+    sizes, order = np.abs(x), plain(ord) if is_live(ord) else constant(ord)
     if order == 0:
         return np.count_nonzero(sizes, axis, keepdims=keepdims) * 1.0
     if order in (np.inf, -np.inf):

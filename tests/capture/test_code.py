@@ -206,3 +206,15 @@ def test_astype_on_other_arrays(nb):
     assert nb.run("%grad a * text.astype(float, order='F').ravel('K')[1]").value == 6
     assert nb.run("%grad np.array([[a, a * a], [3 * a, 1]], object).astype(float, order='F').ravel('K')[1]")["a"] == 3
     assert isinstance(nb.error("%grad a * text.astype(float, casting='safe').sum()"), TypeError)
+
+
+def test_fortran_code_that_writes_to_a_constant(nb):
+    nb.run("import scipy.linalg\nw = np.ones(3)")
+    grads = nb.run("%%grad w\nx = np.array([1.0, 2, 3])\ny = w @ x\nscipy.linalg.blas.dscal(2.0, x)\ny + x[0]")
+    assert (grads["w"].tolist(), grads.value, kinds(grads)) == ([1, 2, 3], 8, [])
+
+
+def test_subclasses_of_numbers(nb):
+    nb.run("import enum\nclass Gain(float): pass\nLevel = enum.IntEnum('Level', 'low high')\nw, a = np.ones(2), 2.0")
+    grads = nb.run("%%grad w a\n(w * Gain(3) + Level.high * w).sum() + a * Level.high + Gain(4) / a")
+    assert (grads["w"].tolist(), grads["a"], kinds(grads)) == ([5, 5], 1, [])
