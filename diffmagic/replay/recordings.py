@@ -61,9 +61,8 @@ class Recording:
             inputs = [nodes.of[step] for step in (*run.leaves.values(), *data, *self._units)]
             self._program = Program(nodes.nodes, inputs, outputs)  # before the run's writes are taken back
         self._leaves = list(run.leaves)
-        self.eps = max(
-            float(np.finfo(kind).eps) for kind in {FLOAT64, *{n.dtype for n in nodes.nodes}} if kind.kind in "fc"
-        )
+        kinds: set[Any] = {FLOAT64, *(node.dtype for node in nodes.nodes)}
+        self.eps = max(float(np.finfo(kind).eps) for kind in kinds if kind.kind in "fc")  # of its coarsest step
 
     def _derivatives(self, run: Run) -> list[Any]:
         self._reached: dict[str, Step] = {}
