@@ -296,7 +296,9 @@ def _own_lists(value: Any) -> Any:
     kind = type(value)
     if kind is list or kind is tuple:
         return kind(value if ATOMS.issuperset(map(type, value)) else map(_own_lists, value))
-    return {key: _own_lists(item) for key, item in value.items()} if kind is dict else value
+    if kind is dict:
+        return {key: item if type(item) in ATOMS else _own_lists(item) for key, item in value.items()}
+    return value
 
 
 def _constant_item(value: Any) -> Any:

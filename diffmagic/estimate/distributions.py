@@ -47,11 +47,13 @@ def choice(value: Any, count: int, p: Any, size: Any, replace: bool) -> Distribu
 
     def log_probability(index: Any) -> Any:
         weights = np.ones(count) if p is None else p
+        if np.ndim(index) == 0:  # the usual draw in a loop, in the fewest steps
+            return np.log(weights[int(index)] / weights.sum())
         chosen = weights[np.ravel(index)]
         left = np.sum(weights) if replace else np.sum(weights) - (np.cumsum(chosen) - chosen)
         return np.sum(np.log(chosen / left))
 
-    if replace:
+    if replace and drawn > 1:
         return _independent(log_probability, 0, count - 1, value)
     total = math.perm(count, drawn) if drawn < 100 else math.inf
     return Distribution(log_probability, total, lambda: itertools.permutations(range(count), drawn))
