@@ -69,7 +69,7 @@ def blackbox(f: Function) -> Function:
 def _on_copies(f: Function) -> Function:
     @functools.wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = nested_map(lambda item: copied(item), (args, kwargs))
+        args, kwargs = nested_map(copied, (args, kwargs))
         return f(*args, **kwargs)
 
     return call

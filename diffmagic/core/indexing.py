@@ -42,7 +42,7 @@ def settle(key: Any) -> Any:
     if isinstance(key, list | range):
         return decide(asarray(key)) if len(key) else np.zeros(0, np.intp)
     key = decide(key)
-    return copied(key) if np.ndim(key) == 0 else np.array(key)
+    return copied(key) if type(key) in MODULES or np.ndim(key) == 0 else np.array(key)
 
 
 def entries(target: Any, key: Any) -> Any:

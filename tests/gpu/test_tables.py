@@ -8,7 +8,7 @@ import pytest
 
 from tests.gpu import tester, worker
 
-FAMILIES = "everyday calculus decompositions fft functional linalg polynomials sets special statistics"
+FAMILIES = "everyday calculus decompositions fft functional linalg polynomials sets scipy.special statistics"
 # CuPy has other random numbers, and the draws have tests of their own.
 OTHERWISE = re.compile(r"random")
 # The rules that transfer where CuPy's function doesn't: to choose a formula or entries, or to upload a list.
@@ -23,7 +23,10 @@ def test_table(cp, family):
     if (family, worker.kind) == ("fft", "mock"):
         pytest.skip("cuFFT has no mock")
     failures, outcomes = [], []
-    for expression, scope, options in tester.table_of(importlib.import_module(f"tests.rules.test_{family}")):
+    package, dot, name = family.rpartition(".")
+    for expression, scope, options in tester.table_of(
+        importlib.import_module(f"tests.rules.{package}{dot}test_{name}")
+    ):
         if OTHERWISE.search(expression) or (worker.kind == "mock" and NEED_VALUES.search(expression)):
             continue
         try:
