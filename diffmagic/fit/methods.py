@@ -49,16 +49,12 @@ def lbfgs(problem: Problem, steps: int | None) -> str | None:
     scales, steps = problem.scales, steps or 2000
     first, slope = problem.loss_and_gradient(problem.x0)
     unit = min(abs(first) or 1.0, 1.0)
-    gradients = {first: slope}
 
     def scaled(z: np.ndarray) -> tuple[float, np.ndarray]:
         loss, gradient = problem.loss_and_gradient(np.clip(z * scales, problem.low, problem.high))
         if not math.isfinite(loss):  # a wall, from which the line search backs off
             walls.append(len(problem.history))
             return (problem.best_loss + abs(first) + unit) / unit, np.zeros(z.size)
-        if loss == problem.best_loss:
-            gradients.clear()
-            gradients[loss] = gradient
         return loss / unit, gradient * scales / unit
 
     problem.step_done(first)
@@ -85,7 +81,7 @@ def lbfgs(problem: Problem, steps: int | None) -> str | None:
             return "the loss falls without limit"
         if len(problem.history) > steps:
             return None if found.success else "it ran out of steps"
-        if abs(problem.best_loss) <= 1e-100 * abs(first) or (
+        if abs(problem.best_loss) <= problem.eps**2 * abs(first) or (
             restart and not problem.best_loss < before - problem.eps**0.6 * abs(before)
         ):
             break
@@ -94,7 +90,8 @@ def lbfgs(problem: Problem, steps: int | None) -> str | None:
     else:
         reference *= problem.eps**0.4  # it was still gaining, so only a slope near rounding counts as level
         found.success = False
-    left = np.max(abs(problem.projected(problem.best, gradients.get(problem.best_loss, slope)) * problem.scales))
+    last = problem.loss_and_gradient(problem.best)[1]
+    left = np.max(abs(problem.projected(problem.best, last) * problem.scales))
     if left <= problem.eps**0.35 * reference:
         return None
     if walls:

@@ -154,3 +154,18 @@ def test_the_table_lists_what_was_skipped(nb):
     nb.run("import types\np = types.SimpleNamespace(A=1, k=0.5)")
     assert "skipped p.A" in repr(nb.run("%%fit p --bounds p.k=0:9 p.k=0:1\n(p.A * p.k - 2) ** 2"))
     assert nb["p"].k == 1
+
+
+@pytest.mark.parametrize(
+    "loss", ["100 * (w[1] - w[0] ** 2) ** 2 + (1 - w[0]) ** 2 + (w[2] - 1) ** 2", "np.sum((w - 1) ** 4)"]
+)
+def test_an_optimum_of_zero_is_converged(nb, loss):
+    nb.run("w = np.array([0.4, -0.3, 0.8])")
+    fit = nb.run(f"%%fit w\n{loss}")
+    assert (fit.converged, fit.findings) == (True, ())
+    np.testing.assert_allclose(nb["w"], 1, atol=1e-5)
+
+
+def test_a_valley_that_ends_at_the_origin(nb):
+    nb.run("w = np.array([0.4, -0.3, 0.8])")
+    assert nb.run("%%fit w\n100 * (w[1] - w[0] ** 2) ** 2 + (1 - w[0]) ** 2 + w[2] ** 2").converged
