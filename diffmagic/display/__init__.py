@@ -3,7 +3,7 @@
 from typing import Any
 
 from diffmagic import results
-from diffmagic.display import describe, html, text
+from diffmagic.display import describe, fits, html, text  # noqa: F401  (fits registers its parts)
 
 
 def _render(result: Any, form: str) -> str:

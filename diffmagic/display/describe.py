@@ -15,7 +15,6 @@ from diffmagic.findings import Finding, listed
 from diffmagic.results import Fit, Gradients, Listing, Probe, Progress, Remarks
 
 _MOST_FINDINGS = 12
-_MOST_ENTRIES = 12  # a fitted array up to this size gets a row for each entry
 _LONGEST_SOURCE = 70
 _NOTHING = Text("nothing", "warning")
 
@@ -33,12 +32,12 @@ def parts(result: Any) -> list[Part]:
     raise NotImplementedError
 
 
-def _findings(findings: Sequence[Finding]) -> list[Part]:
+def listed_findings(findings: Sequence[Finding]) -> list[Part]:
     more = len(findings) - _MOST_FINDINGS
     return [*findings[:_MOST_FINDINGS], *([Text(f"… and {more} more in .findings", "muted")] if more > 0 else [])]
 
 
-def _shown(names: Sequence[str], findings: Iterable[Finding] = ()) -> tuple[list[str], list[Part]]:
+def shown_rows(names: Sequence[str], findings: Iterable[Finding] = ()) -> tuple[list[str], list[Part]]:
     """The rows that fit, with those that have a warning first in line; and a remark on the rest."""
     flagged = {name for finding in findings if finding.severity == "warning" for name in finding.params}
     chosen = set(sorted(names, key=lambda name: name not in flagged)[: SETTINGS.rows])
@@ -48,36 +47,38 @@ def _shown(names: Sequence[str], findings: Iterable[Finding] = ()) -> tuple[list
     return [name for name in names if name in chosen], [Text(remark, "muted")] if left else []
 
 
-def _skipped(skipped: dict[str, str]) -> list[Part]:
+def skipped_lines(skipped: dict[str, str]) -> list[Part]:
     by_reason: dict[str, list[str]] = {}
     for name, reason in skipped.items():
         by_reason.setdefault(reason, []).append(name)
     return [Text(f"skipped {listed(names, 6)}: {why}", "muted") for why, names in list(by_reason.items())[:6]]
 
 
-def _name(name: str) -> Text:
+def name_cell(name: str) -> Text:
     return Text(name if len(name) <= 60 else f"{name[:28]}…{name[-28:]}", "code")
 
 
 @parts.register
 def _remarks(result: Remarks) -> list[Part]:
-    return _findings(result.findings)
+    return listed_findings(result.findings)
 
 
 @parts.register
 def _listing(result: Listing) -> list[Part]:
     if not result.values:
         return [Text("No parameters are declared, so %%grad takes the floats that its cell reads.", "muted")]
-    names, more = _shown(list(result.values))
+    names, more = shown_rows(list(result.values))
     values = [result.values[name] for name in names]
-    rows = [[_name(n), Text(shape_of(v), "muted"), s] for n, v, s in zip(names, values, summaries(values), strict=True)]
-    return [Table(["parameter", "shape", "value"], rows, ("value",)), *more, *_skipped(result.skipped)]
+    rows = [
+        [name_cell(n), Text(shape_of(v), "muted"), s] for n, v, s in zip(names, values, summaries(values), strict=True)
+    ]
+    return [Table(["parameter", "shape", "value"], rows, ("value",)), *more, *skipped_lines(result.skipped)]
 
 
 @parts.register
 def _gradients(result: Gradients) -> list[Part]:
     details = result._details
-    names, more = _shown(list(result), result.findings)
+    names, more = shown_rows(list(result), result.findings)
     present = [name for name in names if result[name] is not None]
     values = summaries([details.values[name] for name in names])
     slopes = dict(zip(present, summaries([result[name] for name in present], True), strict=True))
@@ -85,13 +86,13 @@ def _gradients(result: Gradients) -> list[Part]:
     errors = dict(zip(uncertain, summaries([result.stderr[name] for name in uncertain]), strict=True))
     rows = [
         [
-            _name(name),
+            name_cell(name),
             Text(shape_of(details.values[name]), "muted"),
             value,
             slopes.get(name, _NOTHING),
             errors.get(name, Text("")),
             Text(_sensitivity(result, name)),
-            _status(result, name),
+            status_cell(result, name),
         ]
         for name, value in zip(names, values, strict=True)
     ]
@@ -103,13 +104,13 @@ def _gradients(result: Gradients) -> list[Part]:
     )
     loss += "" if details.value_stderr is None else f" ± {number(details.value_stderr, 2)}"
     found: list[Part] = [Text(f"{loss}  ({details.title})" if details.title else loss, "title")]
-    found += [Table(header, rows, ("value", *header[3:6])).trimmed(), *more, *_skipped(details.skipped)]
+    found += [Table(header, rows, ("value", *header[3:6])).trimmed(), *more, *skipped_lines(details.skipped)]
     if details.lines:
         found.append(_lines(details.lines))
     if details.probes:
-        rows = [[_name(probe.label), *_probe(probe)] for probe in details.probes[: SETTINGS.rows]]
+        rows = [[name_cell(probe.label), *_probe(probe)] for probe in details.probes[: SETTINGS.rows]]
         found.append(Table(["showgrad", "value", "gradient", "visits"], rows, ("value", "gradient")).trimmed())
-    return found + _findings(result.findings)
+    return found + listed_findings(result.findings)
 
 
 def _sensitivity(result: Gradients, name: str) -> str:
@@ -121,7 +122,7 @@ def _sensitivity(result: Gradients, name: str) -> str:
     return number(slope * abs(value) / abs(loss), 3) if loss and math.isfinite(slope * value / loss) else ""
 
 
-def _status(result: Gradients | Fit, name: str) -> Text:
+def status_cell(result: Gradients | Fit, name: str) -> Text:
     about = [finding for finding in result.findings if name in finding.params]
     kinds = list(dict.fromkeys(finding.kind for finding in about))
     if isinstance(result, Gradients):
@@ -163,11 +164,11 @@ def _probe(probe: Probe) -> list[Text]:
     visits = Text(f"{len(probe.norms):,}×" if len(probe.norms) > 1 else "", "muted")
     if len(probe.norms) > 1 and norms:
         visits.text += f", norm {number(norms[0], 2)} → {number(norms[-1], 2)}"
-        visits.picture = _curve(norms)
+        visits.picture = curve(norms)
     return [value, gradient, visits]
 
 
-def _curve(values: Sequence[float]) -> Picture:
+def curve(values: Sequence[float]) -> Picture:
     points = np.asarray(values, float)[np.linspace(0, len(values) - 1, min(len(values), 60)).round().astype(int)]
     return Picture(np.log10(points) if np.all(points > 0) else points, curve=True)
 
@@ -177,33 +178,4 @@ def _progress(result: Progress) -> list[Part]:
     text = f"{result.label} {result.done:,}" + (f" of {result.total:,}" if result.total else "")
     if not result.history:
         return [Text(text, "muted")]
-    return [Text(f"{text}, loss {number(result.history[-1], 6)}", "muted", _curve(result.history))]
-
-
-@parts.register
-def _fit(result: Fit) -> list[Part]:
-    names, more = _shown(list(result.params), result.findings)
-    rows = []
-    for name in names:
-        columns = [result._start[name], result.params[name], result.stderr[name]]
-        shape = np.shape(columns[1])
-        for index in np.ndindex(shape) if 0 < math.prod(shape) <= _MOST_ENTRIES and shape else [()]:
-            cells = [Text("") if x is None else summaries([x[index] if index else x])[0] for x in columns]
-            if columns[2] is not None and np.ndim(columns[2][index] if index else columns[2]) == 0:
-                cells[2] = Text(f"± {number(columns[2][index] if index else columns[2], 3)}")
-            label = f"{name}[{', '.join(map(str, index))}]" if index else name
-            rows.append([_name(label), *cells, _status(result, name)])
-    header = ["parameter", "start", "fitted", "std. error", "status"]
-    title = Text(result._summary, "title", _curve(result.history) if len(result.history) > 1 else None)
-    found: list[Part] = [title, Table(header, rows, tuple(header[1:4])).trimmed(), *more]
-    found += _skipped(result.params._skipped)
-    if result.correlation is not None:
-        strengths = np.triu(np.nan_to_num(abs(result.correlation)), 1)
-        pairs = [np.unravel_index(i, strengths.shape) for i in np.argsort(-strengths, axis=None)[:3]]
-        strong = [
-            f"{result._labels[i]} and {result._labels[j]} {result.correlation[i, j]:+.3f}"
-            for i, j in pairs
-            if strengths[i, j] > 0.7
-        ]
-        found += [Text(f"strongest correlations: {'; '.join(strong)}", "muted")] if strong else []
-    return found + _findings([finding for finding in result.findings if finding not in result._announced])
+    return [Text(f"{text}, loss {number(result.history[-1], 6)}", "muted", curve(result.history))]
