@@ -89,11 +89,15 @@ class Basis:
             return members @ c
         return np.tensordot(c, members, (0, -1)) if tensor else np.sum(np.moveaxis(c, 0, -1) * members, -1)
 
+    def valnd(self, pts: Any, c: Any) -> Any:
+        first, *others = pts
+        return functools.reduce(lambda c, x: self.val(x, c, False), others, self.val(first, c))
+
     def val2d(self, x: Any, y: Any, c: Any) -> Any:
-        return self.val(y, self.val(x, c), False)
+        return self.valnd((x, y), c)
 
     def val3d(self, x: Any, y: Any, z: Any, c: Any) -> Any:
-        return self.val(z, self.val2d(x, y, c), False)
+        return self.valnd((x, y, z), c)
 
     def grid2d(self, x: Any, y: Any, c: Any) -> Any:
         return self.val(y, self.val(x, c))
@@ -202,6 +206,7 @@ def _products(mul: Any, m: int, n: int) -> Any:
 def _register(basis: Basis) -> None:
     for name in ("vander", "vander2d", "vander3d", "val", "val2d", "val3d", "grid2d", "grid3d", "der", "fit"):
         defines(basis.own(name))(getattr(basis, name))
+    defines(getattr(basis.module, f"{basis.prefix}valnd", None))(basis.valnd)  # from NumPy 2.5 on
     defines(basis.own("fromroots"))(basis.fromroots)
     defines(basis.own("add"))(lambda c1, c2: _trimmed(basis.add(c1, c2)))
     defines(basis.own("sub"))(lambda c1, c2: _trimmed(basis.sub(c1, c2)))

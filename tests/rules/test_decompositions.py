@@ -115,8 +115,8 @@ def logarithm(a):
         (lambda a: np.linalg.svd(a, False)[0][1, 1].real, INPUTS["Z"][:2]),
         (lambda a: np.linalg.qr(a, "complete")[0][0, 3], INPUTS["K"]),
         (lambda a: np.linalg.qr(a)[0][0, 1], np.ones((3, 2))),
-        (lambda a: np.sum(np.linalg.eigvals(a) ** 2), [[1.0, 1.0], [0.0, 1.0]]),
-        (lambda a: np.sum(np.linalg.eigvals(a) ** 2), np.eye(3, k=1)),
+        (lambda a: np.sum(np.linalg.eigvals(a).real ** 2), [[1.0, 1.0], [0.0, 1.0]]),
+        (lambda a: np.sum(np.linalg.eigvals(a).real ** 2), np.eye(3, k=1)),
         (lambda a: np.max(np.linalg.eigvals(a).real), ROTATION @ (np.eye(3) + np.eye(3, k=1)) @ ROTATION.T),
     ],
 )

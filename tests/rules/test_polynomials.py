@@ -107,3 +107,8 @@ def test_multiple_root_or_dropped_coefficient_is_reported(loss):
 
 def test_long_division():
     check("np.polydiv(x, v)", single=False)  # in float32, NumPy's remainder keeps entries that are only rounding
+
+
+@pytest.mark.skipif(not hasattr(P, "polyvalnd"), reason="needs NumPy 2.5")
+def test_values_in_any_dimension():
+    check("np.polynomial.polynomial.polyvalnd((x, y), M), np.polynomial.legendre.legvalnd(B, T / 9)")

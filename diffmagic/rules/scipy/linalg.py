@@ -72,9 +72,14 @@ def cholesky(a: Any, lower: bool = False) -> Any:
     return np.linalg.cholesky(array(a, 2)) if lower else transposed(np.linalg.cholesky(transposed(array(a, 2))))
 
 
+_LEAVES_TRIANGLE = bool(linalg.cho_factor(np.eye(2) + 1)[0][1, 0])
+
+
 @formula_for(linalg.cho_factor)
-def cho_factor(a: Any, lower: bool = False) -> Any:
-    return cholesky(a, lower) + triangle(array(a, 2), not lower, True), None
+def cho_factor(value: Any, a: Any, lower: bool = False) -> Any:
+    """The unused triangle keeps the entries of `a`. From SciPy 1.18 on, it does so only if `a` is overwritten."""
+    kept = _LEAVES_TRIANGLE or np.any(triangle(value[0], not lower, True))
+    return cholesky(a, lower) + (triangle(array(a, 2), not lower, True) if kept else 0), None
 
 
 @formula_for(linalg.cho_solve)

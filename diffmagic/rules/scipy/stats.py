@@ -182,10 +182,11 @@ for _method in ("pmf", "logpmf", *_TAILS):
 for _method in _QUANTILES:
     defines(getattr(stats.rv_continuous, _method))(partial(_quantile, _method))
     flat(getattr(stats.rv_discrete, _method))
-for _method in ("mean", "var", "std", "median", "entropy"):
-    defines(getattr(stats.rv_continuous, _method))(partial(_summary, _method))  # rv_discrete shares these
-defines(stats.rv_continuous.interval)(_interval)
-defines(stats.rv_continuous.stats)(_stats)
+for _family in (stats.rv_continuous, stats.rv_discrete):
+    for _method in ("mean", "var", "std", "median", "entropy"):
+        defines(getattr(_family, _method))(partial(_summary, _method))
+    defines(_family.interval)(_interval)
+    defines(_family.stats)(_stats)
 
 # The same draws under NumPy's names, by which an estimator knows them, and their arguments before the size.
 _DRAWS: dict[str, tuple[str, Formula]] = {
