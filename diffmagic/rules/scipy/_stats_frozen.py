@@ -41,8 +41,6 @@ def _unfrozen(frozen: Any, dist: Any, parameters: dict[str, Any], method: str, /
     bound = _signature(getattr(type(frozen), method)).bind(frozen, *args, **kwargs)
     bound.apply_defaults()
     given = dict(list(bound.arguments.items())[1:])
-    if method == "rvs" and given["random_state"] is None:
-        given["random_state"] = frozen.random_state
     if "allow_singular" not in _signature(getattr(type(dist), method)).parameters:
         parameters = {name: value for name, value in parameters.items() if name != "allow_singular"}
     return dispatch(getattr(dist, method), (), given | parameters)
@@ -129,7 +127,7 @@ def _multivariate(name: str, names: str, copied: str = "") -> None:
             raise Unsupported("a frozen distribution with these options has no rule")
         if isinstance(parameters.get(copied), np.ndarray | list):
             parameters[copied] = np.copy(asarray(parameters[copied]))
-        return Frozen(frozen, dist, parameters)
+        return Frozen(frozen, frozen._dist, parameters)  # its own copy of `dist`, which has the seed
 
 
 _multivariate("multivariate_normal", "mean cov allow_singular", "cov")

@@ -119,18 +119,22 @@ def normal_entropy(dist: Any, mean: Any = None, cov: Any = 1) -> Any:
     return (np.linalg.slogdet(_mirrored(cov))[1] + len(cov) * math.log(2 * math.pi * math.e)) / 2
 
 
-def _integrated(func: Any) -> None:
+def _integrated(func: Any, exact_up_to: int) -> None:
+    """A distribution function that SciPy finds by sampling in more than `exact_up_to` dimensions."""
+
     @implements(func)
     def call(dist: Any, /, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if np.shape(plain(x))[-1:] <= (2,):
+        if np.shape(plain(x))[-1:] <= (exact_up_to,) or type(kwargs.get("random_state")) is int:
             raise Unsupported
         why = "SciPy integrates it by random sampling, which finite differences can't see through"
         return call_foreign(func.__get__(dist), (x, *args), kwargs, why)
 
 
 for _owner in (stats.multivariate_normal, stats.multivariate_normal()):
-    _integrated(type(_owner).cdf)
-    _integrated(type(_owner).logcdf)
+    _integrated(type(_owner).cdf, 2)
+    _integrated(type(_owner).logcdf, 2)
+for _owner in (stats.multivariate_t, stats.multivariate_t()):
+    _integrated(type(_owner).cdf, 1)
 
 
 def _generator(dist: Any, random_state: Any) -> Any:

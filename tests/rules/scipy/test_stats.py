@@ -1,6 +1,7 @@
 """The rules for scipy.stats."""
 
 import copy
+import inspect
 
 import numpy as np
 import pytest
@@ -223,3 +224,33 @@ def test_draws_leave_the_generator_as_the_plain_run_does():
 
 def test_a_subclass_is_followed_through_its_own_methods():
     check("ramp.pdf(0.5, s), ramp(s).pdf(s), ramp.logpdf(u, p, scale=t)", SCOPE)
+
+
+@pytest.mark.filterwarnings("ignore::diffmagic.GradientWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda a: stats.multivariate_normal([a, 0], np.eye(2) + 0.5, seed=1),
+        lambda a: stats.multivariate_normal([a, 0, 1], np.eye(3) + 0.5, seed=1),
+        lambda a: stats.multivariate_normal([a, 0, 1], np.eye(3) + 0.5, False, np.random.default_rng(1)),
+        lambda a: stats.multivariate_t([a, 0], np.eye(2) + 0.5, 4, seed=1),
+        lambda a: stats.dirichlet([a, 2], seed=1),
+        lambda a: stats.multinomial(50, [a, 1 - a], seed=1),
+        lambda a: stats.wishart(3, a * np.eye(2), seed=1),
+        lambda a: stats.invwishart(3, a * np.eye(2), seed=1),
+        lambda a: (frozen := stats.norm(a), setattr(frozen, "random_state", 1))[0],
+    ],
+)
+def test_a_frozen_distribution_keeps_its_seed(make):
+    seeded = "rng" in inspect.signature(stats.multivariate_normal.cdf).parameters  # older SciPy samples in Fortran
+
+    def results(a):
+        frozen = make(a)
+        values = [frozen.rvs(2)]
+        if hasattr(frozen, "cdf") and (hasattr(frozen, "df") or seeded):
+            values.append(frozen.cdf(np.ones(getattr(frozen, "dim", 1))))
+        return np.concatenate([np.ravel(value) for value in (*values, frozen.rvs(2))])
+
+    shared = np.random.get_state()[1:3]
+    assert diffmagic.value_and_grad(lambda a: np.sum(np.sin(results(a))))(0.7)[0] == np.sum(np.sin(results(0.7)))
+    np.testing.assert_equal(np.random.get_state()[1:3], shared)
