@@ -529,3 +529,37 @@ def test_a_chained_write_is_never_lost():
         grads = differentiate(loss, s=0.5)
     landed = table["a"].iloc[0] == 0.5  # only before pandas 3
     assert grads["s"] == 1 + landed or "escaped" in warned(grads)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "Float32"])
+@pytest.mark.parametrize(
+    "expression",
+    lines("""
+        v - a
+        a * np.exp(-a * v) - v
+        (v - a).abs() + (v - a).pow(2)
+        v.where(v > 2, a)
+        v.shift().fillna(a)
+        v.clip(a)
+        (v * a).round(0) + a
+        v.iloc[:1] * 1e3 * a - 3450.0001 + a
+        np.cos(v * a * 50)
+        (v * a + 1e2).diff().dropna()
+        (v * a + 1e2).rolling(2).std().dropna()
+        (v * a).groupby([0, 1, 0, 1]).transform('mean') - 6
+        pd.DataFrame({'narrow': v, 'wide': v.astype(float)}) / 100 + 2.2 - a
+        ((v - a) ** 2).mean()
+    """),
+)
+def test_narrow_columns_with_a_python_float(expression, dtype):
+    column, results = pd.Series([1.5, 2.25, 4.0, 3.5], dtype=dtype), []
+    narrow, wide = (compile_expression(expression, ["a"], {"v": v, "pd": pd}) for v in (column, column.astype(float)))
+
+    def loss(a):
+        results.append(narrow(a))
+        return np.sum(numbers(results[-1]))
+
+    with warnings.catch_warnings(action="error", category=diffmagic.GradientWarning):
+        found = diffmagic.grad(loss)(2.3)
+    assert_same(diffmagic.stop_gradient(results[0]), narrow(2.3))
+    assert found == pytest.approx(np.sum(numbers(wide(2.3 + 1e-7)) - numbers(wide(2.3 - 1e-7))) / 2e-7, rel=1e-3)

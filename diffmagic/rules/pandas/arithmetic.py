@@ -7,28 +7,40 @@ import numpy as np
 import pandas as pd
 
 from diffmagic.core.dispatch import dispatch
-from diffmagic.core.formulas import agree
+from diffmagic.core.formulas import agree, tie
 from diffmagic.core.op import Unsupported, asarray, constant
 from diffmagic.core.protocols import OPERATORS
 from diffmagic.core.tape import like
 from diffmagic.core.values import nested_items, plain
 from diffmagic.rules.pandas.calls import Call, rule
 from diffmagic.rules.pandas.holders import TABLES, labelled, same_labels, twin_of
-from diffmagic.rules.pandas.numbering import resolve
+from diffmagic.rules.pandas.numbering import columns, precision, resolve
 
 _SYNONYMS = {"div": "truediv", "divide": "truediv", "multiply": "mul", "subtract": "sub"}
 _REFLECTED = "radd rsub rmul rdiv rtruediv rpow rmod rfloordiv"
 
 
 def aligned(operand: Any, result: Any, axis: Any = None, level: Any = None) -> Any:
-    """The entries of an operand that meet each entry of `result`, in an array that broadcasts to it."""
+    """The entries of an operand that meet each entry of `result`, in an array that broadcasts to it.
+
+    They are rounded as pandas rounds them for a float32 result, or a small difference would come out otherwise.
+    """
+    found = _meeting(operand, result, axis, level)
+    if isinstance(result, TABLES) and (dtype := precision(result)) != np.float64:
+        narrow = all(column.dtype.kind == "f" and precision(column) == dtype for column in columns(result))
+        if narrow and np.result_type(plain(found)) == np.float64:
+            return tie(found, np.array(plain(found), dtype)[()])
+    return found
+
+
+def _meeting(operand: Any, result: Any, axis: Any, level: Any = None) -> Any:
     along_rows = result.ndim == 2 and axis in (0, "index", "rows")
     if not isinstance(operand, TABLES):
         operand = asarray(operand)
         return operand[:, None] if along_rows and np.ndim(operand) == 1 else operand
     twin = twin_of(operand)
     if twin.ndim < result.ndim and twin.index.equals(result.axes[not along_rows]):
-        return aligned(resolve(twin), result, axis)
+        return _meeting(resolve(twin), result, axis)
     if not same_labels(twin, result):
         zeros = type(result)(0.0, *result.axes)
         twin = zeros.add(twin, axis=int(result.ndim == 2 and not along_rows), level=level)

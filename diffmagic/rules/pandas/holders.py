@@ -135,6 +135,8 @@ def twin_of(value: Any) -> Any:
 def _twin_item(value: Any) -> Any:
     if is_held(value):
         return PAIRS[id(value)].twin
+    if type(value) in TABLES and numbering.precision(value) != np.float64:
+        return numbering.widened(value)
     return number(value) if is_moving(value) else decide(value) if is_traced(value) else plain(value)
 
 
@@ -209,14 +211,20 @@ def _has_numbers(real: Any, twin: Any) -> bool:
     return False
 
 
-def settled(formula: Any, value: Any) -> Any:
-    """A plain number or array, with the gradient of a formula that must agree with it."""
+def settled(formula: Any, value: Any, precision: Any = np.float64) -> Any:
+    """A plain number or array, with the gradient of a formula that must agree with it to that `precision`."""
     raw = plain(formula)
     if type(raw) is type(value) and type(value) in SCALAR_LIKES and raw == value:
         return formula
-    if not (is_array(value) and np.array_equal(raw, value)) and not agree(raw, value):
+    if not (is_array(value) and np.array_equal(raw, value)) and not agree(raw, _narrowed(value, precision)):
         raise Unsupported
     return tie(formula, value) if is_active(formula) else fresh(value)
+
+
+def _narrowed(value: Any, precision: Any) -> Any:
+    if precision == np.float64:
+        return value
+    return value.astype(np.result_type(precision, 1j) if np.iscomplexobj(value) else precision)
 
 
 def labelled(value: Any, formula: Any) -> Any:
@@ -226,7 +234,7 @@ def labelled(value: Any, formula: Any) -> Any:
     if is_active(formula) and not is_moving(formula):
         decide(formula)
         return value
-    formula = settled(formula, numbering.entries(value))
+    formula = settled(formula, numbering.entries(value), numbering.precision(value))
     return hold(value, numbering.twin_with(value, number(formula, own=True))) if is_active(formula) else value
 
 

@@ -164,6 +164,13 @@ def all_entries(value: Any) -> Any:
     return found[0] if len(found) == 1 else np.concatenate(found)
 
 
+def precision(table: Any) -> Any:
+    """The dtype of the narrowest real or complex column, or float64."""
+    dtypes = [table.dtype] if table.ndim == 1 else set(table.dtypes)
+    found = [np.finfo(getattr(dtype, "numpy_dtype", dtype.type)).dtype for dtype in dtypes if dtype.kind in "fc"]
+    return min([np.dtype(float), *found])
+
+
 def widened(table: Any) -> Any:
     """A copy whose real columns can take numbers."""
     copy = table.copy()
