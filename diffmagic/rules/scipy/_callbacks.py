@@ -41,6 +41,7 @@ class Solve:
         self.start = len(self.tape.steps)
         self.sources = [step for step in map(step_of, nested_items(given)) if step is not None]
         self.moving = bool(self.sources)
+        self.exact = False  # whether the result takes its value from the formula too
         self.again: Function = lambda **changes: None  # SciPy's result with some arguments changed
         self.calls: list[tuple[Any, ...]] = []  # the numbers among the first two arguments of SciPy's own calls
 
@@ -110,7 +111,8 @@ class Solve:
         if like(value) is None:
             return formula
         decide(formula)  # it holds only at these values, so a recording of it can't be reused at others
-        return tie(formula if np.shape(formula) == np.shape(value) else np.reshape(formula, np.shape(value)), value)
+        formula = formula if np.shape(formula) == np.shape(value) else np.reshape(formula, np.shape(value))
+        return formula if self.exact else tie(formula, value)
 
     def _unfollowed(self, value: Any, why: str) -> Any:
         if isinstance(value, dict):

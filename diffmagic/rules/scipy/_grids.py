@@ -53,7 +53,7 @@ def _on_grid(value: Any, grid: Any, values: Any, xi: Any, method: str, fill_valu
     found = combine(values, taps)
     found = found if fill_value is None else np.where(along(outside, 0, found.ndim), fill_value, found)
     found = np.reshape(found, value.shape)
-    if method in _DEGREES and np.allclose(plain(found), value, 1e-3, 1e-4, equal_nan=True):
+    if method in _DEGREES and np.allclose(plain(found), value, 1e-3, 1e-4 * np.max(abs(plain(values))), equal_nan=True):
         return tie(found, value)  # SciPy finds the coefficients by iteration, to five digits or so
     return found
 

@@ -10,7 +10,7 @@ from diffmagic.core.backward import Backward, Buffer
 from diffmagic.core.bridge import boxes
 from diffmagic.core.formulas import tie
 from diffmagic.core.leaves import argument, demote
-from diffmagic.core.op import COPY, Op, Unsupported, is_live, step_of
+from diffmagic.core.op import COPY, Op, is_live, step_of
 from diffmagic.core.tape import Step, Tape, ancestors, state, using
 from diffmagic.core.values import nested_items, plain
 
@@ -171,25 +171,3 @@ def corrected(residual: Function, x: Any, first: Any, solve: Function) -> Any:
     if not is_live(moving):
         return x
     return right_to_order(tie(moving - solve(residual(COPY(moving))), x), 2)
-
-
-def follow_root(residual: Function, x: Any, slack: Any = 0.0, separate: bool = False) -> Any:
-    """`x`, a root of `residual` to within about `slack`, with its derivatives. `separate` entries don't interact."""
-    first, jacobian = linearise(residual, x, np.ones((1, np.size(x))) if separate else None)
-    if np.size(first) != np.size(x):
-        raise Unsupported("there are more equations than unknowns")
-    try:
-        inverse = 1 / jacobian[0] if separate or np.ndim(x) == 0 else np.linalg.inv(jacobian)
-    except np.linalg.LinAlgError:
-        inverse = jacobian * np.nan
-
-    def solve(r: Any) -> Any:
-        if np.ndim(x) == 0:
-            return inverse[0] * (r if np.ndim(r) == 0 else np.ravel(r)[0])
-        return np.reshape(inverse * np.ravel(r) if inverse.ndim == 1 else inverse @ np.ravel(r), np.shape(x))
-
-    if not np.all(np.isfinite(inverse)):
-        raise Unsupported("the slope at its solution is singular, or can't be followed")
-    if np.max(abs(solve(plain(first)))) > 1e-3 * np.max(np.abs(x)) + 10 * np.max(slack) + 1e-8:
-        raise Unsupported("it stopped at a point that doesn't solve the equations")
-    return corrected(residual, x, first, solve)

@@ -1,5 +1,6 @@
 """`odeint` and `solve_ivp`."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,16 @@ from diffmagic.core.op import COPY, Unsupported, asarray, constant, is_live
 from diffmagic.core.tape import state
 from diffmagic.core.values import Counterpart, plain
 from diffmagic.rules.scipy._callbacks import Solve, solver
-from diffmagic.rules.scipy._implicit import follow_root, right_to_order, sway
+from diffmagic.rules.scipy._implicit import right_to_order, sway
+from diffmagic.rules.scipy._roots import Newton
 from diffmagic.rules.scipy._stepping import METHODS, Trajectory
 from diffmagic.rules.scipy._switches import jump
 
 Function = Callable[..., Any]
-_DRIFT = "its solution has drifted from the exact one\ntighten the solver's tolerances, as in rtol=1e-8, atol=1e-10"
+_DRIFT = (
+    "its solution has drifted from the exact one\n"
+    "tighten the solver's tolerances, as in rtol=1e-8, with an atol far below the solution's size"
+)
 _HARMLESS, _HARMFUL = 1e-4, 1e-2  # mean errors of SciPy's solution, relative to its size
 _SHIFT = 0.02  # the share of a gradient that an error between those two may change
 
@@ -45,7 +50,7 @@ class _Solution:
         The loss is made from SciPy's values, so exact derivatives don't give its gradient once those have drifted.
         `own_steps` gives SciPy's mesh and method, whose derivatives at least drift along with the values.
         """
-        self.path.solve(wanted)
+        self.path.solve(wanted, np.max(np.abs(found), axis=1) if len(t) else 0)
         self.missing = jump(self.solve, self.path.jumps())
         if len(t) and not self._is_near(t, found):
             if own_steps is not None:
@@ -57,7 +62,8 @@ class _Solution:
         """A small lag does harm too where derivatives grow and their terms cancel. A sum of squares tests for that."""
         columns, durations = self.path(t), abs(np.diff(t, prepend=self.path.span[0])) + 1e-300
         exact, size = plain(columns), np.max(np.abs(plain(self.path.states)), axis=0) + 1e-150
-        gap = np.max((np.average(abs(found - exact), axis=1, weights=durations) - 10 * self.atol) / size)
+        negligible = np.minimum(10 * self.atol, _HARMLESS * np.max(size))  # `atol` may dwarf the whole solution
+        gap = np.max((np.average(abs(found - exact), axis=1, weights=durations) - negligible) / size)
         if not _HARMLESS < gap < _HARMFUL:
             return bool(gap <= _HARMLESS)
         weights = np.outer(np.linspace(1, 2, len(size)) / size**2, durations)  # uneven, as a norm may be conserved
@@ -124,7 +130,7 @@ def solve_ivp(solve: Solve, result: Any) -> Any:
     moments = {float(plain(t1)): t1, float(plain(t0)): t0}
     if events:
         formulas |= {"t_events": [], "y_events": []}
-    slack = np.max(tolerances[0]) * abs(end - plain(t0))
+    slack = (1e-3 + 10 * np.max(tolerances[0])) * abs(end - plain(t0))
     for event, times in zip(map(solve.bound, events), result.t_events or (), strict=True):
         roots = [_event_time(solve, lambda t, event=event: event(t, solution(t)), time, slack) for time in times]
         moments |= dict(zip(times, roots, strict=True))
@@ -140,8 +146,9 @@ def solve_ivp(solve: Solve, result: Any) -> Any:
 
 
 def _event_time(solve: Solve, condition: Function, time: float, slack: float) -> Any:
-    try:
-        return follow_root(condition, time, slack)
-    except Unsupported:
-        solve.note_sources()
-        return solve.lost(time, "its event function doesn't cross zero at a slope")
+    with contextlib.suppress(Unsupported):
+        newton = Newton(condition, time)
+        if abs(newton.step) <= slack:
+            return newton.root()
+    solve.note_sources()
+    return solve.lost(time, "its event function doesn't cross zero at a slope")

@@ -83,8 +83,8 @@ def _first_cuts(piece: Function, tried: Any) -> list[tuple[float, float]]:
     return cuts
 
 
-def integral(func: Function, breaks: Sequence[Any], tried: Any, tolerance: float) -> tuple[Any, list[Step]]:
-    """The integral of `func` over rising `breaks`, and the moving values that place a jump of it.
+def integral(func: Function, breaks: Sequence[Any], tried: Any, tolerance: float) -> tuple[Any, float, list[Step]]:
+    """The integral of `func` over rising `breaks`, that of its size, and the moving values that place a jump of it.
 
     `tried` has the sorted points where SciPy called it.
     """
@@ -115,4 +115,4 @@ def integral(func: Function, breaks: Sequence[Any], tried: Any, tolerance: float
         raise Unsupported("the integral of the integrand's derivative doesn't converge")
     stir = sum(end - plain(end) for end in breaks if is_live(end) and np.isfinite(plain(end)))  # zero, but moving
     places = sorted(place for panel in panels for place in panel.places)
-    return sum(panel.value for panel in panels), watched.jumps(places, lambda x: (x + stir,))
+    return sum(panel.value for panel in panels), sizes[0], watched.jumps(places, lambda x: (x + stir,))

@@ -20,6 +20,7 @@ from diffmagic.rules.scipy._switches import Switches
 Function = Callable[..., Any]
 _STRIDE = 24  # a step passes at most this many of SciPy's times, so that no brief pulse that SciPy found is missed
 _LEEWAY = 30  # by which the estimated error of the derivatives may exceed the tolerance: the estimates are cautious
+_ROUNDING = 1e-14  # an entry that is this share of the largest may be nothing but rounding
 _TERMS = 8  # of the polynomial that stands for the solution within a step
 
 
@@ -59,7 +60,7 @@ METHODS = {"DOP853": _eighth_order(), "RK45": _lower_order(RK45), "RK23": _lower
 _FIRST_ROW = np.array([[1.0], [0.0], [0.0]])
 
 # Collocation at the six Radau points, which damps fast modes. The unknowns are the changes of state at the points.
-_RADAU = (np.sort(legendre.legroots([0, 0, 0, 0, 0, -1, 1])) + 1) / 2
+_RADAU = (np.sort(legendre.legroots([0, 0, 0, 0, 0, -1, 1]).real) + 1) / 2
 _FIT = np.pad(np.linalg.inv(np.vander(_RADAU, 7, increasing=True)[:, 1:]), ((1, _TERMS - 7), (0, 0)))
 _COLLOCATE = np.linalg.inv(np.vander(_RADAU, 6, increasing=True) @ polynomial.polyder(_FIT)[:6])
 _DAMPING = 0.2
@@ -155,8 +156,13 @@ class Trajectory:
         self._jacobians = SparseJacobians(len(y0))
         self._signs = np.random.default_rng(0)
 
-    def solve(self, wanted: Any | None) -> None:
-        """Take the steps. The solution is then known at the times `wanted`, or with None, at any time."""
+    def solve(self, wanted: Any | None, sizes: Any) -> None:
+        """Take the steps. The solution is then known at the times `wanted`, or with None, at any time.
+
+        `sizes` says how large each entry gets. The caller's `atol` may be far too coarse for that.
+        """
+        sizes = np.maximum(sizes, abs(plain(self.y0)))
+        self.atol = np.minimum(self.atol, np.maximum(self.rtol * sizes, _ROUNDING * np.max(sizes) + 1e-100))
         self._wanted = None if wanted is None else np.sort(self.sign * wanted)
         start = len(state.tape.steps)
         self._march(None)

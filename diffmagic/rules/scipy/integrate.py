@@ -1,6 +1,7 @@
 """Integrals of samples and of functions."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from diffmagic.rules.scipy._quadrature import integral
 from diffmagic.rules.scipy._switches import jump
 
 Function = Callable[..., Any]
+_MISSED = "its value is not the integral; give it epsabs=0, and the points where the integrand changes quickly"
+_INSIDE = ContextVar("inside an integrand", default=False)
 
 
 def _samples(y: Any, x: Any, dx: Any, axis: Any) -> tuple[Any, Any]:
@@ -80,7 +83,21 @@ def _slivers(func: Function, ends: list[tuple[Any, int]]) -> Any:
 
 
 def _integral(solve: Solve, func: Function, value: Any) -> Any:
-    """The integral between the call's limits."""
+    """The formula for SciPy's `value`.
+
+    An inner integral may be far off where it adds little. So it passes its exact value on, and the outermost is judged.
+    """
+    solve.exact, token = _INSIDE.get(), _INSIDE.set(True)
+    try:
+        total, size, jumps = _between_limits(solve, func)
+    finally:
+        _INSIDE.reset(token)
+    if not solve.exact and np.max(abs(plain(total) - value)) > 1e-3 * np.max(np.abs(value)) + 1e-5 * size:
+        raise Unsupported(_MISSED)
+    return total + jump(solve, jumps)
+
+
+def _between_limits(solve: Solve, func: Function) -> tuple[Any, float, list[Any]]:
     a, b = solve["a"], solve["b"]
     sign, (a, b) = (1, (a, b)) if plain(a) <= plain(b) else (-1, (b, a))
     points = [] if solve["points"] is None else [p for p in solve["points"] if plain(a) < plain(p) < plain(b)]
@@ -94,15 +111,12 @@ def _integral(solve: Solve, func: Function, value: Any) -> Any:
     # SciPy crowds towards a singular end. There the integrand has no value, so the rule's points move with the end.
     singular = any(np.any(abs(tried - plain(end)) < 1e-4 * width) for end, _ in ends) or solve["weight"] == "alg"
     slivers = None if singular else _slivers(func, ends)
-    total, jumps = integral(
+    total, size, jumps = integral(
         func, [a, *points, b] if slivers is None else [plain(a), *points, plain(b)], tried, tolerance
     )
     if slivers is None and jumps and (slivers := _slivers(func, ends)) is not None:  # it only seemed to move
-        total, jumps = integral(func, [plain(a), *points, plain(b)], tried, tolerance)
-    total = total if slivers is None else total + slivers
-    if np.max(abs(sign * plain(total) - value)) > 1e-3 * np.max(np.abs(value)) + 100 * solve["epsabs"]:
-        raise Unsupported("its value is not the integral; give it the points where the integrand changes quickly")
-    return sign * total + jump(solve, jumps)
+        total, size, jumps = integral(func, [plain(a), *points, plain(b)], tried, tolerance)
+    return sign * (total if slivers is None else total + slivers), size, jumps
 
 
 def _weighted(solve: Solve) -> Function:

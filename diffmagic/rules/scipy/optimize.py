@@ -8,12 +8,29 @@ from scipy import optimize
 
 from diffmagic.core.dispatch import callback
 from diffmagic.core.op import COPY, Unsupported, asarray
-from diffmagic.core.values import plain
 from diffmagic.rules.scipy._callbacks import Solve, solver
-from diffmagic.rules.scipy._implicit import follow_root, gradient_of
+from diffmagic.rules.scipy._roots import follow_minimum, follow_root
 
 Function = Callable[..., Any]
-_MINIMUM_SLACK = 1e-3  # a minimum is flat, so it is located far less well than a root
+# Where a full output is a tuple with a status code: the code's place, and those that mean success.
+_CODES = {
+    "fsolve": (2, (1,)),
+    "fmin": (4, (0,)),
+    "fminbound": (2, (0,)),
+    "leastsq": (-1, (1, 2, 3, 4)),
+}
+
+
+def _failure(solve: Solve, result: Any) -> str:
+    """What the solver says if it has failed."""
+    if solve.name in _CODES and isinstance(result, tuple):
+        place, good = _CODES[solve.name]
+        message = next((part for part in result if isinstance(part, str)), f"its status is {result[place]}")
+        return "" if result[place] in good else " ".join(message.split())
+    report = result[1] if type(result) is tuple else result
+    if np.all(getattr(report, "success", getattr(report, "converged", True))):
+        return ""
+    return " ".join(str(getattr(report, "message", getattr(report, "flag", "some entries failed"))).split())
 
 
 def _first(result: Any) -> Any:
@@ -34,8 +51,7 @@ def _valued(solve: Solve, name: str, with_slopes: bool) -> Function:
 
 
 def _bracketed(solve: Solve, result: Any) -> Any:
-    x = _first(result)
-    root = follow_root(solve.bound(solve["f"]), x, solve["xtol"] + solve["rtol"] * abs(x))
+    root = follow_root(solve.bound(solve["f"]), _first(result), _failure(solve, result))
     return _like(result, root, {"root": root})
 
 
@@ -46,49 +62,31 @@ for _func in (optimize.brentq, optimize.brenth, optimize.bisect, optimize.ridder
 @solver(optimize.newton, "func", spread=True)
 def newton(solve: Solve, result: Any) -> Any:
     x = _first(result)
-    root = follow_root(solve.bound(solve["func"]), x, solve["tol"] + solve["rtol"] * abs(x), separate=True)
+    root = follow_root(solve.bound(solve["func"]), x, _failure(solve, result), separate=True)
     return _like(result, root, None if np.ndim(x) else {"root": root})
 
 
 @solver(optimize.root_scalar, "f")
 def root_scalar(solve: Solve, result: Any) -> Any:
     func = _valued(solve, "f", solve["fprime"] is True or solve["fprime2"] is True)
-    return {"root": follow_root(func, result.root, (solve["xtol"] or 0) + (solve["rtol"] or 0) * abs(result.root))}
+    return {"root": follow_root(func, result.root, _failure(solve, result))}
 
 
 @solver(optimize.fsolve, "func")
 def fsolve(solve: Solve, result: Any) -> Any:
-    x = _first(result)
-    return _like(result, follow_root(solve.bound(solve["func"]), x, solve["xtol"] * abs(x)))
+    return _like(result, follow_root(solve.bound(solve["func"]), _first(result), _failure(solve, result)))
 
 
 @solver(optimize.root, "fun")
 def root(solve: Solve, result: Any) -> Any:
     func = _valued(solve, "fun", solve["jac"] is True)
-    return {"x": follow_root(func, result.x, solve["tol"] or 1e-6)}
+    return {"x": follow_root(func, result.x, _failure(solve, result))}
 
 
 @solver(optimize.fixed_point, "func", spread=True)
 def fixed_point(solve: Solve, result: Any) -> Any:
     func = solve.bound(solve["func"])
-    return follow_root(lambda x: func(COPY(x)) - x, result, solve["xtol"] * abs(result))
-
-
-def _minimum(objective: Function, x: Any, lower: Any = -np.inf, upper: Any = np.inf, slack: float = 0.0) -> Any:
-    """The minimum `x`, with its derivatives. An entry that the slope presses against a bound moves with that bound."""
-    slack = max(slack, _MINIMUM_SLACK)
-    lower, upper = asarray(lower), asarray(upper)
-    near, held, bound = 1e-6 * abs(x) + slack * (np.ndim(x) == 0) + 1e-8, False, asarray(0.0)
-    if np.any(np.isfinite(plain(lower)) | np.isfinite(plain(upper))):
-        slope = plain(gradient_of(objective, x))
-        low, high = (x - plain(lower) <= near) & (slope > 0), (plain(upper) - x <= near) & (slope < 0)
-        held, bound = low | high, np.where(low, lower, np.where(high, upper, 0.0))
-
-    def residual(point: Any) -> Any:
-        slope = gradient_of(objective, point)
-        return np.where(held, point - bound, slope) if np.any(held) else slope
-
-    return follow_root(residual, x, slack)
+    return follow_root(lambda x: func(COPY(x)) - x, result)
 
 
 def _limits(bounds: Any) -> tuple[Any, Any]:
@@ -121,50 +119,51 @@ def minimize(solve: Solve, result: Any) -> Any:
     if solve["constraints"]:
         _constrained(solve, objective, result.x)
     ignored = str(solve["method"]).lower() in ("cg", "bfgs", "newton-cg", "dogleg", "trust-ncg", "trust-exact")
-    x = _minimum(objective, result.x, *_limits(None if ignored else solve["bounds"]))
+    x = follow_minimum(objective, result.x, _failure(solve, result), *_limits(None if ignored else solve["bounds"]))
     return {"x": x, "fun": objective(COPY(x))}
 
 
 @solver(optimize.minimize_scalar, "fun")
 def minimize_scalar(solve: Solve, result: Any) -> Any:
     objective = solve.bound(solve["fun"])
-    x = _minimum(objective, result.x, *(() if solve["bounds"] is None else _sides(solve["bounds"])))
+    bounds = () if solve["bounds"] is None else _sides(solve["bounds"])
+    x = follow_minimum(objective, result.x, _failure(solve, result), *bounds)
     return {"x": x, "fun": objective(x)}
 
 
 @solver(optimize.fminbound, "func")
 def fminbound(solve: Solve, result: Any) -> Any:
     objective = solve.bound(solve["func"])
-    x = _minimum(objective, _first(result), solve["x1"], solve["x2"], solve["xtol"])
+    x = follow_minimum(objective, _first(result), _failure(solve, result), solve["x1"], solve["x2"])
     return _like(result, x, objective(x))
 
 
 @solver(optimize.fmin, "func", spread=True)
 def fmin(solve: Solve, result: Any) -> Any:
     objective = solve.bound(solve["func"])
-    x = _minimum(objective, _first(result), slack=solve["xtol"])
+    x = follow_minimum(objective, _first(result), _failure(solve, result) if solve["full_output"] else "")
     return _like(result, x, objective(COPY(x)) if solve["full_output"] else None)
 
 
-def _squares(residuals: Function, x: Any, bounds: Any, options: dict[str, Any]) -> Any:
+def _squares(residuals: Function, x: Any, failure: str, bounds: Any, options: dict[str, Any]) -> Any:
     if options.get("loss", "linear") != "linear":
         np.sum(residuals(x.copy()))
         raise Unsupported("only plain least squares has a rule")
-    return _minimum(lambda point: np.sum(residuals(point) ** 2), x, *_sides(bounds))
+    return follow_minimum(lambda point: np.sum(residuals(point) ** 2), x, failure, *_sides(bounds))
 
 
 @solver(optimize.least_squares, "fun", spread=True)
 def least_squares(solve: Solve, result: Any) -> Any:
     func = callback(solve["fun"])
     residuals = solve.bound(lambda *args: func(*args, **(solve["kwargs"] or {})))
-    x = _squares(residuals, result.x, solve["bounds"], {"loss": solve["loss"]})
+    x = _squares(residuals, result.x, _failure(solve, result), solve["bounds"], {"loss": solve["loss"]})
     left = residuals(COPY(x))
     return {"x": x, "fun": left, "cost": np.sum(left**2) / 2}
 
 
 @solver(optimize.leastsq, "func")
 def leastsq(solve: Solve, result: Any) -> Any:
-    return (_squares(solve.bound(solve["func"]), result[0], (-np.inf, np.inf), {}),)
+    return (_squares(solve.bound(solve["func"]), result[0], _failure(solve, result), (-np.inf, np.inf), {}),)
 
 
 @solver(optimize.curve_fit, "f")
@@ -177,4 +176,4 @@ def curve_fit(solve: Solve, result: Any) -> Any:
         misfit = model(xdata, *p) - ydata
         return np.linalg.solve(np.linalg.cholesky(sigma), misfit) if np.ndim(sigma) == 2 else misfit / sigma
 
-    return (_squares(residuals, result[0], solve["bounds"], solve["kwargs"] or {}),)
+    return (_squares(residuals, result[0], "", solve["bounds"], solve["kwargs"] or {}),)  # it raises if it fails

@@ -81,7 +81,7 @@ def test_minima(found, exact):
     ("function", "why"),
     [
         (lambda a: optimize.brentq(lambda x: x - 0.5 + (1 if x > a else -1), 0, 2), "doesn't solve"),
-        (lambda a: optimize.fsolve(lambda x: x**2 + a, 1.0, full_output=True)[0][0], "solve|singular"),
+        (lambda a: optimize.fsolve(lambda x: x**2 + a, 1.0, full_output=True)[0][0], "didn't converge"),
         (lambda a: optimize.brentq(lambda x: float(str(x - a)[:12]), 0, 2), ""),
         (lambda a: optimize.minimize(bowl, [0, 0], a).hess_inv[0, 0], "only its solution"),
         (
@@ -93,6 +93,39 @@ def test_minima(found, exact):
 def test_what_has_no_gradient_is_reported(function, why):
     with pytest.warns(diffmagic.GradientWarning, match=f"(?s)incomplete.*({why})"):
         diffmagic.grad(lambda a: function(a) + a)(0.7)
+
+
+def cubic(x, a):
+    return x**3 - a
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: optimize.bisect(cubic, 0, 2, a, maxiter=9, full_output=True, disp=False)[0],
+        lambda a: optimize.newton(cubic, 0.95, args=(a,), maxiter=1, full_output=True, disp=False)[0],
+        lambda a: optimize.root_scalar(cubic, a, "bisect", (0, 2), maxiter=9).root,
+        lambda a: optimize.root(lambda z: [z[0] - 1e5 * a, z[1] ** 2 + a], [1e5, 1.0], options={"maxfev": 9}).x[1],
+        lambda a: optimize.fsolve(cubic, 0.89, a, maxfev=1, full_output=True, factor=1e-4)[0][0],
+        lambda a: optimize.leastsq(cubic, 0.89, a, maxfev=1, full_output=True, factor=1e-4)[0][0],
+        lambda a: optimize.least_squares(cubic, 0.89, args=(a,), max_nfev=1).x[0],
+        lambda a: optimize.minimize(lambda x: cubic(x[0], a) ** 2, 0.89, options={"maxiter": 0}).x[0],
+        lambda a: optimize.fmin(lambda x: cubic(x[0], a) ** 2, 0.89, maxiter=2, full_output=True, disp=False)[0][0],
+        lambda a: optimize.fminbound(lambda x: cubic(x, a) ** 2, 0.88, 0.9, maxfun=2, full_output=True, disp=0)[0],
+    ],
+)
+def test_a_solver_that_says_it_failed_is_reported(function):
+    with pytest.warns(diffmagic.GradientWarning, match="(?s)incomplete.*didn't converge"):
+        diffmagic.grad(lambda a: function(a) + a)(0.7)
+
+
+def test_a_solver_that_gave_up_at_the_solution_has_a_gradient():
+    def minimum(a):
+        result = optimize.minimize(lambda x: np.exp(x[0]) - a * x[0], [0.0], jac=lambda x: np.exp(x) - a + 1e-7, tol=0)
+        assert not result.success
+        return result.x[0]
+
+    assert diffmagic.grad(minimum)(1.7) == pytest.approx(1 / 1.7)
 
 
 def test_third_derivatives_are_reported():
