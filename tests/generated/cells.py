@@ -55,6 +55,13 @@ def cell_for(seed):
     return _Writer(seed).cell()
 
 
+def _guarded():
+    namespace = fresh()
+    for name in ("w", "M", "v"):
+        namespace[name].flags.writeable = False  # the magic refuses a write to a parameter
+    return namespace
+
+
 def _indented(lines):
     return "\n".join("    " + line for line in "\n".join(lines).splitlines())
 
@@ -67,7 +74,7 @@ class _Writer:
         self.long, self.single, self.threads = (self.chance(p) for p in (0.25, 0.25, 0.2))
         self.arrays = [*_ARRAYS, *(("v", "t") * 2 if self.long else ())]
         self.scalars, self.lists, self.functions = list(_SCALARS), [], ["soft"]
-        self.lines, self.count, self.namespace = [], 0, fresh()
+        self.lines, self.count, self.namespace = [], 0, _guarded()
 
     def cell(self):
         kinds = [self.new_array, self.new_view, self.new_broadcast, self.new_scalar, self.write, self.write]
@@ -86,9 +93,7 @@ class _Writer:
     def attempt(self, kind):
         pools = (self.arrays, self.scalars, self.lists, self.functions)
         before = [list(pool) for pool in pools]
-        namespace = fresh()
-        for name in ("w", "M", "v"):
-            namespace[name].flags.writeable = False  # a write to a parameter is refused
+        namespace = _guarded()
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             try:
@@ -237,6 +242,8 @@ class _Writer:
 
     def write(self):
         x = self.view(self.recent([x for x in self.arrays if self.writable(x)]))
+        if not self.writable(x):
+            raise ValueError("read-only, which np.add.at would overlook")
         shape = self.shape(x)
         picks = [int(self.index(shape[0])) for _ in range(3)]
         key = self.pick("...", self.stretch(shape[0]), picks, f"np.array({picks})", f"{x} > {self.constant()}")
