@@ -1,7 +1,7 @@
 """A cell with its declared parameters: the thing that can be evaluated and differentiated again and again."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,20 @@ from diffmagic.evaluate import Run, gradients_of, pull_all, require_scalar, trac
 from diffmagic.findings import DiffmagicError, Finding
 from diffmagic.flattening import Flattening
 from diffmagic.paths import Path
-from diffmagic.results import Gradients
+from diffmagic.results import Gradients, Progress
+
+
+class _Rows(Analysis):
+    """Reports each pass for a row of a Hessian."""
+
+    def __init__(self, graph: Graph, value: Any, objective: "Objective") -> None:
+        super().__init__(graph, value, set())
+        self._objective, self._done = objective, 0
+
+    def pull(self, seed: Any) -> dict[str, Any]:
+        self._done += 1
+        self._objective.report("Hessian row", self._done, np.size(self.value))
+        return super().pull(seed)
 
 
 class Objective:
@@ -33,6 +46,7 @@ class Objective:
     inputs: tuple[str, ...] = ()  # names that are bound anew for each batch
     stream = 0  # the number of that batch
     steady = False  # the caller vouches that only the parameters change between runs
+    meter: Callable[[Progress], None] | None = None
 
     def __init__(self, cell: Cell, declared: Sequence[Path] | None, device: str | None = None) -> None:
         self.cell, self.declared, self.device = cell, declared, device
@@ -44,6 +58,10 @@ class Objective:
 
     def hold(self, steady: bool) -> None:
         self.steady = steady
+
+    def report(self, label: str, done: int, total: int | None) -> None:
+        if self.meter is not None:
+            self.meter(Progress(label, done, total))
 
     def single(self) -> "Objective":
         """The objective of one batch."""
@@ -122,7 +140,7 @@ class Objective:
             found["step"] = step_of(asarray(found["value"]))
 
         with self.run(after=first) as run:
-            analysis = Analysis(Graph(run.tape, 0, run.leaves, found["step"]), plain(found["value"]), set())
+            analysis = _Rows(Graph(run.tape, 0, run.leaves, found["step"]), plain(found["value"]), self)
             rows = {name: np.conj(block) for name, block in jacobian(analysis).items()}
             findings = [x for x in analysis.conclude(rows) if x.kind in ("nonfinite", "escaped", "kink", "numeric")]
             matrix = found["layout"].join(rows, np.shape(plain(found["value"])))
