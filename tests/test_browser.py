@@ -1,5 +1,6 @@
 """What users see: a real JupyterLab in headless Chromium. Set SCREENSHOTS to a folder to keep the pictures."""
 
+import contextlib
 import os
 import pathlib
 import shutil
@@ -33,6 +34,27 @@ seen = (mixing @ level) * (level > cutoff)
 np.mean((seen - np.exp(-t)) ** 2)"""
 LINES = "%%grad rate --lines\nx = rate\nfor _ in range(20):\n    x = np.tanh(2 * x)\nx  # $a$ <b>"
 REFUSED = "%%grad source\nsource -= source.mean()\nsource @ source"
+WIDE = [
+    """\
+rng = np.random.default_rng(0)
+ps, field, trace = [1.0] * 41, rng.normal(size=(300, 200)), rng.normal(size=5000)
+hot, spike = rng.normal(size=(300, 200)) / 1e5, rng.normal(size=5000) / 1e5
+hot[151, 77], spike[2501] = 0.0123, -0.0456
+settings = {"a_rather_long_name_for_a_group_of_settings": {"and_one_for_its_rate": np.full((2, 2), -1.2345e-5)}}
+held = settings["a_rather_long_name_for_a_group_of_settings"]
+%config DiffMagics.max_rows = 8""",
+    """\
+%%grad ps field trace settings --plot
+sum(ps) + 1000 * ps[37] + np.sum(field * hot) + trace @ spike + 1e5 * np.sum(held["and_one_for_its_rate"] ** 2)""",
+    """\
+%%grad field trace --lines
+state = np.tanh(field[:50, :50] @ field[50:100, :50] / 50 + np.outer(trace[:50], trace[50:100]) / 1e5)
+for step in range(40):
+    state = state-1e-2*np.roll(state,1,axis=0)*np.exp(-state**2)+1e-3*np.sin(state)
+np.mean((state - 1.2345e-05) ** 2) / 1e6""",
+    "%%grad rate source --estimator score --samples 20\nnp.sum(rng.poisson(rate + source ** 2)) / 12345",
+    "%%fit rate cutoff\nrate * np.exp(-cutoff * t) - 1.2345e-5 * np.exp(-t) * (1 + source)",
+]
 IDLE = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
 
 
@@ -66,6 +88,34 @@ def lab(tmp_path):
         server.wait(60)
 
 
+@pytest.fixture
+def browser():
+    with playwright.sync_playwright() as driver:
+        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+        with contextlib.closing(driver.chromium.launch(executable_path=CHROMIUM, args=quiet)) as launched:
+            yield launched
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return pathlib.Path(os.environ.get("SCREENSHOTS", tmp_path))
+
+
+def write_notebook(path, sources):
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)), metadata=kernel), path)
+
+
+def untrusted_copy(page, lab, tmp_path):
+    saved = nbformat.from_dict(page.evaluate("jupyterapp.shell.currentWidget.model.toJSON()"))
+    for cell in saved.cells:
+        cell.metadata.pop("trusted", None)
+    nbformat.write(saved, tmp_path / "untrusted.ipynb")
+    untrusted = open_notebook(page.context.browser, lab, "untrusted")
+    assert not untrusted.evaluate("jupyterapp.shell.currentWidget.model.cells.get(2).trusted")
+    return untrusted
+
+
 def open_notebook(browser, lab, name):
     page = browser.new_page(viewport={"width": 1250, "height": 1400})
     page.set_default_timeout(180_000)
@@ -89,31 +139,35 @@ def assert_legible(page, folder, name):
         assert np.ptp(matplotlib.image.imread(folder / "part.png")[..., :3].mean(-1)) > 0.45  # ink against paper
 
 
-def test_light_dark_and_untrusted(lab, tmp_path):
-    folder = pathlib.Path(os.environ.get("SCREENSHOTS", tmp_path))
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    cells = [nbformat.v4.new_code_cell(source) for source in (SETUP, CELL, LINES, REFUSED, "print('not reached')")]
-    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "live.ipynb")
-    with playwright.sync_playwright() as driver:
-        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-        browser = driver.chromium.launch(executable_path=CHROMIUM, args=quiet)
-        page = open_notebook(browser, lab, "live")
-        page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
-        page.get_by_text("MutationError").wait_for()
-        page.wait_for_function(IDLE)
-        assert page.locator(".jp-CodeCell").nth(4).locator(".jp-OutputArea-output").count() == 0
-        assert_legible(page, folder, "light")
+def test_light_dark_and_untrusted(lab, browser, folder, tmp_path):
+    write_notebook(tmp_path / "live.ipynb", [SETUP, CELL, LINES, REFUSED, "print('not reached')"])
+    page = open_notebook(browser, lab, "live")
+    page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+    page.get_by_text("MutationError").wait_for()
+    page.wait_for_function(IDLE)
+    assert page.locator(".jp-CodeCell").nth(4).locator(".jp-OutputArea-output").count() == 0
+    assert_legible(page, folder, "light")
+    assert_legible(untrusted_copy(page, lab, tmp_path), folder, "untrusted")
 
-        saved = nbformat.from_dict(page.evaluate("jupyterapp.shell.currentWidget.model.toJSON()"))
-        for cell in saved.cells:
-            cell.metadata.pop("trusted", None)
-        nbformat.write(saved, tmp_path / "untrusted.ipynb")
-        untrusted = open_notebook(browser, lab, "untrusted")
-        assert not untrusted.evaluate("jupyterapp.shell.currentWidget.model.cells.get(1).trusted")
-        assert_legible(untrusted, folder, "untrusted")
+    page.evaluate("jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})")
+    page.wait_for_selector("body[data-jp-theme-light='false']", state="attached")
+    page.wait_for_selector("#jupyterlab-splash", state="detached")
+    assert_legible(page, folder, "dark")
 
-        page.evaluate("jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})")
-        page.wait_for_selector("body[data-jp-theme-light='false']", state="attached")
-        page.wait_for_selector("#jupyterlab-splash", state="detached")
-        assert_legible(page, folder, "dark")
-        browser.close()
+
+def test_tables_fit_the_window(lab, browser, folder, tmp_path):
+    write_notebook(tmp_path / "live.ipynb", [SETUP, *WIDE, "print('all', 'done')"])
+    live = open_notebook(browser, lab, "live")
+    live.set_viewport_size({"width": 1280, "height": 4000})  # JupyterLab draws only the cells in view
+    live.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+    live.get_by_text("all done").wait_for()
+    for name, page in {"trusted": live, "untrusted": untrusted_copy(live, lab, tmp_path)}.items():
+        for width in (1280, 700):
+            page.set_viewport_size({"width": width, "height": 4000})
+            page.get_by_text("all done").wait_for()
+            page.wait_for_function(f"jupyterapp.shell.currentWidget.node.offsetWidth > {width - 100}")
+            page.wait_for_function(f"jupyterapp.shell.currentWidget.node.offsetWidth <= {width}")
+            for i in range(2, 1 + len(WIDE)):
+                page.locator(".jp-CodeCell").nth(i).screenshot(path=folder / f"{name}-{width}-{i}.png")
+            hidden = page.locator(".diffmagic").evaluate_all("all => all.map(d => d.scrollWidth - d.clientWidth)")
+            assert hidden == [0] * 4, (name, width)

@@ -2,20 +2,23 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from diffmagic.core import device
+from diffmagic.display import ranking
+from diffmagic.display.blocks import outline
 from diffmagic.display.parts import Part, Picture, Table, Text
-from diffmagic.display.summary import number, shape_of, summaries
+from diffmagic.display.summary import number, shape_of, shortened, summaries
 from diffmagic.findings import Finding, listed
 from diffmagic.results import Fit, Gradients, Listing, Probe, Progress, Remarks
 
 _MOST_FINDINGS = 12
 _LONGEST_SOURCE = 70
+_LEAST_CHANGE = 1e-6  # a curve that changes by less than this part of its values is drawn flat
 _NOTHING = Text("nothing", "warning")
 
 
@@ -37,14 +40,20 @@ def listed_findings(findings: Sequence[Finding]) -> list[Part]:
     return [*findings[:_MOST_FINDINGS], *([Text(f"… and {more} more in .findings", "muted")] if more > 0 else [])]
 
 
-def shown_rows(names: Sequence[str], findings: Iterable[Finding] = ()) -> tuple[list[str], list[Part]]:
-    """The rows that fit, with those that have a warning first in line; and a remark on the rest."""
-    flagged = {name for finding in findings if finding.severity == "warning" for name in finding.params}
-    chosen = set(sorted(names, key=lambda name: name not in flagged)[: SETTINGS.rows])
-    left = [name for name in names if name not in chosen]
-    warned = sum(name in flagged for name in left)
-    remark = f"… and {len(left):,} more parameters" + (f", {warned:,} with warnings" if warned else "")
-    return [name for name in names if name in chosen], [Text(remark, "muted")] if left else []
+def shown_rows(
+    names: Sequence[str], findings: Iterable[Finding] = (), sizes: Mapping[str, float] = MappingProxyType({})
+) -> tuple[list[str], list[Part]]:
+    """The rows that fit, and a remark on the rest."""
+    flagged = ranking.flagged(findings)
+    shown, left = ranking.choose(names, SETTINGS.rows, flagged, sizes)
+    about = f", of norm up to {number(sizes[left[0]], 3)}" if left and left[0] in sizes else ""
+    about += f", {warned:,} with warnings" if (warned := len(flagged.intersection(left))) else ""
+    return shown, _more_rows(len(names), f"parameters{about}")
+
+
+def _more_rows(count: int, what: str) -> list[Part]:
+    remark = f"… and {count - SETTINGS.rows:,} more {what}. To see all: %config DiffMagics.max_rows = {count}"
+    return [Text(remark, "muted")] if count > SETTINGS.rows else []
 
 
 def skipped_lines(skipped: dict[str, str]) -> list[Part]:
@@ -55,7 +64,7 @@ def skipped_lines(skipped: dict[str, str]) -> list[Part]:
 
 
 def name_cell(name: str) -> Text:
-    return Text(name if len(name) <= 60 else f"{name[:28]}…{name[-28:]}", "code")
+    return Text(shortened(name, 60), "code")
 
 
 @parts.register
@@ -78,10 +87,20 @@ def _listing(result: Listing) -> list[Part]:
 @parts.register
 def _gradients(result: Gradients) -> list[Part]:
     details = result._details
-    names, more = shown_rows(list(result), result.findings)
+    sizes = ranking.norms(result)
+    names, more = shown_rows(list(result), result.findings, sizes)
+    shares, largest = ranking.sensitivities(result, names), ranking.largest(sizes)
     present = [name for name in names if result[name] is not None]
     values = summaries([details.values[name] for name in names])
     slopes = dict(zip(present, summaries([result[name] for name in present], True), strict=True))
+    for name, scale in ranking.least_scales(result, sizes, shares).items():
+        if picture := slopes[name].picture:
+            picture.least_scale = scale
+    statuses = {name: status_cell(result, name) for name in names}
+    for name in largest.intersection(names):
+        slopes[name].tone = "title"
+        statuses[name].text += ", largest"
+    signs = {name: "" if ranking.is_real_scalar(details.values[name]) or not shares[name] else "±" for name in shares}
     uncertain = [name for name in present if result.stderr[name] is not None]
     errors = dict(zip(uncertain, summaries([result.stderr[name] for name in uncertain]), strict=True))
     rows = [
@@ -91,8 +110,8 @@ def _gradients(result: Gradients) -> list[Part]:
             value,
             slopes.get(name, _NOTHING),
             errors.get(name, Text("")),
-            Text(_sensitivity(result, name)),
-            status_cell(result, name),
+            Text(signs[name] + number(shares[name], 3) if name in shares else ""),
+            statuses[name],
         ]
         for name, value in zip(names, values, strict=True)
     ]
@@ -110,16 +129,8 @@ def _gradients(result: Gradients) -> list[Part]:
     if details.probes:
         rows = [[name_cell(probe.label), *_probe(probe)] for probe in details.probes[: SETTINGS.rows]]
         found.append(Table(["showgrad", "value", "gradient", "visits"], rows, ("value", "gradient")).trimmed())
+        found += _more_rows(len(details.probes), "from showgrad")
     return found + listed_findings(result.findings)
-
-
-def _sensitivity(result: Gradients, name: str) -> str:
-    """By how many percent the loss moves when a scalar moves by one percent."""
-    numbers = (result[name], result._details.values[name], result.value)
-    if any(x is None or np.size(x) != 1 or np.iscomplexobj(x) for x in numbers) or np.ndim(numbers[1]):
-        return ""
-    slope, value, loss = (device.number(x) for x in numbers)
-    return number(slope * abs(value) / abs(loss), 3) if loss and math.isfinite(slope * value / loss) else ""
 
 
 def status_cell(result: Gradients | Fit, name: str) -> Text:
@@ -152,7 +163,7 @@ def _probe(probe: Probe) -> list[Text]:
     if type(probe.value) is tuple:
         shape, *ends = probe.value
         size = "×".join(map(str, shape)) if len(shape) > 1 else f"({shape[0]},)"
-        value = Text(f"{size}  {' … '.join(number(end, 3) for end in ends)}".rstrip())
+        value = Text(f"{size}, {' … '.join(number(end, 3) for end in ends)}" if ends else size)
     else:
         value = Text(number(probe.value))
     norms = [norm for norm in probe.norms if norm is not None]
@@ -169,8 +180,12 @@ def _probe(probe: Probe) -> list[Text]:
 
 
 def curve(values: Sequence[float]) -> Picture:
-    points = np.asarray(values, float)[np.linspace(0, len(values) - 1, min(len(values), 60)).round().astype(int)]
-    return Picture(np.log10(points) if np.all(points > 0) else points, curve=True)
+    points = np.asarray(values, float)
+    points = points[outline(points, 60)]
+    finite = points[np.isfinite(points)]
+    if np.all(finite > 0) and -np.inf not in points:
+        return Picture(np.log10(points), True, _LEAST_CHANGE)
+    return Picture(points, True, _LEAST_CHANGE * np.max(abs(finite), initial=0))
 
 
 @parts.register

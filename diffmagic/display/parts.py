@@ -13,6 +13,14 @@ class Picture:
 
     values: np.ndarray
     curve: bool = False
+    least_scale: float = 0  # full colour or height is for the largest value, or for this if it is larger
+
+    def levels(self) -> np.ndarray:
+        """From -1 to 1, or from 0 to 1 for a curve. Infinities are at the ends, and NaN is at the top."""
+        finite = self.values[np.isfinite(self.values)]
+        base = finite.min() if self.curve and finite.size else 0
+        scale = max(np.max(abs(finite - base), initial=0), self.least_scale) or 1
+        return np.nan_to_num((self.values - base) / scale, nan=1, posinf=1, neginf=0 if self.curve else -1)
 
 
 @dataclass

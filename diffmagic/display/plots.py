@@ -7,9 +7,15 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from diffmagic.core import device
+from diffmagic.display import ranking
+from diffmagic.display.blocks import drawn_axes, extremes, outline
+from diffmagic.display.summary import number, shortened
 from diffmagic.results import Fit, Gradients
 
 _MOST_PANELS, _MOST_BARS, _MOST_POINTS = 12, 30, 2000
+_MOST_CELLS = 80  # along a side of a heat map, so that each has a few pixels
+_BARS_PER_ROW = 15
+_NOT_FINITE = "#d43fd4"
 
 
 def figure(result: Gradients | Fit) -> Any:
@@ -18,13 +24,14 @@ def figure(result: Gradients | Fit) -> Any:
     return drawn
 
 
-def _panels(count: int) -> tuple[Any, list[Any]]:
+def _panels(count: int, first_rows: int = 1) -> tuple[Any, list[Any]]:
+    """The first panel is `first_rows` high."""
     columns = min(count, 3)
-    rows = math.ceil(count / columns)
-    drawn, axes = plt.subplots(rows, columns, figsize=(3.8 * columns, 2.8 * rows), layout="constrained", squeeze=False)
-    for unused in axes.flat[count:]:
-        unused.remove()
-    return drawn, list(axes.flat[:count])
+    rows = max(first_rows, math.ceil((count - 1 + first_rows) / columns))
+    drawn = plt.figure(figsize=(max(3.8 * columns, 5), 2.8 * rows), layout="constrained")
+    grid = drawn.add_gridspec(rows, columns)
+    free = [grid[i, j] for i in range(rows) for j in range(columns) if j or i >= first_rows]
+    return drawn, [drawn.add_subplot(place) for place in [grid[:first_rows, 0], *free[: count - 1]]]
 
 
 def _literal(text: str) -> str:
@@ -32,65 +39,134 @@ def _literal(text: str) -> str:
 
 
 def _gradients(result: Gradients) -> Any:
-    found: dict[str, Any] = {name: g if g is None else np.asarray(device.to_host(g)) for name, g in result.items()}
-    for name, g in list(found.items()):
-        if np.iscomplexobj(g):
-            found |= {f"{name}.real": np.real(found.pop(name)), f"{name}.imag": np.imag(g)}
-    scalars = {name: g for name, g in found.items() if g is None or g.size == 1}
-    arrays = [(name, g.squeeze()) for name, g in found.items() if g is not None and g.size > 1]
-    drawn, axes = _panels(max(1, min(len(arrays) + bool(scalars), _MOST_PANELS)))
-    if len(arrays) + bool(scalars) > _MOST_PANELS or len(scalars) > _MOST_BARS:
-        drawn.suptitle(f"the first of {len(result)} parameters")
-    if scalars:
-        panel, names = axes.pop(0), list(scalars)[:_MOST_BARS]
-        sizes = [0.0 if scalars[name] is None else scalars[name].item() for name in names]
-        errors = [
-            np.abs(device.to_host(result.stderr.get(name) if result.stderr.get(name) is not None else 0.0)).item()
-            for name in names
-        ]
-        labels = [_literal(name + (" (nothing)" if scalars[name] is None else "")) for name in names]
-        panel.barh(labels, sizes, xerr=errors if any(errors) else None, color=["C1" if s > 0 else "C0" for s in sizes])
-        panel.invert_yaxis()
-        panel.axvline(0, color="gray", linewidth=0.8)
-        panel.set_xlabel("gradient")
-    for panel, (name, g) in zip(axes, arrays, strict=False):
-        panel.set_title(_literal(f"gradient for {name}"))
-        if g.ndim > 1:
-            _heat_map(panel, g.reshape(-1, g.shape[-1]))
-        elif g.size <= _MOST_BARS:
-            panel.bar(range(g.size), g, color=np.where(g > 0, "C1", "C0"))
+    sizes, warned = ranking.norms(result), ranking.flagged(result.findings)
+    counts = {name: 1 if g is None else np.size(g) for name, g in result.items()}
+    scalars, left = ranking.choose([name for name in result if counts[name] == 1], _MOST_BARS, warned, sizes)
+    room = _MOST_PANELS - bool(scalars)
+    arrays, others = ranking.choose([name for name in result if counts[name] > 1], room, warned, sizes)
+    marks = dict.fromkeys(ranking.largest(sizes), " (largest)")
+    scales = ranking.least_scales(result, sizes, ranking.sensitivities(result, arrays))
+    bars, pictures = _real_parts(result, scalars), _real_parts(result, arrays)
+    drawn, axes = _panels(max(1, len(pictures) + bool(bars)), max(1, math.ceil(len(bars) / _BARS_PER_ROW)))
+    if left := others + left:
+        advice = f"To draw others, name them: %%grad {_literal(left[0])} --plot"
+        drawn.suptitle(f"{len(left):,} more parameters are left out.\n{advice}", fontsize="medium")
+    if bars:
+        _scalars(axes.pop(0), result, bars, marks)
+    for panel, (name, label, g) in zip(axes, pictures, strict=False):
+        panel.set_title(_literal(f"gradient for {label}{marks.get(name, '')}"))
+        if len(drawn_axes(g.shape)) > 1:
+            _heat_map(panel, g, scales.get(name, 0))
+            continue
+        g = g.ravel()
+        if g.size <= _MOST_BARS:
+            panel.bar(range(g.size), np.where(np.isfinite(g), g, np.nan), color=np.where(g > 0, "C1", "C0"))
+            _mark_not_finite(panel, g)
         else:
-            panel.plot(*_thinned(g))
+            _line(panel, g)
+        if name in scales:
+            panel.set_ylim(-scales[name], scales[name])
         panel.locator_params(axis="x", integer=True)
     return drawn
 
 
-def _thinned(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A long series as the least and the greatest entry of each stretch, so that no spike is lost."""
-    if values.size <= _MOST_POINTS:
-        return np.arange(values.size), values
-    starts = np.linspace(0, values.size, _MOST_POINTS // 2, endpoint=False).astype(int)
-    ends = [np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)]
-    return np.repeat(starts, 2), np.column_stack(ends).ravel()
+def _real_parts(result: Gradients, names: list[str]) -> list[tuple[str, str, Any]]:
+    """The name, label and values of each thing to draw. A missing gradient has None."""
+    found: list[tuple[str, str, Any]] = []
+    for name in names:
+        g: Any = None if result[name] is None else np.asarray(device.to_host(result[name]))
+        parts = {".real": g.real, ".imag": g.imag} if np.iscomplexobj(g) else {"": g}
+        found += [(name, shortened(name, 24) + suffix, part) for suffix, part in parts.items()]
+    return found
 
 
-def _heat_map(panel: Any, values: np.ndarray, limit: float | None = None) -> None:
-    limit = limit or np.max(abs(values), where=np.isfinite(values), initial=0) or 1
-    image = panel.imshow(values, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
+def _scalars(panel: Any, result: Gradients, bars: list[tuple[str, str, Any]], marks: dict[str, str]) -> None:
+    slopes = np.array([0.0 if g is None else g.item() for _, _, g in bars])
+    finite = np.isfinite(slopes)
+    reach = 1.2 * np.max(abs(slopes[finite]), initial=0) or 1
+    errors = [0 if (e := result.stderr[name]) is None else np.abs(device.to_host(e)).item() for name, _, _ in bars]
+    panel.barh(
+        range(len(bars)),
+        np.nan_to_num(slopes, nan=2 * reach, posinf=reach, neginf=-reach),
+        left=np.where(np.isnan(slopes), -reach, 0),  # NaN has no sign, so its bar goes both ways
+        xerr=errors if any(errors) else None,
+        color=np.where(finite, np.where(slopes > 0, "C1", "C0"), _NOT_FINITE),
+    )
+    panel.set_yticks(range(len(bars)), [_literal(label + marks.get(name, "")) for name, label, _ in bars])
+    numbers = ["nothing" if g is None else number(g, 3) for _, _, g in bars]  # a short bar looks like zero
+    panel.secondary_yaxis("right").set_yticks(range(len(bars)), numbers)
+    panel.set_ylim(len(bars) - 0.4, -0.6)
+    panel.axvline(0, color="gray", linewidth=0.8)
+    panel.set_xlabel("gradient")
+
+
+def _line(panel: Any, values: np.ndarray) -> None:
+    at = outline(values, _MOST_POINTS)
+    panel.plot(at, values[at])
+    _mark_not_finite(panel, values)
+
+
+def _mark_not_finite(panel: Any, values: np.ndarray) -> None:
+    """A line across the panel at each such entry, since Matplotlib would leave it out."""
+    for label, found in {"inf": values == np.inf, "-inf": values == -np.inf, "NaN": np.isnan(values)}.items():
+        at = outline(found, _MOST_POINTS)
+        if (at := at[found[at]]).size:
+            style = {"inf": "solid", "-inf": "dashed", "NaN": "dotted"}[label]
+            panel.vlines(at, 0, 1, _NOT_FINITE, style, label=label, transform=panel.get_xaxis_transform())
+            panel.legend(loc="upper right", fontsize="small")
+
+
+def _heat_map(panel: Any, values: np.ndarray, least_scale: float) -> None:
+    cells = extremes(values, _MOST_CELLS)
+    limit = max(least_scale, np.max(abs(values), where=np.isfinite(values), initial=0)) or 1
+    down, across = drawn_axes(values.shape)
+    height, width = values.shape[down], values.shape[across]
+    # The last block may be short, so the image reaches beyond the array.
+    bottom, right = (n * math.ceil(whole / _MOST_CELLS) for n, whole in zip(cells.shape, (height, width), strict=True))
+    image = panel.imshow(
+        cells,
+        cmap=plt.get_cmap("RdBu_r").with_extremes(bad=_NOT_FINITE),
+        vmin=-limit,
+        vmax=limit,
+        aspect="auto",
+        interpolation="nearest",
+        extent=(-0.5, right - 0.5, bottom - 0.5, -0.5),
+    )
+    if 0 < len(odd := np.argwhere(~np.isfinite(cells))) <= _MOST_BARS:  # a few small cells are easily overlooked
+        y, x = ((odd + 0.5) * (bottom, right) / cells.shape - 0.5).T
+        panel.scatter(x, y, color=_NOT_FINITE, edgecolors="white", clip_on=False, zorder=3)
+    panel.spines[:].set_position(("outward", 1))  # they would cover the outermost cells
     panel.locator_params(integer=True)
-    panel.figure.colorbar(image, ax=panel)
+    if values.ndim > 2:
+        panel.set(ylabel=f"axis {down}", xlabel=f"axis {across}")
+    remarks = ["each block's extreme"] * (cells.size < values.size)
+    remarks += ["magenta: not finite"] * (not np.isfinite(cells).all())
+    panel.figure.colorbar(image, ax=panel, label="\n".join(remarks))
+
+
+def _residuals(panel: Any, values: np.ndarray) -> None:
+    """Each as a dot. Where dots would merge, how many fall in each cell, with the rare ones darkest."""
+    at = np.flatnonzero(np.isfinite(values))
+    if at.size <= _MOST_POINTS:
+        panel.plot(at, values[at], ".", markersize=6 if at.size <= 200 else 2)
+    else:
+        *_, mesh = panel.hist2d(at, values[at], bins=(60, 50), cmin=1, cmap="viridis", rasterized=True)
+        panel.figure.colorbar(mesh, ax=panel, label="entries")
+        panel.use_sticky_edges = False
+        panel.autoscale()
+    _mark_not_finite(panel, values)
+    panel.axhline(0, color="gray", linewidth=0.8)
+    panel.set(xlabel="entry", ylabel="residual")
 
 
 def _fit(result: Fit) -> Any:
     correlated = result.correlation is not None and len(result.correlation) > 1
     drawn, axes = _panels(1 + (result._residuals is not None) + correlated)
     history = np.asarray(result.history)
-    axes[0].plot(history)
-    axes[0].set(xlabel="step", ylabel="loss", yscale="log" if np.all(history > 0) else "linear")
+    _line(axes[0], history)
+    axes[0].set(xlabel="step", ylabel="loss", yscale="linear" if np.any(history <= 0) else "log")
     if result._residuals is not None:
-        axes[1].plot(*_thinned(np.ravel(result._residuals)), ".")
-        axes[1].axhline(0, color="gray", linewidth=0.8)
-        axes[1].set(xlabel="entry", ylabel="residual")
+        _residuals(axes[1], np.ravel(device.to_host(result._residuals)))
     if correlated:
         _heat_map(axes[-1], result.correlation, 1)
         axes[-1].set_title("correlation")

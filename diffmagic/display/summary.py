@@ -1,12 +1,12 @@
 """Numbers and arrays in a few characters. Arrays are summarised where they live, and fetched together."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from diffmagic.core import device
+from diffmagic.display.blocks import drawn_axes, extremes
 from diffmagic.display.parts import Picture, Text
 
 _SHOWN_WHOLE = 4
@@ -20,38 +20,45 @@ def number(value: Any, digits: int = 4) -> str:
     return str(value) if isinstance(value, int) and abs(value) < 10**9 else f"{value + 0:.{digits}g}"
 
 
+def shortened(name: str, most: int) -> str:
+    end = most // 2 - 2
+    return name if len(name) <= most else f"{name[:end]}…{name[-end:]}"
+
+
 def shape_of(value: Any) -> str:
     shape, dtype = np.shape(value), np.result_type(value)
     text = "×".join(map(str, shape)) if len(shape) != 1 else f"({shape[0]},)"
     return f"{text or 'scalar'}{'' if dtype in (float, int) else ' ' + dtype.name}"
 
 
-def _sample(array: Any) -> Any:
-    """Evenly spaced entries of an array, as one or two axes."""
-    array = array.squeeze()
-    while array.ndim > 2:
-        array = array[len(array) // 2]
-    most = _BARS if array.ndim == 1 else _CELLS
-    return array[tuple(slice(None, None, math.ceil(n / most)) for n in array.shape)]
+def norm(value: Any) -> Any:
+    """The root of the sum of squares, without overflow, as a scalar on the value's device."""
+    if np.ndim(value) == 0:
+        return abs(value)
+    module, sizes = device.module_of(value), abs(value)
+    if not sizes.size:
+        return 0.0
+    top = sizes.max().astype(float)
+    return module.where(module.isfinite(top) & (top > 0), top * module.sqrt(((sizes / top) ** 2).sum()), top)
 
 
 def summaries(values: Sequence[Any], gradient: bool = False) -> list[Text]:
-    """A tiny array in full; a larger one by its range, with its norm and a picture if it is a `gradient`."""
+    """A tiny array in full. A larger one by its range, or if it is a `gradient` by its norm, peak and picture."""
     blocks, shapes = [], []
     with np.errstate(all="ignore"):
         for value in values:
             module = device.module_of(value)
             array = module.asarray(value)
+            shape, sizes = array.shape, abs(array) if array.dtype.kind == "c" else array
             if array.size <= _SHOWN_WHOLE:
-                numbers, shape = [array.real.ravel(), array.imag.ravel()], array.shape
+                numbers = [array.real, array.imag]
+            elif gradient:
+                picture = extremes(sizes, _BARS if len(drawn_axes(shape)) == 1 else _CELLS)
+                at = abs(sizes).argmax()
+                numbers, shape = [norm(sizes), sizes.ravel()[at], at, picture], picture.shape
             else:
-                sizes = abs(array) if array.dtype.kind == "c" else array
-                low, high = sizes.min().astype(float), sizes.max().astype(float)
-                scale = module.maximum(module.maximum(abs(low), abs(high)), 1e-300)
-                norm = scale * module.sqrt(((sizes / scale) ** 2).sum()) if gradient else scale
-                sample = _sample(sizes)
-                numbers, shape = [module.stack([low, high, norm.astype(float)]), sample.ravel()], sample.shape
-            blocks.append(module.concatenate([part.astype(float) for part in numbers]))
+                numbers = [sizes.min(), sizes.max()]
+            blocks.append(module.concatenate([part.ravel().astype(float) for part in numbers]))
             shapes.append(shape)
     return [_text(*each, gradient) for each in zip(values, device.fetch_all(blocks), shapes, strict=True)]
 
@@ -63,13 +70,13 @@ def _text(value: Any, block: np.ndarray, shape: tuple[int, ...], gradient: bool)
             block[:size] + 1j * block[size:] if kind == "c" else block[:size].astype(int if kind in "iu" else float)
         )
         return Text(_nested(entries.reshape(shape), 4 if shape else 6))
-    low, high, norm = block[:3]
-    span = f"{'|z| ' if kind == 'c' else ''}{number(low, 3)} … {number(high, 3)}"
-    if np.isnan(low):
-        span = "has NaN"
-    elif gradient:
-        span = f"norm {number(np.inf if np.isnan(norm) else norm, 3)}, {span}"
-    return Text(span, picture=Picture(block[3:].reshape(shape)) if gradient else None)
+    modulus = "|z| " if kind == "c" else ""
+    if not gradient:
+        return Text("has NaN" if np.isnan(block[0]) else f"{modulus}{number(block[0], 3)} … {number(block[1], 3)}")
+    length, peak, at = block[:3]
+    where = f" at [{','.join(map(str, np.unravel_index(int(at), np.shape(value))))}]" if length else ""
+    text = "has NaN" if np.isnan(length) else f"norm {number(length, 3)}, peak {modulus}{number(peak, 3)}"
+    return Text(text + where, picture=Picture(block[3:].reshape(shape)))
 
 
 def _nested(entries: np.ndarray, digits: int) -> str:

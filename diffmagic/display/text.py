@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from diffmagic.display.blocks import extremes
 from diffmagic.display.parts import Part, Picture, Table, Text
 from diffmagic.findings import width
 
@@ -26,11 +27,16 @@ def _cell(cell: Text) -> str:
 
 
 def _sparkline(picture: Picture) -> str:
-    if picture.values.ndim != 1 or not np.isfinite(picture.values).all() or np.ptp(picture.values) == 0:
+    """Each character shows the level that is farthest from the usual one, or "!" for a value that isn't finite."""
+    if picture.values.ndim != 1 or len(picture.values) < 2:
         return ""
-    values = picture.values[np.linspace(0, len(picture.values) - 1, min(len(picture.values), 12)).round().astype(int)]
-    levels = np.interp(values, [picture.values.min(), picture.values.max()], [0, len(_LEVELS) - 1])
-    return "".join(_LEVELS[round(level)] for level in levels)
+    levels = picture.levels()
+    usual = np.median(levels) if picture.curve else 0
+    levels = extremes(np.where(np.isfinite(picture.values), levels - usual, np.nan), 16) + usual
+    ends = [-1 if np.any(levels < 0) and not picture.curve else 0, 1]
+    steps = np.interp(levels, ends, [0, len(_LEVELS) - 1])
+    line = "".join("!" if np.isnan(step) else _LEVELS[round(step)] for step in steps)
+    return "" if len(set(line)) == 1 else line
 
 
 def _table(table: Table) -> str:
