@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from diffmagic.capture.programs import Cell
+from diffmagic.core.values import copied, plain
 from diffmagic.objective import Objective
 from diffmagic.paths import Path
 from diffmagic.results import Progress
@@ -13,12 +14,20 @@ Task = Callable[[Any, Any], Any]  # of an objective and an item
 Meter = Callable[[Progress], None]
 
 
+def run_for_real(objective: Objective) -> Any:
+    """The result of a run that leaves its mark, and is traced only if `--device` needs that."""
+    if objective.device is None:
+        return objective.untraced()
+    with objective.run(real=True) as run:
+        return copied(plain(run.result))
+
+
 class Workers:
     """This kernel, one run after another. A cluster is a subclass."""
 
     remote = False
 
-    def map(self, task: Task, objective: Objective, items: Iterable[Any]) -> Iterator[Any]:
+    def map(self, task: Task, objective: "Repeated", items: Iterable[Any]) -> Iterator[Any]:
         """The task's result for each item, in order."""
         return (task(objective, item) for item in items)
 
@@ -29,7 +38,6 @@ class Repeated(Objective):
     def __init__(self, cell: Cell, declared: Sequence[Path] | None, device: str | None = None) -> None:
         super().__init__(cell, declared, device)
         self.workers = Workers()
-        self.meter: Meter | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"workers": Workers(), "meter": None}
@@ -38,6 +46,6 @@ class Repeated(Objective):
         # A cluster's workers may be threads of this process, which need their turns.
         return contextlib.nullcontext() if self.workers.remote else super().exclusive()
 
-    def report(self, label: str, done: int, total: int | None) -> None:
-        if self.meter is not None:
-            self.meter(Progress(label, done, total))
+    def name_of(self, item: Any) -> str:
+        """What to call an item that was given to the workers."""
+        return "one of the samples"

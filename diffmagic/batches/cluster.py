@@ -1,13 +1,16 @@
 """Running tasks on a `dask.distributed` cluster. The cell travels once, and then only its parameters."""
 
+import contextlib
 import hashlib
 import itertools
 import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
 from typing import Any
 
 import dask
+from distributed import Future, KilledWorker
 
 from diffmagic.batches.shipping import pack, unpack
 from diffmagic.capture.assign import assigned
@@ -16,9 +19,12 @@ from diffmagic.core.positions import raised_at
 from diffmagic.core.values import copied, nested_items
 from diffmagic.findings import DiffmagicError, Finding
 from diffmagic.objective import Objective
-from diffmagic.workers import Task, Workers
+from diffmagic.workers import Repeated, Task, Workers
 
 _QUEUED_PER_THREAD = 4
+_LOSSES = (CancelledError, KilledWorker)
+_ATTEMPTS = 2  # for an item on its own
+_PATIENCE = 120  # seconds to wait for a worker
 _loaded: dict[str, Objective] = {}  # on a worker: the latest cell. Unpacking one rebinds the methods of its classes.
 
 
@@ -44,34 +50,81 @@ class Cluster(Workers):
         if digest != self._digest or self._packed is None or self._packed.status != "finished":
             self._digest, self._packed = digest, self.client.scatter(packed, broadcast=True, hash=False)
 
-    def map(self, task: Task, objective: Objective, items: Iterable[Any]) -> Iterator[Any]:
+    def map(self, task: Task, objective: Repeated, items: Iterable[Any]) -> Iterator[Any]:
+        """Dask reruns the tasks of a worker that dies, but can't if the last copy of the cell died with it.
+
+        It also blames all the tasks that a worker held. So after either, the outstanding items go one at a time.
+        """
         values = {name: copied(v) for name, v in objective.parameters().values().items()}
         self._ship(objective, values)
         state = {"steady": objective.steady, "finish": objective.cell.finish, "values": values}
         shared = self.client.submit(_opened, _Sealed(state), pure=False)
+
+        def submit(item: Any) -> Any:
+            name = f"diffmagic-{uuid.uuid4().hex}"
+            call = dask.delayed(_work)(task, self._digest, self._packed, shared, _lazy(item), dask_key_name=name)
+            return self.client.compute(call, optimize_graph=False)
+
+        def alone(item: Any) -> Any:
+            nonlocal shared
+            for _ in range(_ATTEMPTS):
+                self._recover(objective, values, item)
+                shared = self.client.submit(_opened, _Sealed(state), pure=False)
+                pending.append((item, submit(item)))
+                with contextlib.suppress(*_LOSSES):
+                    return pending[-1][1].result()
+            raise DiffmagicError(
+                f"The worker died each time that it ran {objective.name_of(item)}. It may have run out of memory, or "
+                "crashed in compiled code: see client.get_worker_logs(), make the work smaller, or drop --cluster."
+            )
+
         threads = max(1, sum(self.client.nthreads().values()))
-        pending: deque[Any] = deque()
+        pending: deque[tuple[Any, Any]] = deque()  # items, and their futures
         items = iter(items)
         try:
             while True:
-                for item in itertools.islice(items, _QUEUED_PER_THREAD * threads - len(pending)):
-                    call = dask.delayed(_work)(
-                        task,
-                        self._digest,
-                        self._packed,
-                        shared,
-                        _lazy(item),
-                        dask_key_name=f"diffmagic-{uuid.uuid4().hex}",
-                    )
-                    pending.append(self.client.compute(call, optimize_graph=False))
-                if not pending:
-                    return
-                result = pending[0].result()
-                pending.popleft()
-                yield result
+                try:
+                    for item in itertools.islice(items, _QUEUED_PER_THREAD * threads - len(pending)):
+                        pending.append((item, None))
+                        pending[-1] = item, submit(item)
+                    if not pending:
+                        return
+                    result = pending[0][1].result()
+                except _LOSSES:
+                    for item in self._cancel(pending):
+                        result = alone(item)
+                        pending.clear()
+                        yield result
+                else:
+                    pending.popleft()
+                    yield result
         finally:
-            if pending:
-                self.client.cancel(list(pending))
+            self._cancel(pending)
+
+    def _cancel(self, pending: deque[tuple[Any, Any]]) -> list[Any]:
+        """Give up some tasks, and return their items."""
+        if futures := [future for _, future in pending if future is not None]:
+            self.client.cancel(futures)
+        items = [item for item, _ in pending]
+        pending.clear()
+        return items
+
+    def _recover(self, objective: Repeated, values: dict[str, Any], item: Any) -> None:
+        """Wait for a worker, and send the cell again."""
+        try:
+            self.client.wait_for_workers(1, _PATIENCE)
+        except TimeoutError:
+            raise DiffmagicError(
+                f"The cluster's workers died before {objective.name_of(item)} was done, and none came back within "
+                f"{_PATIENCE} s. Start them again, or drop --cluster."
+            ) from None
+        if any(isinstance(part, Future) and part.status == "cancelled" for part in nested_items(item)):
+            raise DiffmagicError(
+                f"The data of {objective.name_of(item)} was cancelled, or lost with its workers. Scatter it again, or "
+                "use dask.delayed or client.persist, whose results Dask can compute anew."
+            )
+        self._held, self._packed = False, None
+        self._ship(objective, values)
 
 
 class _Sealed:
