@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,11 +14,14 @@ from diffmagic.capture.parameters import Parameters
 from diffmagic.capture.recording import turn
 from diffmagic.capture.repeats import Start, silenced
 from diffmagic.capture.snapshot import Snapshot
+from diffmagic.core import device
 from diffmagic.core.randomness import Bookmark, reseed
+from diffmagic.core.tape import LIMITS
+from diffmagic.evaluate import as_result
 from diffmagic.findings import DiffmagicError, Finding, listed, merged
 from diffmagic.flattening import Flattening
-from diffmagic.results import Details, Gradients
-from diffmagic.workers import Repeated
+from diffmagic.results import Details, Gradients, Progress
+from diffmagic.workers import Repeated, run_for_real
 
 _CHUNKS = 64  # the samples are summed in these, so that the total doesn't depend on who ran which
 
@@ -39,19 +44,25 @@ class Estimator(Repeated):
     samples = 1000
     seed: int | None = None
     _calls = 0
+    _pinned: int | None = None  # a seed for all estimates
 
     def estimate(self, parameters: Parameters) -> Estimate:
         raise NotImplementedError
 
     def gradients(self, real: bool = False, as_jacobian: bool = False) -> Gradients:
-        if as_jacobian:
-            raise DiffmagicError("An estimator gives the gradient of a scalar loss, not a Jacobian.")
+        answer = self._jacobian if as_jacobian else self._gradients
         if not real:
-            return self._gradients()
+            return answer()
         start = Start(self.cell)
-        self.first_run()
+        watched = super().gradients(real, as_jacobian) if self.cell.watching else None
+        if watched is None:
+            self.first_run()
         with start.revisited():
-            return self._gradients()
+            found = answer()
+        if watched is not None:
+            found._details.lines, found._details.probes = watched._details.lines, watched._details.probes
+            found._details.title += "; the lines show one run, without the estimator"
+        return found
 
     def first_run(self) -> None:
         """The run that prints, and that leaves its variables. It also shows which leaves are only state."""
@@ -61,11 +72,18 @@ class Estimator(Repeated):
     def value(self) -> Any:
         return self._gradients().value
 
+    def losses(self, count: int) -> list[float]:
+        """The losses of plain runs, each with its own random numbers."""
+        entropy = self.entropy()
+        return [x for part in self.workers.map(_losses, self, [(entropy, c) for c in self.chunks(count)]) for x in part]
+
     def second(self, direction: Any = None) -> Any:
         raise DiffmagicError("There are no second derivatives of an estimate.")
 
     def entropy(self) -> int:
         """A seed for one estimate. With `--seed` it is always the same, but for the steps of a fit."""
+        if self._pinned is not None:
+            return self._pinned
         self._calls += self.steady
         sequence = np.random.SeedSequence(self.seed, spawn_key=(self._calls, self.stream))
         return int(sequence.generate_state(1, np.uint64)[0])
@@ -96,6 +114,43 @@ class Estimator(Repeated):
             finally:
                 rewind()
 
+    def _jacobian(self) -> Gradients:
+        """An estimate for each entry of the result."""
+        with silenced():
+            shape = np.shape(self.one_value())
+        size, entries = math.prod(shape), Flattening(self.parameters().values()).size
+        if not 0 < size * entries <= LIMITS.jacobian:
+            raise DiffmagicError(
+                f"The Jacobian would have {size:,} × {entries:,} entries, and an estimate needs between 1 and "
+                f"{LIMITS.jacobian:,}. Sum the result, or declare fewer parameters."
+            )
+        if not shape:
+            return self._gradients()
+        rows, meter, self.meter = list[Gradients](), self.meter, None
+        try:
+            for index in np.ndindex(shape):
+                if meter is not None:
+                    meter(Progress("Jacobian row", len(rows) + 1, size))
+                self.cell.finish = functools.partial(_entry, index)
+                rows.append(self._gradients())
+        finally:
+            self.cell.finish, self.meter = None, meter
+
+        def stacked(parts: list[Any]) -> Any:
+            some = next((part for part in parts if part is not None), None)
+            if some is None:
+                return None
+            whole = device.module_of(some).asarray([0 * some if part is None else part for part in parts])
+            return whole.reshape(shape + np.shape(some))
+
+        found = {name: stacked([row[name] for row in rows]) for name in rows[0]}
+        stderr = {name: stacked([row.stderr[name] for row in rows]) for name in found}
+        present = [name for name, block in found.items() if block is not None]
+        findings = [finding for row in rows for finding in row.findings if finding.kind != "noisy"]
+        findings = merged(findings, present, [name for name in present if found[name].any()])
+        details = dataclasses.replace(rows[0]._details, title=f"Jacobian, {rows[0]._details.title}", value_stderr=None)
+        return Gradients(found, stacked([row.value for row in rows]), findings, details, stderr)
+
     def _gradients(self) -> Gradients:
         parameters = self.parameters()
         found = self.estimate(parameters)
@@ -116,6 +171,23 @@ class Estimator(Repeated):
         return Gradients(
             entries, found.value, findings, dataclasses.replace(details, value_stderr=found.value_error), stderr
         )
+
+
+def _losses(objective: Estimator, item: tuple[int, range]) -> list[float]:
+    losses = []
+    with objective.streams() as stream:
+        start = Start(objective.cell)
+        for index in item[1]:
+            stream(item[0], index)
+            try:
+                losses.append(device.number(as_result(run_for_real(objective))))
+            finally:
+                start.rewind(draws=False)
+    return losses
+
+
+def _entry(index: tuple[int, ...], result: Any) -> Any:
+    return as_result(result)[index]
 
 
 def _is_noise(mean: np.ndarray, error: np.ndarray) -> bool:

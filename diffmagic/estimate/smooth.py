@@ -3,6 +3,8 @@
 The cell runs untraced, in pairs at opposite perturbations that share their random numbers.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,7 @@ class Smooth(Estimator):
     sigma: float | None = None
     bounds: Bounds = ()
     whole: dict[str, Any] | None = None  # the leaves that were whole numbers before a fit moved them, with their dtypes
+    _widths: np.ndarray | None = None
 
     def first_run(self) -> None:
         self.untraced()
@@ -42,6 +45,8 @@ class Smooth(Estimator):
     def widths(self, parameters: Parameters, layout: Flattening) -> np.ndarray:
         if self.whole is None or not self.steady:
             self.whole = {leaf.name: np.result_type(leaf.value) for leaf in parameters.leaves if leaf.whole}
+        if self._widths is not None:
+            return self._widths
         if self.sigma is not None:
             return np.full(layout.size, self.sigma)
         low, high = limits(self.bounds, parameters, layout)
@@ -49,6 +54,31 @@ class Smooth(Estimator):
         for name in self.whole:  # or rounding would undo the noise
             widths[layout.spans[name]] = np.maximum(widths[layout.spans[name]], 0.7)
         return widths
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[None]:
+        """A span in which all estimates take the same perturbations and the same draws."""
+        parameters = self.parameters()
+        self._widths, self._pinned = self.widths(parameters, Flattening(parameters.values())), self.entropy()
+        try:
+            yield
+        finally:
+            self._widths = self._pinned = None
+
+    def described(self, parameters: Parameters) -> str:
+        """The widths, and where they come from."""
+        layout = Flattening(parameters.values())
+        widths, (low, high) = self.widths(parameters, layout), limits(self.bounds, parameters, layout)
+        if self.sigma is not None:
+            return f"σ = {self.sigma:.3g}"
+        texts = []
+        for name, span in layout.spans.items():
+            if (own := widths[span]).size:
+                ends = " to ".join(dict.fromkeys(f"{end:.3g}" for end in (own.min(), own.max())))
+                ranged = np.any(own == _OF_RANGE * (high - low)[span])
+                texts.append(f"{ends} for {name}" + ", a fifth of its bounds" * bool(ranged))
+        more = f" and {len(texts) - 3} more" if len(texts) > 4 else ""
+        return f"σ = {' and '.join(texts[:3] if more else texts)}{more}"
 
     def estimate(self, parameters: Parameters) -> Estimate:
         layout, pairs = Flattening(parameters.values()), self.samples // 2
@@ -60,13 +90,13 @@ class Smooth(Estimator):
             self.report("sample", 2 * len(means), 2 * pairs)
         gradient = sums[0] / pairs
         error = np.sqrt(np.maximum(sums[1] / pairs - gradient**2, 0) / (pairs - 1))
-        shown = f"{widths.min():.3g}" + (f" to {widths.max():.3g}" if np.ptp(widths) else "")
+        shown = self.described(parameters)
         findings = []
         if not sums[1].any():
             names, label = tuple(layout.spans), "no perturbation changed the loss"
             hint = f"widen the smoothing with --sigma; it was {shown}"
             findings.append(Finding("zero", "warning", names, f"the gradient for {listed(names)} is zero", hint, label))
-        title = f"smoothed with σ = {shown}, estimated from {2 * pairs:,} samples"
+        title = f"smoothed with {shown}; estimated from {2 * pairs:,} samples"
         value_error = float(np.std(means, ddof=1) / pairs**0.5)
         return Estimate(title, float(np.mean(means)), gradient, set(layout.spans), findings, value_error, error)
 

@@ -211,6 +211,10 @@ class Arguments:
     def __getitem__(self, flag: str) -> Any:
         return self._values.get(flag)
 
+    def drop(self, flag: str) -> bool:
+        """Go on without a flag, and say whether it was given."""
+        return self._values.pop(flag, None) is not None
+
 
 def _unfinished(text: str, following: str) -> bool:
     return (
