@@ -12,6 +12,10 @@ from diffmagic.core.values import is_array, plain
 from diffmagic.findings import DiffmagicError
 
 
+def entry_name(name: str, index: tuple[int, ...]) -> str:
+    return f"{name}[{', '.join(map(str, index))}]" if index else name
+
+
 class Flattening:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = dict(values)
@@ -66,11 +70,19 @@ class Flattening:
                 sizes[span] = np.sqrt(np.mean(flat[span] ** 2))
         return sizes
 
+    def marked(self, flags: np.ndarray) -> dict[str, Any]:
+        """The leaves with any of these entries of the flat vector, each with a mask of its shape."""
+        return {
+            name: flags[span].reshape(*np.shape(self.values[name]), -1).any(-1)
+            for name, span in self.spans.items()
+            if flags[span].any()
+        }
+
     def labels(self) -> list[str]:
         """A name for each entry of the flat vector."""
         names = []
         for name, value in self.values.items():
             for index in np.ndindex(np.shape(value)):
-                entry = f"{name}[{', '.join(map(str, index))}]" if index else name
+                entry = entry_name(name, index)
                 names += [f"{entry}.real", f"{entry}.imag"] if np.iscomplexobj(value) else [entry]
         return names

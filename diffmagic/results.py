@@ -194,6 +194,8 @@ class Fit(Shown):
     _residuals: Any
     _undo: Callable[[], None]
     _announced: tuple[Finding, ...]  # the findings that were shown before the fit began
+    _marks: dict[str, dict[str, Any]]  # for a kind of finding and a leaf, a mask of the entries that it is about
+    _notes: list[str]
 
     def undo(self) -> None:
         """Give the parameters the values that they had before the fit."""

@@ -2,24 +2,29 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from types import CodeType
 from typing import Any
 
 import numpy as np
 
 from diffmagic.batches.items import bindings, fetched, items_of
+from diffmagic.batches.state import Contents, State
+from diffmagic.capture.assign import Assignment
 from diffmagic.capture.parameters import Parameters
 from diffmagic.capture.recording import turn
 from diffmagic.capture.repeats import Start
 from diffmagic.capture.walk import Walk, names_in
 from diffmagic.core import device
+from diffmagic.core.randomness import Bookmark
 from diffmagic.core.values import copied, is_array
+from diffmagic.evaluate import as_result
 from diffmagic.findings import ABSENCES, DiffmagicError, Finding, merged
 from diffmagic.objective import Objective
 from diffmagic.results import Details, Gradients
-from diffmagic.workers import Repeated
+from diffmagic.workers import Repeated, run_for_real
 
 _ABSENT = object()
 
@@ -65,11 +70,35 @@ class Batched(Repeated):
     def gradients(self, real: bool = False, as_jacobian: bool = False) -> Gradients:
         return self._summed(self._each("gradients", as_jacobian))
 
-    def one_by_one(self) -> Generator[Gradients, None, None]:
-        """The gradients of one item after another, round and round."""
+    def name_of(self, item: Any) -> str:
+        return f"batch {item[2]} of {self.source}"
+
+    def state(self, fitted: Collection[str]) -> tuple[State, int]:
+        """What a pass over the batches leaves for the next, and how many there are. The pass is taken back."""
+        items = enumerate(self._items()[0])
+        if not self.workers.remote:
+            return _survey(self, (fitted, items, 0))
+        found = list(self.workers.map(_survey, self, ((fitted, [item], item[0]) for item in items)))
+        return State(*map(any, zip(*(state for state, _ in found), strict=True))), len(found)
+
+    def one_by_one(self, real: bool = False) -> Generator[Callable[[], Gradients], None, None]:
+        """For one item after another, round and round, a function that gives its gradients."""
+
+        def gradients(number: int, item: Any) -> Gradients:
+            if real:  # its state has to stay in the kernel
+                return self._summed([_on_item(self, ("real", False, number, item))])
+            return self._summed(self.workers.map(_on_item, self, [("gradients", False, number, item)]))
+
         while True:
             for number, item in enumerate(self._items()[0]):
-                yield self._summed(self.workers.map(_on_item, self, [("gradients", False, number, item)]))
+                yield functools.partial(gradients, number, item)
+
+    def carry(self, before_each: Callable[[], None]) -> None:
+        """A real pass in the kernel, for the state that it leaves."""
+        for number, item in enumerate(self._items()[0]):
+            before_each()
+            with _batch(self, number, item):
+                run_for_real(self.inner)
 
     def value(self) -> Any:
         return sum(self._each("value"))
@@ -87,13 +116,14 @@ class Batched(Repeated):
             total, findings = total + matrix, merged([*findings, *found], (), ())
         return total, [finding for finding in findings if finding.kind not in ABSENCES]
 
-    def _summed(self, results: Iterator[Any]) -> Gradients:
+    def _summed(self, results: Iterable[Any]) -> Gradients:
         value: Any = 0
         sums: dict[str, Any] = {}
         variances: dict[str, Any] = {}
         findings: list[Finding] = []
         count, idle = 0, dict[str, str]()  # the leaves that every batch skipped
-        for part, gradients, errors, found, skipped in results:
+        for part, gradients, errors, found, skipped, how in results:
+            each = f", each {how}" if isinstance(self.inner, Repeated) else ""
             value, count = value + part, count + 1
             idle = skipped if count == 1 else {name: why for name, why in idle.items() if name in skipped}
             sums |= {name: sums[name] + g if name in sums else g for name, g in gradients.items() if g is not None}
@@ -104,7 +134,7 @@ class Batched(Repeated):
             parameters.skip(leaf, idle[leaf.name])
         names = parameters.values()
         findings = merged(findings, sums, [name for name, g in sums.items() if np.any(g)])
-        details = Details(names, parameters.tree, parameters.skipped, f"summed over {count:,} batches")
+        details = Details(names, parameters.tree, parameters.skipped, f"summed over {count:,} batches{each}")
         stderr = {name: variances[name] ** 0.5 if name in variances else None for name in names}
         return Gradients({name: sums.get(name) for name in names}, value, findings, details, stderr)
 
@@ -145,26 +175,61 @@ def _bound(namespace: dict[str, Any], values: dict[str, Any]) -> Iterator[None]:
                 namespace[name] = value
 
 
-def _on_item(objective: Batched, task: tuple[str, Any, int, Any]) -> Any:
-    what, argument, number, item = task
-    inner, values = objective.inner, bindings(fetched(item), objective.names)
+@contextlib.contextmanager
+def _batch(objective: Batched, number: int, item: Any) -> Iterator[None]:
+    values = bindings(fetched(item), objective.names)
     try:
         with turn(), _bound(objective.cell.namespace, values):
-            inner.stream = number
-            if what == "untraced":  # like a traced batch, it leaves nothing behind for the next
-                start = Start(inner.cell)
-                try:
-                    return copied(inner.untraced())
-                finally:
-                    start.rewind(draws=False)
-            if what != "gradients":
-                return getattr(inner, what)(*([argument] if what == "second" else []))
-            found = inner.gradients(as_jacobian=argument)
+            objective.inner.stream = number
+            yield
     except Exception as error:
         error.add_note(f"This happened in batch {number} of {objective.source}, counting from 0.")
         raise
+
+
+def _survey(objective: Batched, task: tuple[Collection[str], Iterable[tuple[int, Any]], int]) -> tuple[State, int]:
+    """Run some batches in turn, and then the first again from the same random numbers."""
+    items, inner = iter(task[1]), objective.inner
+    places = Assignment(inner.cell, inner.parameters())
+
+    def loss(item: tuple[int, Any]) -> Any:
+        places.reclaim(task[0])
+        with _batch(objective, *item):
+            return copied(run_for_real(inner))
+
+    with turn():
+        start, before = Start(inner.cell), Contents(inner.cell, objective.names)
+        draws, first, count = Bookmark(start.snapshot.generators), next(items), 1
+        try:
+            value = loss(first)
+            for item in items:
+                loss(item)
+                count += 1
+            places.reclaim(task[0])
+            if not before.differs(Contents(inner.cell, objective.names)):
+                return State(), count
+            draws()
+            a, b = (np.asarray(device.to_host(as_result(each))) for each in (value, loss(first)))
+            return State(True, not np.array_equal(a, b, equal_nan=True)), count
+        finally:
+            start.rewind()
+
+
+def _on_item(objective: Batched, task: tuple[str, Any, int, Any]) -> Any:
+    what, argument, number, item = task
+    inner = objective.inner
+    with _batch(objective, number, item):
+        if what == "untraced":  # like a traced batch, it leaves nothing behind for the next
+            start = Start(inner.cell)
+            try:
+                return copied(inner.untraced())
+            finally:
+                start.rewind(draws=False)
+        if what not in ("gradients", "real"):
+            return getattr(inner, what)(*([argument] if what == "second" else []))
+        found = inner.gradients(what == "real", argument)
     findings = [
         f if f.kind in (*ABSENCES, "eager") else dataclasses.replace(f, message=f"{f.message}, first in batch {number}")
         for f in found.findings
     ]
-    return found.value, dict(found), dict(found.stderr), findings, found._details.skipped
+    return found.value, dict(found), dict(found.stderr), findings, found._details.skipped, found._details.title

@@ -1,7 +1,7 @@
 """Giving parameters other values, in such a way that their aliases follow."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ class Assignment:
     def __init__(self, program: Program, parameters: Parameters) -> None:
         self._program, self._namespace = program, parameters.namespace
         self._leaves = {leaf.name: leaf for leaf in parameters.leaves}
-        self._now = parameters.values()
+        self._now, self._tree = parameters.values(), parameters.tree
         self._entries: dict[str, Any] = {}  # of the arrays that were written in place, from before
 
     def set(self, values: Mapping[str, Any]) -> None:
@@ -56,6 +56,23 @@ class Assignment:
                 self._leaves[name].value[...] = entries
             for leaf in self._leaves.values():
                 self._rebind(leaf, leaf.value)
+
+    def reclaim(self, names: Collection[str] | None = None) -> None:
+        """Undo, and also put back whatever other code has rebound on the way to these leaves, or to all."""
+        with uninterrupted():
+            self.undo()
+            stored: dict[int, dict[Any, Any]] = {}
+            for leaf in (leaf for leaf in self._leaves.values() if names is None or leaf.name in names):
+                for path in (leaf.path, *leaf.aliases):
+                    holder, node = self._namespace, self._tree
+                    for key in path:
+                        if (child := node.child(key)) is None or is_array(holder):
+                            break
+                        if id(holder) not in stored:
+                            stored[id(holder)] = dict(tree.slots(holder))
+                        if stored[id(holder)].get(tree.hashable(key), child.value) is not child.value:
+                            tree.put(holder, key, child.value)
+                        holder, node = child.value, child
 
 
 def _fits(target: Any, value: Any) -> bool:

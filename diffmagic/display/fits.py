@@ -1,33 +1,83 @@
 """What a fit shows."""
 
+import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
-from diffmagic.display.describe import curve, listed_findings, name_cell, parts, shown_rows, skipped_lines, status_cell
+from diffmagic.core import device
+from diffmagic.display.describe import (
+    SETTINGS,
+    curve,
+    listed_findings,
+    name_cell,
+    parts,
+    shown_rows,
+    skipped_lines,
+    status_cell,
+)
 from diffmagic.display.parts import Part, Table, Text
 from diffmagic.display.summary import number, summaries
+from diffmagic.flattening import entry_name
 from diffmagic.results import Fit
 
-_MOST_ENTRIES = 12  # a fitted array up to this size gets a row for each entry
+_FEW_ENTRIES = 12  # an array up to this size gets a row for each entry, even in a full table
+_MOST_MARKED = 5  # rows for the entries of a summarised array that have a warning
+_MOST_NOTES = 6
+
+
+def _digits(value: Any, start: Any, error: Any) -> int:
+    """Enough to reach the second digit of the error. Without one, of the way from the start."""
+    known = error is not None and 0 < error < math.inf
+    unit = error if known else abs(value - start) / 100
+    if not 0 < unit < math.inf or not 0 < abs(value) < math.inf:
+        return 6
+    needed = math.floor(math.log10(abs(value))) - math.floor(math.log10(unit)) + 2
+    return min(max(needed, 6), np.finfo(np.result_type(value, 1.0)).precision if known else 12)
+
+
+def _entry(result: Fit, name: str, index: tuple[int, ...]) -> list[Text]:
+    start, value, error = (
+        None if x is None else np.asarray(device.to_host(x[index] if index else x))[()]
+        for x in (result._start[name], result.params[name], result.stderr[name])
+    )
+    digits = _digits(value, start, error)
+    others = {kind for kind, masks in result._marks.items() if name in masks and not masks[name][index]}
+    own = dataclasses.replace(result, findings=tuple(f for f in result.findings if f.kind not in others))
+    spread = Text("" if error is None else f"± {number(error, 3)}")
+    cells = [Text(number(start, digits)), Text(number(value, digits)), spread]
+    return [name_cell(entry_name(name, index)), *cells, status_cell(own, name)]
+
+
+def _summary(result: Fit, name: str) -> list[list[Text]]:
+    """An array by its ranges, and then its first entries with a warning, unless that is about all of them."""
+    columns = [result._start[name], result.params[name], result.stderr[name]]
+    cells = [Text("") if x is None else summaries([x])[0] for x in columns]
+    masks = [masks[name] for masks in result._marks.values() if name in masks and not masks[name].all()]
+    marked = np.argwhere(np.any(masks, 0))[:_MOST_MARKED] if masks else ()
+    return [[name_cell(name), *cells, status_cell(result, name)], *(_entry(result, name, tuple(i)) for i in marked)]
 
 
 @parts.register
 def _fit(result: Fit) -> list[Part]:
     names, more = shown_rows(list(result.params), result.findings)
-    rows = []
+    rows, room, summarised = [], SETTINGS.rows - len(names), []
     for name in names:
-        columns = [result._start[name], result.params[name], result.stderr[name]]
-        shape = np.shape(columns[1])
-        for index in np.ndindex(shape) if 0 < math.prod(shape) <= _MOST_ENTRIES and shape else [()]:
-            cells = [Text("") if x is None else summaries([x[index] if index else x])[0] for x in columns]
-            if columns[2] is not None and np.ndim(columns[2][index] if index else columns[2]) == 0:
-                cells[2] = Text(f"± {number(columns[2][index] if index else columns[2], 3)}")
-            label = f"{name}[{', '.join(map(str, index))}]" if index else name
-            rows.append([name_cell(label), *cells, status_cell(result, name)])
+        size = np.size(result.params[name])
+        if 0 < size <= max(_FEW_ENTRIES, room + 1):
+            rows += [_entry(result, name, index) for index in np.ndindex(np.shape(result.params[name]))]
+            room -= size - 1
+        else:
+            rows += _summary(result, name)
+            summarised += [name] * bool(size)
+    if summarised:
+        remark = f"for all entries, see .params[{summarised[0]!r}], or raise %config DiffMagics.max_rows"
+        more = [*more, Text(remark, "muted")]
     header = ["parameter", "start", "fitted", "std. error", "status"]
     title = Text(result._summary, "title", curve(result.history) if len(result.history) > 1 else None)
     found: list[Part] = [title, Table(header, rows, tuple(header[1:4])).trimmed(), *more]
+    found += [Text(note, "muted") for note in result._notes[-_MOST_NOTES:]]
     found += skipped_lines(result.params._skipped)
     if result.correlation is not None:
         strengths = np.triu(np.nan_to_num(abs(result.correlation)), 1)

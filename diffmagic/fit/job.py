@@ -1,7 +1,7 @@
 """One fit from start to finish."""
 
 import contextlib
-import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,24 +9,31 @@ from typing import Any
 import numpy as np
 
 from diffmagic.batches import Batched
+from diffmagic.batches.state import State
 from diffmagic.bounds import Bounds
 from diffmagic.capture.repeats import silenced
+from diffmagic.capture.snapshot import Snapshot
 from diffmagic.core import device
-from diffmagic.core.positions import raised_at
+from diffmagic.core.interrupts import uninterrupted
+from diffmagic.core.randomness import Bookmark
 from diffmagic.core.values import copied
 from diffmagic.estimate import Smooth
 from diffmagic.estimate.estimator import Estimator
 from diffmagic.evaluate import as_result
-from diffmagic.findings import DiffmagicError, Finding, listed, merged
-from diffmagic.fit import errors, methods
+from diffmagic.findings import DiffmagicError, Finding, merged
+from diffmagic.fit import errors, flat, methods, verdicts
+from diffmagic.fit.aliases import other_names
+from diffmagic.fit.level import Tail
 from diffmagic.fit.problem import Problem
 from diffmagic.flattening import Flattening
 from diffmagic.objective import Objective
 from diffmagic.results import ByPath, Fit
-from diffmagic.workers import Meter, Repeated
+from diffmagic.workers import Meter, Repeated, run_for_real
 
 _NAMES = {"lsq": "least squares", "lbfgs": "L-BFGS", "adam": "Adam"}
 _ADAM_STEPS, _ESTIMATED_STEPS = 1000, 200
+_REPEATS = 50
+_LOSS_SAMPLES = 1000  # the most runs whose mean is given as a random loss
 
 
 @dataclass
@@ -40,16 +47,33 @@ class Plan:
     maximize: bool = False
     errors: bool = False
     bounds: Bounds = ()
+    strict: bool = False  # a warning will undo the fit
 
 
 def _sum_of_squares(residuals: Any) -> Any:
     return np.sum(as_result(residuals) ** 2)
 
 
+def _one_value(objective: Objective) -> np.ndarray:
+    return np.asarray(device.to_host(objective.one_value()), float)
+
+
+def _varies(objective: Objective, first: np.ndarray) -> bool:
+    """Two runs of a cell that draws may agree by chance, so that gets more."""
+    reached = Snapshot()
+    objective.cell.walk(reached)
+    before = Bookmark(reached.generators)
+    for _ in range(_REPEATS):
+        if not np.array_equal(first, _one_value(objective), equal_nan=True):
+            return True
+        if not before.differs(Bookmark(reached.generators)):
+            break
+    return False
+
+
 def run_fit(objective: Objective, plan: Plan, meter: Meter) -> tuple[Fit, KeyboardInterrupt | None]:
     """Fit, and leave the best values in the parameters. An interrupt ends the fit early, and is returned."""
-    if isinstance(objective, Repeated):
-        objective.meter = None
+    objective.meter = None
     objective.hold(True)
     try:
         with objective.exclusive():
@@ -57,23 +81,21 @@ def run_fit(objective: Objective, plan: Plan, meter: Meter) -> tuple[Fit, Keyboa
             try:
                 return job.run()
             except BaseException:
-                job.problem.assignment.undo()
+                job.problem.assignment.reclaim()
                 raise
     finally:
         objective.hold(False)
-        objective.cell.finish = None
+        objective.cell.finish = objective.meter = None
 
 
 class _Job:
     def __init__(self, objective: Objective, plan: Plan, meter: Meter) -> None:
-        self.objective, self.plan = objective, plan
+        self.objective, self.plan, self.meter = objective, plan, meter
         self.single = objective.single()
         with silenced():
-            first, again = (np.asarray(device.to_host(objective.one_value()), float) for _ in range(2))
+            first = _one_value(objective)
+            self.random = objective.estimated or (not isinstance(self.single, Estimator) and _varies(objective, first))
         self.count, self.shape = first.size, first.shape
-        self.noisy = objective.estimated or not (
-            isinstance(self.single, Estimator) or np.array_equal(first, again, equal_nan=True)
-        )
         self.method = self._method(first.size != 1)
         if first.size != 1 and self.method != "lsq":
             if plan.errors:
@@ -92,11 +114,32 @@ class _Job:
             raise DiffmagicError((fatal or list(start.findings))[0])
         if not any(np.any(start[name]) for name in free):
             self.findings += [finding for finding in start.findings if finding.kind == "zero"]
+        self.state, self.batches = State(), 1
+        if isinstance(objective, Batched):
+            with silenced():
+                self.state, self.batches = objective.state(free)
+            self._allow_for_state()
         self.announced = tuple(finding for finding in self.findings if finding.severity == "warning")
         plan.announce(self.announced)
         self.parameters = objective.parameters()
         self.start = {name: copied(value) for name, value in self.parameters.values().items()}
         self.problem = Problem(objective, self.parameters, free, plan.bounds, -1 if plan.maximize else 1, meter)
+        self.notes = other_names(objective.cell, self.parameters, free, self.single.inputs)
+        self.value, self.value_error = math.nan, 0.0
+        self.residuals: np.ndarray | None = None
+        self.covariance: np.ndarray | None = None
+        self.open = np.zeros(self.problem.layout.size, bool)  # the entries that the loss doesn't determine
+
+    def _allow_for_state(self) -> None:
+        if self.state.matters and self.plan.method == "lbfgs":
+            raise DiffmagicError(
+                "The loss depends on what earlier batches leave behind, and L-BFGS needs one that depends on the "
+                "parameters alone. Use --method adam, or reset that state at the top of the cell."
+            )
+        if self.state.matters:
+            self.method = "adam"
+        if self.state.changes:  # a recording or a worker's copy of the cell goes out of date
+            self.objective.steady, self.single.steady = False, isinstance(self.single, Estimator)
 
     def _method(self, residuals: bool) -> str:
         plan, direct = self.plan, not isinstance(self.objective, Repeated)
@@ -108,120 +151,157 @@ class _Job:
             raise DiffmagicError("--method lsq needs a cell that ends in an array of residuals, not in one number.")
         if plan.method:
             return plan.method
-        return "adam" if self.noisy or plan.rate else "lsq" if residuals and direct else "lbfgs"
+        return "adam" if self.random or plan.rate else "lsq" if residuals and direct else "lbfgs"
 
     def run(self) -> tuple[Fit, KeyboardInterrupt | None]:
-        problem, interrupt, spread = self.problem, None, None
+        problem, interrupt = self.problem, None
+        trouble: str | None = "it was interrupted"
         try:
             with silenced():
                 trouble = self._optimise()
-        except KeyboardInterrupt as caught:
-            interrupt, trouble = caught, "it was interrupted"
-        if trouble and problem.failure is not None and np.array_equal(problem.best, problem.x0):
-            raise problem.failure
-        values = problem.layout.split(problem.best)
-        problem.assignment.set(self.single.rounded(values) if isinstance(self.single, Smooth) else values)
-        value = problem.history[-1] if problem.history else np.nan
-        if interrupt is None:
-            with silenced():
-                value, residuals, spread = self._assess()
+                if trouble and problem.failure is not None and np.array_equal(problem.best, problem.x0):
+                    raise problem.failure
+                self._settle()
+                self._assess()
+            self._keep_best()
             if not isinstance(self.objective, Batched):
-                self._final_run()
-        findings = merged([*self.findings, *problem.findings], (), ()) + self._verdicts(trouble, spread)
-        return self._result(float(value), trouble, findings, spread, None if interrupt else residuals), interrupt
+                run_for_real(self.objective)  # so that the cell's prints and variables are those of the fit
+        except KeyboardInterrupt as caught:
+            interrupt = caught
+            self._keep_best()
+            if self.covariance is None and (self.plan.errors or self.method == "lsq"):
+                self.notes.append("interrupted before the standard errors were ready")
+        return self._result(trouble, kept=interrupt is not None or not self.plan.strict), interrupt
+
+    def _best(self) -> dict[str, Any]:
+        values = self.problem.layout.split(self.problem.best)
+        return self.single.rounded(values) if isinstance(self.single, Smooth) else values
+
+    def _keep_best(self) -> None:
+        with uninterrupted():
+            self.problem.assignment.reclaim(self.problem.layout.spans)
+            self.problem.assignment.set(self._best())
 
     def _optimise(self) -> str | None:
-        problem, plan = self.problem, self.plan
+        problem, plan, objective = self.problem, self.plan, self.objective
         if self.method == "lsq":
             return methods.least_squares(problem, self.count, plan.steps)
         if self.method == "lbfgs":
+            if isinstance(objective, Batched) and self.state.changes:
+                problem.after_step = lambda: self._carry(objective)
             return methods.lbfgs(problem, plan.steps)
         steps = plan.steps or (_ESTIMATED_STEPS if isinstance(self.single, Estimator) else _ADAM_STEPS)
-        if isinstance(self.objective, Batched):
-            with contextlib.closing(self.objective.one_by_one()) as batches:
-                return methods.adam(problem, steps, plan.rate, True, functools.partial(next, batches))
-        return methods.adam(problem, steps, plan.rate, self.noisy)
+        tail = Tail(steps, self.batches, self.random)
+        if not isinstance(objective, Batched):
+            return methods.adam(problem, tail, plan.rate, self.random)
+        problem.by_batch = True
+        if self.state.changes:
+            problem.after_step = lambda: problem.assignment.reclaim(problem.layout.spans)
+        with contextlib.closing(objective.one_by_one(self.state.changes)) as batches:
+            return methods.adam(problem, tail, plan.rate, True, lambda: next(batches)())
 
-    def _assess(self) -> tuple[Any, Any, tuple[np.ndarray, np.ndarray] | None]:
+    def _carry(self, objective: Batched) -> None:
+        """The passes that L-BFGS asks for are trials, so each of its steps is followed by one that counts."""
+        objective.carry(self._keep_best)
+        self._keep_best()
+
+    def _settle(self) -> None:
+        problem = self.problem
+        if not problem.history:
+            return
+        if self.method == "lsq":
+            with contextlib.suppress(FloatingPointError):
+                flat.settle_residuals(problem, problem.jacobian(problem.best))
+        elif isinstance(self.objective, Smooth):
+            self.open = flat.settle_smoothed(problem, self.objective)
+        elif not isinstance(self.single, Smooth):
+            self.open = flat.settle(problem, self.random)
+
+    def _stepwise(self) -> bool:
+        """Whether each step saw only a sample of the loss."""
+        return self.method == "adam" and (self.random or self.problem.by_batch)
+
+    def _assess(self) -> None:
         """The loss at the fitted values, the residuals if there are any, and the covariance if it is wanted."""
         problem, objective = self.problem, self.objective
         if self.method == "lsq":
-            residuals = problem.residuals(problem.best, self.count)
-            squares = float(residuals @ residuals)
+            self.residuals = problem.residuals(problem.best, self.count)
+            self.value = float(self.residuals @ self.residuals)
             with contextlib.suppress(FloatingPointError):
-                return squares, residuals, errors.from_jacobian(problem.jacobian(problem.best), squares, problem.eps)
-            return squares, residuals, None
-        exact = isinstance(objective, Smooth) and not self._draws()
-        value = device.number(objective.one_value() if exact else objective.value())
-        if not self.plan.errors:
-            return value, None, None
-        hessian, findings = objective.second()
+                jacobian = problem.jacobian(problem.best)
+                self.covariance, self.open = errors.from_jacobian(jacobian, self.value, problem.eps)
+            return
+        self._keep_best()
+        if isinstance(self.single, Smooth):
+            self.notes.append(f"smoothed with {self.single.described(objective.parameters())}")
+        if self.random and not isinstance(objective, Batched):
+            losses = self._losses()
+            if np.ptp(losses):
+                self.value, self.value_error = (
+                    float(np.mean(losses)),
+                    float(np.std(losses, ddof=1) / len(losses) ** 0.5),
+                )
+                self.notes.append(f"the loss is the mean of {len(losses):,} runs at the fitted values")
+            else:
+                self.value = losses[0]
+        else:
+            self.value = device.number(objective.value())
+        if self.plan.errors:
+            self._errors()
+
+    def _losses(self) -> list[float]:
+        """As many as cost little beside the fit."""
+        objective, runs = self.objective, len(self.problem.history)
+        if isinstance(objective, Estimator):
+            return objective.losses(min(max(runs * objective.samples // 4, 16), _LOSS_SAMPLES))
+        return [device.number(objective.value()) for _ in range(min(max(runs // 4, 16), _LOSS_SAMPLES))]
+
+    def _errors(self) -> None:
+        problem, objective = self.problem, self.objective
+        objective.meter = self.meter
+        try:
+            hessian, findings = objective.second()
+        except DiffmagicError as error:  # the fit itself is sound
+            self.findings.append(verdicts.no_errors(error))
+            return
         self.findings += [finding for finding in findings if finding.kind in ("nonfinite", "kink")]
         spans = Flattening(objective.parameters().values()).spans
         free = np.concatenate([np.arange(spans[name].start, spans[name].stop) for name in problem.layout.spans])
         hessian = problem.sign * hessian[np.ix_(free, free)]
-        return value, None, errors.from_hessian(hessian, problem.eps) if np.isfinite(hessian).all() else None
+        if np.isfinite(hessian).all():
+            self.covariance, open_ = errors.from_hessian(hessian, problem.eps)
+            self.open |= open_
 
-    def _draws(self) -> bool:
-        return bool(self.objective.one_value() != self.objective.one_value())
-
-    def _final_run(self) -> None:
-        """The cell's own run, at the fitted values, so that its prints and variables are those of the fit."""
-        if self.objective.device is None:
-            self.objective.untraced()
-        else:
-            with self.objective.run(real=True):
-                pass
-
-    def _verdicts(self, trouble: str | None, spread: tuple[np.ndarray, np.ndarray] | None) -> list[Finding]:
-        problem, found = self.problem, []
-
-        def names(flags: np.ndarray) -> tuple[str, ...]:
-            return tuple(name for name, span in problem.layout.spans.items() if flags[span].any())
-
-        near = 1e-8 * np.minimum(problem.scales, problem.high - problem.low)
-        if bound := names((problem.best <= problem.low + near) | (problem.best >= problem.high - near)):
-            hint = (
-                "the best value may lie beyond it: widen --bounds if that makes sense; standard errors don't hold there"
-            )
-            found.append(Finding("bound", "warning", bound, f"the fit ended with {listed(bound)} on a bound", hint))
-        if spread is not None and (open_ := names(spread[1])):
-            label = "some change of these doesn't raise the loss"
-            hint = "fix one of them by taking it out of the parameters, or add data that tells them apart"
-            found.append(
-                Finding("undetermined", "warning", open_, f"the data can't determine {listed(open_)}", hint, label)
-            )
-        if trouble:
-            hint = "the best values so far were kept: run the cell again, with more --steps, --bounds or another start"
-            if problem.best_loss < -1e6 * (abs(problem.history[0]) + 1 if problem.history else 1):
-                turn = "drop" if self.plan.maximize else "add"
-                hint = f"the loss seems to have no optimum: check its sign, {turn} --maximize, or add --bounds"
-            failure = problem.failure if "finite" in trouble else None
-            label = trouble + (f": {type(failure).__name__}: {failure}" if failure else "")
-            spans = raised_at(failure) if failure else ()
-            found.append(
-                Finding(
-                    "unconverged", "warning", tuple(problem.layout.spans), "the fit didn't converge", hint, label, spans
-                )
-            )
-        return found
-
-    def _result(self, value: float, trouble: str | None, findings: list[Finding], spread: Any, residuals: Any) -> Fit:
-        problem, stderr, correlation = self.problem, dict.fromkeys(self.start), None
-        if spread is not None:
-            with np.errstate(all="ignore"):
-                deviations = np.sqrt(np.diag(spread[0]))
-                stderr |= problem.layout.split(deviations, real=True)
-                correlation = spread[0] / np.outer(deviations, deviations)
-        values = problem.layout.split(problem.best)
-        values = self.start | (self.single.rounded(values) if isinstance(self.single, Smooth) else values)
+    def _headline(self, trouble: str | None) -> tuple[float, str]:
+        """The loss at the fitted values, or what is known of it after an interrupt; and the table's title."""
+        problem, value = self.problem, self.value
         what = f"sum of {'×'.join(map(str, self.shape))} squares" if self.count != 1 else "loss"
+        if math.isnan(value) and problem.history:
+            value = problem.history[-1] if self._stepwise() else problem.sign * problem.best_loss
+            what += (" of the last batch" if problem.by_batch else " in the last step") * self._stepwise()
+        error = f" ± {self.value_error:.2g}" if self.value_error else ""
         outcome = "converged" if trouble is None else "stopped"
         steps = max(len(problem.history) - (self.method != "adam"), 0)  # the others also record their start
-        summary = f"{what} = {value:.6g}  ({_NAMES[self.method]} {outcome} after {steps:,} steps)"
+        return value, f"{what} = {value:.6g}{error}  ({_NAMES[self.method]} {outcome} after {steps:,} steps)"
+
+    def _result(self, trouble: str | None, kept: bool) -> Fit:
+        problem, stderr, correlation = self.problem, dict.fromkeys(self.start), None
+        if self.covariance is not None:
+            with np.errstate(all="ignore"):
+                deviations = np.sqrt(np.diag(self.covariance))
+                stderr |= problem.layout.split(deviations, real=True)
+                correlation = self.covariance / np.outer(deviations, deviations)
+        marks = verdicts.marks(problem, self.open)
+        findings = merged([*self.findings, *problem.findings], (), ()) + verdicts.about_entries(marks)
+        findings += [verdicts.unconverged(problem, trouble, kept)] if trouble else []
+        values = self.start
+        if self.state.changes:  # a leaf without a gradient may be part of it
+            now = self.objective.parameters().values()
+            values = {name: copied(now.get(name, value)) for name, value in values.items()}
+        value, summary = self._headline(trouble)
         tree, skipped = self.parameters.tree, self.parameters.skipped
         return Fit(
-            ByPath(values, tree, skipped),
+            ByPath(values | self._best(), tree, skipped),
             ByPath(stderr, tree, skipped),
             correlation,
             value,
@@ -231,7 +311,9 @@ class _Job:
             self.start,
             summary,
             problem.layout.labels() if correlation is not None else [],
-            residuals,
-            problem.assignment.undo,
+            self.residuals,
+            problem.assignment.reclaim,
             self.announced,
+            marks,
+            self.notes,
         )

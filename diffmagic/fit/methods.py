@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from scipy import optimize
 
+from diffmagic.fit.level import Tail
 from diffmagic.fit.problem import Problem
 from diffmagic.results import Gradients
 
 _RESTARTS = 8
-_MOST_PROBED = 40  # entries, or else leaves, whose curvature is measured one by one
 _BOTTOMLESS = 1e100
 _MOST_FAILURES = 10
 
@@ -102,17 +101,18 @@ def lbfgs(problem: Problem, steps: int | None) -> str | None:
 def _even_scales(problem: Problem, scales: np.ndarray, unit: float) -> np.ndarray:
     """For each entry, the step from the best point over which the loss bends by `unit`; or its old scale."""
     x, scales = problem.best, scales.copy()
-    groups = [slice(i, i + 1) for i in range(x.size)] if x.size <= _MOST_PROBED else list(problem.layout.spans.values())
-    here, slope = problem.loss_and_gradient(x)
-    for group in groups if len(groups) <= _MOST_PROBED else ():
+    here, slope = problem.probe(x)
+    for group in problem.slopes.groups:
         way = np.zeros(x.size)
         way[group] = np.where(x - problem.low > problem.high - x, -1, 1)[group]
-        length = 1e-3 * scales[group].max(initial=0)
+        length = 1e-3 * scales[group].max()
         for _ in range(8):
             step = np.clip(x + length * way, problem.low, problem.high) - x
-            loss = problem.loss_and_gradient(x + step)[0]
+            loss, there = problem.probe(x + step)
             bend = 2 * abs(loss - here - step @ slope) / np.size(x[group]) if math.isfinite(loss) else math.inf
             if unit / 100 < bend < unit * 100:
+                if abs(step @ (there - slope)) <= problem.eps**0.5 * (abs(step) @ (abs(there) + abs(slope))):
+                    break  # the slope is the same, so what bent was rounding
                 scales[group] = np.max(abs(step)) * math.sqrt(unit / bend)
                 break
             length *= np.clip(math.sqrt(unit / bend) if bend else math.inf, 1e-3, 1e3)
@@ -120,14 +120,14 @@ def _even_scales(problem: Problem, scales: np.ndarray, unit: float) -> np.ndarra
 
 
 def adam(
-    problem: Problem, steps: int, rate: float | None, noisy: bool, compute: Callable[[], Gradients] | None = None
+    problem: Problem, tail: Tail, rate: float | None, noisy: bool, compute: Callable[[], Gradients] | None = None
 ) -> str | None:
     """The rate falls to zero along a cosine, which averages the noise away. By default it suits each leaf's size."""
     ranges = problem.high - problem.low
     rates = rate or 0.05 * np.where(np.isfinite(ranges), ranges, np.maximum(problem.scales, 0.2))
     x, mean, square = problem.x0, np.zeros(problem.x0.size), np.zeros(problem.x0.size)
-    problem.steps, failures, largest, safe = steps, 0, 0.0, x
-    tail = _Tail(steps)
+    problem.steps = steps = tail.steps
+    failures, safe = 0, x
     for step in range(steps):
         loss, gradient = problem.loss_and_gradient(x, compute)
         if not math.isfinite(loss):
@@ -140,30 +140,10 @@ def adam(
         if noisy:  # the lowest noisy loss is only the luckiest
             problem.best, problem.best_loss = x, -math.inf
         problem.step_done(loss)
-        tail.add(step, problem.projected(x, gradient) * rates)
-        largest = max(largest, float(np.linalg.norm(gradient * rates))) if step < steps // 4 + 1 else largest
+        tail.add(step, x, gradient, rates)
         taken = len(problem.history)
         mean, square = 0.9 * mean + 0.1 * gradient, 0.99 * square + 0.01 * gradient**2
         size = np.sqrt(square / (1 - 0.99**taken))
         direction = mean / (1 - 0.9**taken) / (size + 1e-8 * size.max() + 1e-300)
         x = np.clip(x - rates * (1 + math.cos(math.pi * step / steps)) / 2 * direction, problem.low, problem.high)
-    return None if tail.is_level(largest) else "the loss was still falling at the last step"
-
-
-class _Tail:
-    """The gradients of the last quarter of the steps."""
-
-    def __init__(self, steps: int) -> None:
-        self.first, self.count = steps - max(steps // 4, 1), 0
-        self.sum: Any = 0.0
-        self.squares: Any = 0.0
-
-    def add(self, step: int, gradient: np.ndarray) -> None:
-        if step >= self.first:
-            self.count, self.sum, self.squares = self.count + 1, self.sum + gradient, self.squares + gradient @ gradient
-
-    def is_level(self, largest: float) -> bool:
-        """Whether their mean is noise, or small beside the `largest` at the start."""
-        mean = float(np.linalg.norm(self.sum)) / max(self.count, 1)
-        error = math.sqrt(max(self.squares / max(self.count, 1) - mean**2, 0) / max(self.count - 1, 1))
-        return mean <= max(3 * error, 0.01 * largest)
+    return tail.doubt(problem, rates)

@@ -11,6 +11,7 @@ from diffmagic.capture.assign import Assignment
 from diffmagic.capture.parameters import Parameters
 from diffmagic.core import device
 from diffmagic.findings import ABSENCES, DiffmagicError, Finding
+from diffmagic.fit.slopes import Slopes
 from diffmagic.flattening import Flattening
 from diffmagic.objective import Objective
 from diffmagic.results import Gradients, Progress
@@ -43,6 +44,9 @@ class Problem:
         self.findings: dict[Finding, None] = {}  # about wrong or partial gradients along the way
         self.failure: Exception | None = None  # the latest from a trial point
         self.failed = False  # whether the latest trial point failed
+        self.slopes = Slopes(self.layout, self.eps)  # of the trial points
+        self.by_batch = False  # whether those were the slopes of single batches
+        self.after_step: Callable[[], None] = lambda: None
 
     def move(self, x: np.ndarray) -> None:
         self.assignment.set(self.layout.split(x))
@@ -66,21 +70,43 @@ class Problem:
             f: None for f in gradients.findings if f.kind not in (*ABSENCES, "nonfinite", "kink") and f._spans
         }
 
+    def _flat(self, found: Gradients | None) -> tuple[float, np.ndarray]:
+        if found is None:
+            return math.nan, np.zeros(self.layout.size)
+        return self.sign * device.number(found.value), self.sign * self.layout.join(found)
+
     def loss_and_gradient(
         self, x: np.ndarray, compute: Callable[[], Gradients] | None = None
     ) -> tuple[float, np.ndarray]:
         """The loss is NaN where it or the gradient can't be had."""
         found = self._trial(x, compute or self.objective.gradients)
-        loss, gradient = math.nan, np.zeros(x.size)
+        loss, gradient = self._flat(found)
         if found is not None:
             self._keep_findings(found)
-            loss, gradient = (
-                self.sign * device.number(found.value),
-                self.sign * self.layout.join(found),
-            )
         if compute is None and not self.objective.estimated:
             self._seen(x, loss)
+        if not np.isfinite(gradient).all():
+            return math.nan, gradient
+        self.slopes.add(gradient)
+        return loss, gradient
+
+    def _aside(self, x: np.ndarray, compute: Callable[[], Any]) -> Any:
+        """Look at a point that no optimiser chose. It is no candidate, and its faults are not the fit's."""
+        self.move(x)
+        try:
+            return compute()
+        except Exception:
+            return None
+
+    def probe(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        loss, gradient = self._flat(self._aside(x, self.objective.gradients))
         return loss if np.isfinite(gradient).all() else math.nan, gradient
+
+    def loss(self, x: np.ndarray) -> float:
+        """The loss of a probe, or the sum of squares of its residuals."""
+        found = self._aside(x, self.objective.value)
+        values = np.ravel(np.asarray(math.nan if found is None else device.to_host(found), float))
+        return self.sign * values.item() if values.size == 1 else float(values @ values)
 
     def residuals(self, x: np.ndarray, count: int) -> np.ndarray:
         found = self._trial(x, self.objective.value)
@@ -98,12 +124,14 @@ class Problem:
         if not np.isfinite(matrix).all():
             self.findings |= dict.fromkeys(f for f in found.findings if f.kind == "nonfinite")
             raise FloatingPointError("the Jacobian is not finite")
+        self.slopes.idle &= ~matrix.any(0)
         return matrix
 
     def step_done(self, loss: float) -> None:
         self.history.append(self.sign * loss)
         self._meter(Progress("step", len(self.history), self.steps, self.history))
+        self.after_step()
 
-    def projected(self, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    def projected(self, x: np.ndarray, gradient: np.ndarray, near: Any = 0) -> np.ndarray:
         """The part of a gradient that the bounds leave room to follow."""
-        return np.where(((x <= self.low) & (gradient > 0)) | ((x >= self.high) & (gradient < 0)), 0, gradient)
+        return np.where(np.where(gradient > 0, x <= self.low + near, x >= self.high - near), 0, gradient)

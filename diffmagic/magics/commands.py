@@ -1,6 +1,7 @@
 """`%params`, `%%grad`, `%grad` and `%%fit`."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import inspect
 import os
@@ -169,11 +170,12 @@ class DiffMagics(Magics):
         with self._running(given, cell, False) as (objective, meter):
             outcome, interrupt = run_fit(objective, fit_plan(given, announce), meter)
             meter.close()
-            shown = self._deliver(given, objective, outcome, "fit")
-            if interrupt is not None:
-                display(outcome)
-                raise interrupt
-            return shown
+            if interrupt is None:
+                return self._deliver(given, objective, outcome, "fit")
+            given.drop("--strict")  # the cell fails anyway, and the work so far is worth keeping
+            self._deliver(given, objective, outcome, "fit")
+            display(outcome)
+            raise interrupt
 
     @contextlib.contextmanager
     def _running(self, given: Arguments, body: str, inline: bool) -> Iterator[tuple[Objective, Meter]]:
@@ -192,6 +194,8 @@ class DiffMagics(Magics):
         if given["--strict"] and warnings:
             if isinstance(result, Fit):
                 result.undo()
+                hint = f"--strict put the starting values back; {warnings[0].hint}"
+                raise DiffmagicError(dataclasses.replace(warnings[0], hint=hint))
             raise DiffmagicError(warnings[0])
         held = self._namespace.get(default, result)
         if given["-o"] or type(held).__name__ == type(result).__name__:

@@ -1,5 +1,6 @@
 """From a magic's flags to the objects that carry them out. Each is imported when asked for, since some are slow to."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,11 +16,13 @@ from diffmagic.workers import Meter, Repeated
 _FIT_SAMPLES = 32  # for each step: the steps average the noise too
 # A flag, and those of which it needs one.
 _NEEDS = {"--samples": ("--estimator",), "--seed": ("--estimator",), "--cluster": ("--over", "--estimator")}
-_CLASHES = [("--estimator", flag) for flag in ("--jacobian", "--lines", "--check", "--errors", "--compile")] + [
-    ("--compile", "--no-compile"),
-    ("--over", "--lines"),
-    ("--jacobian", "--lines"),
-]
+_CLASHES = [("--compile", "--no-compile"), ("--over", "--lines"), ("--jacobian", "--lines")]
+# Hints advise adding an estimator, so these are set aside and not refused.
+_IDLE_WITH_ESTIMATOR = {
+    "--check": "finite differences of single runs can't confirm an estimate; go by its standard errors",
+    "--compile": "the runs of an estimate are not replayed",
+    "--errors": "standard errors need second derivatives, and an estimate has none",
+}
 
 
 def _check_flags(given: Arguments) -> None:
@@ -35,6 +38,9 @@ def _check_flags(given: Arguments) -> None:
         raise UsageError("--estimator exact takes no samples, so it has no use for --samples or --cluster.")
     if given["--lr"] and given["--method"] not in (None, "adam"):
         raise UsageError("--lr is Adam's learning rate, and the other methods choose their own steps.")
+    for flag, why in _IDLE_WITH_ESTIMATOR.items() if given["--estimator"] else ():
+        if given.drop(flag):
+            print(f"note: {flag} has no effect beside --estimator: {why}.", file=sys.stderr)
 
 
 def objective_for(given: Arguments, cell: Cell, declared: Sequence[Path] | None, meter: Meter) -> Objective:
@@ -91,4 +97,4 @@ def fit_plan(given: Arguments, announce: Callable[..., None]) -> Any:
     from diffmagic.fit import Plan
 
     flags = (given["--method"], given["--steps"], given["--lr"], bool(given["--maximize"]), bool(given["--errors"]))
-    return Plan(announce, *flags, given["--bounds"] or ())
+    return Plan(announce, *flags, given["--bounds"] or (), bool(given["--strict"]))

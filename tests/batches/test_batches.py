@@ -197,3 +197,33 @@ def test_a_parameter_that_only_some_batches_use(nb):
     nb.run("a, b, shown = 1.0, 3.0, 1.0\ndef scaled(): return [a, 2 * a]")
     assert dict(nb.run("%%grad --over k=[0, 1]\nprint(shown)\na * a if k == 0 else a * b")) == {"a": 5, "b": 1}
     assert "reads the parameter a" in str(nb.error("%%grad a --over k=scaled()\na * k"))
+
+
+def test_state_carries_on_beside_a_cluster(ready):
+    ready.run("seen = []")
+    ready.run("%%fit b --over x=[1.0,2.0] --cluster client --lr 0.1 --steps 5\nseen.append(x)\n(b - x) ** 2")
+    assert ready["seen"] == [1, 2, 1, 2, 1]
+
+
+@pytest.fixture
+def lone(nb):
+    """With one worker, each death takes all that the cluster held."""
+    options = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster, set_as_default=False) as client:
+        nb.run("import os\nb = 0.5")
+        nb.shell.user_ns["client"] = client
+        yield nb
+
+
+def test_all_workers_die_and_restart(lone, tmp_path):
+    once = f"if x == 3 and not os.path.exists({str(tmp_path / 'died')!r}):\n"
+    once += f"    open({str(tmp_path / 'died')!r}, 'w').close()\n    os._exit(1)\n"
+    grads = lone.run(f"%%grad b --over x=range(20) --cluster client\n{once}x * b")
+    assert (grads["b"], grads.value, (tmp_path / "died").exists()) == (190, 95, True)
+    lone.run("futures = client.scatter([1.0, 2.0], hash=False)")
+    assert "Scatter it again" in str(lone.error("%%grad b --over x=futures --cluster client\nos._exit(1)\nx * b"))
+
+
+def test_a_batch_that_kills_its_worker_is_named(lone):
+    error = lone.error("%%grad b --over x=range(6) --cluster client\nif x == 3:\n    os._exit(1)\nx * b")
+    assert "died each time that it ran batch 3 of range(6)" in str(error)

@@ -103,3 +103,43 @@ def test_smoothing_rounds_whole_numbers_and_shares_draws(nb):
 def test_noise_is_called_noise(nb):
     grads = nb.grad(SETUP, "p --estimator score --samples 40 --seed 0", "rng.binomial(1, p) * rng.normal()")
     assert kinds(grads, "note") == ["noisy"]
+
+
+def test_the_width_is_shown_with_its_source(nb):
+    nb.run("price = 20.0")
+    cell = "price --estimator smooth --seed 0 {}\n(round(price) - 9) ** 2"
+    assert "σ = 2 for price;" in repr(nb.run("%%grad " + cell.format("")))
+    for magic, flags in [("grad", "--over i=[0]"), ("grad", ""), ("fit", "--steps 2")]:
+        shown = repr(nb.run(f"%%{magic} " + cell.format(f"--bounds price=1:50 {flags}")))
+        assert "σ = 9.8 for price, a fifth of its bounds" in shown
+
+
+@pytest.mark.parametrize("estimator", ["exact", "score --samples 100", "smooth --samples 100 --bounds p=0:1"])
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [("--lines", "the lines show one run"), ("--check", "no effect"), ("--compile", "no effect"), ("--jacobian", "")],
+)
+def test_an_estimator_can_be_added_to_other_flags(nb, estimator, flag, words):
+    nb.run("p, rng = 0.5, np.random.default_rng(0)")
+    cell = f"%%grad p --estimator {estimator} --seed 0 {{}}\nprint('once')\nq = p * p\nrng.binomial(2, p) + q"
+    alone, beside = nb.run(cell.format("")), nb.run(cell.format(flag))
+    assert (beside["p"], beside.findings) == (alone["p"], alone.findings)
+    assert words in nb.printed and nb.printed.splitlines().count("once") == 1
+    assert ("q = p * p" in repr(beside)) == (flag == "--lines")
+
+
+@pytest.mark.parametrize("estimator", ["exact", "score --samples 400", "smooth --sigma 0.05"])
+def test_an_estimated_jacobian(nb, estimator):
+    nb.run("p, rng = np.array([0.5, 0.4]), np.random.default_rng(0)")
+    cell = "np.array([rng.binomial(3, p[0]), p[0] * p[1], 1.0])"
+    found = nb.run(f"%%grad p --jacobian --estimator {estimator} --seed 0\n{cell}")
+    error = 0 if found.stderr["p"] is None else found.stderr["p"]
+    assert np.all(abs(found["p"] - [[3, 0], [0.4, 0.5], [0, 0]]) <= 4 * error + 1e-12)
+    np.testing.assert_allclose(found.value, [1.5, 0.2, 1], atol=0.15)
+    assert "Jacobian" in repr(found)
+
+
+def test_errors_are_set_aside_in_a_fit(nb):
+    nb.run("p, rng = 0.5, np.random.default_rng(0)")
+    nb.run("%%fit p --errors --estimator exact --bounds p=0.1:0.9\nrng.binomial(1, p) + 2 * (p - 1) ** 2")
+    assert (nb["p"], "--errors has no effect" in nb.printed) == (pytest.approx(0.75), True)
