@@ -12,9 +12,10 @@ from diffmagic.fit.slopes import Slopes
 _NEAR, _FAR = 0.01, 0.1  # as shares of the parameters' sizes: where gradients are taken, and where losses are compared
 
 
-def settle(problem: Problem, random: bool) -> np.ndarray:
-    """Take the best point back to the start along the flat directions near it, and mark the entries that they move.
+def settle(problem: Problem, random: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Take the best point back to the start along the flat directions near it.
 
+    Returns the entries that are flat alone, and those that are flat together.
     The loss confirms each direction, unless it is `random`. Then all the fit's gradients must agree on it instead.
     """
     x, sizes = problem.best, np.maximum(abs(problem.best), problem.scales)
@@ -29,7 +30,7 @@ def settle(problem: Problem, random: bool) -> np.ndarray:
         if not known or quiet == 2:
             break
     else:
-        return np.zeros(x.size, bool)
+        return np.zeros(x.size, bool), np.zeros(x.size, bool)
     here = math.nan if random or not known else problem.loss(x)
 
     def flat(way: np.ndarray) -> bool:
@@ -44,7 +45,7 @@ def settle(problem: Problem, random: bool) -> np.ndarray:
     if not random and (idle.any() or ways):
         problem.best_loss = here
     _go_back(problem, ways, random)
-    return np.any([idle, *(way != 0 for way in ways)], axis=0)
+    return idle, np.count_nonzero(np.reshape(ways, (-1, x.size)), 0) > 0
 
 
 def settle_residuals(problem: Problem, jacobian: np.ndarray) -> None:

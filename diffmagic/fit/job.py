@@ -12,28 +12,23 @@ from diffmagic.batches import Batched
 from diffmagic.batches.state import State
 from diffmagic.bounds import Bounds
 from diffmagic.capture.repeats import silenced
-from diffmagic.capture.snapshot import Snapshot
-from diffmagic.core import device
 from diffmagic.core.interrupts import uninterrupted
-from diffmagic.core.randomness import Bookmark
 from diffmagic.core.values import copied
 from diffmagic.estimate import Smooth
 from diffmagic.estimate.estimator import Estimator
 from diffmagic.evaluate import as_result
 from diffmagic.findings import DiffmagicError, Finding, merged
-from diffmagic.fit import errors, flat, methods, verdicts
+from diffmagic.fit import methods, verdicts
 from diffmagic.fit.aliases import other_names
+from diffmagic.fit.assessment import Assessment, one_value, varies
 from diffmagic.fit.level import Tail
 from diffmagic.fit.problem import Problem
-from diffmagic.flattening import Flattening
 from diffmagic.objective import Objective
 from diffmagic.results import ByPath, Fit
 from diffmagic.workers import Meter, Repeated, run_for_real
 
 _NAMES = {"lsq": "least squares", "lbfgs": "L-BFGS", "adam": "Adam"}
 _ADAM_STEPS, _ESTIMATED_STEPS = 1000, 200
-_REPEATS = 50
-_LOSS_SAMPLES = 1000  # the most runs whose mean is given as a random loss
 
 
 @dataclass
@@ -52,23 +47,6 @@ class Plan:
 
 def _sum_of_squares(residuals: Any) -> Any:
     return np.sum(as_result(residuals) ** 2)
-
-
-def _one_value(objective: Objective) -> np.ndarray:
-    return np.asarray(device.to_host(objective.one_value()), float)
-
-
-def _varies(objective: Objective, first: np.ndarray) -> bool:
-    """Two runs of a cell that draws may agree by chance, so that gets more."""
-    reached = Snapshot()
-    objective.cell.walk(reached)
-    before = Bookmark(reached.generators)
-    for _ in range(_REPEATS):
-        if not np.array_equal(first, _one_value(objective), equal_nan=True):
-            return True
-        if not before.differs(Bookmark(reached.generators)):
-            break
-    return False
 
 
 def run_fit(objective: Objective, plan: Plan, meter: Meter) -> tuple[Fit, KeyboardInterrupt | None]:
@@ -93,8 +71,8 @@ class _Job:
         self.objective, self.plan, self.meter = objective, plan, meter
         self.single = objective.single()
         with silenced():
-            first = _one_value(objective)
-            self.random = objective.estimated or (not isinstance(self.single, Estimator) and _varies(objective, first))
+            first = one_value(objective)
+            self.random = objective.estimated or (not isinstance(self.single, Estimator) and varies(objective, first))
         self.count, self.shape = first.size, first.shape
         self.method = self._method(first.size != 1)
         if first.size != 1 and self.method != "lsq":
@@ -125,10 +103,7 @@ class _Job:
         self.start = {name: copied(value) for name, value in self.parameters.values().items()}
         self.problem = Problem(objective, self.parameters, free, plan.bounds, -1 if plan.maximize else 1, meter)
         self.notes = other_names(objective.cell, self.parameters, free, self.single.inputs)
-        self.value, self.value_error = math.nan, 0.0
-        self.residuals: np.ndarray | None = None
-        self.covariance: np.ndarray | None = None
-        self.open = np.zeros(self.problem.layout.size, bool)  # the entries that the loss doesn't determine
+        self.found = Assessment(self.problem)
 
     def _allow_for_state(self) -> None:
         if self.state.matters and self.plan.method == "lbfgs":
@@ -161,7 +136,6 @@ class _Job:
                 trouble = self._optimise()
                 if trouble and problem.failure is not None and np.array_equal(problem.best, problem.x0):
                     raise problem.failure
-                self._settle()
                 self._assess()
             self._keep_best()
             if not isinstance(self.objective, Batched):
@@ -169,7 +143,7 @@ class _Job:
         except KeyboardInterrupt as caught:
             interrupt = caught
             self._keep_best()
-            if self.covariance is None and (self.plan.errors or self.method == "lsq"):
+            if self.found.covariance is None and (self.plan.errors or self.method == "lsq"):
                 self.notes.append("interrupted before the standard errors were ready")
         return self._result(trouble, kept=interrupt is not None or not self.plan.strict), interrupt
 
@@ -189,7 +163,8 @@ class _Job:
         if self.method == "lbfgs":
             if isinstance(objective, Batched) and self.state.changes:
                 problem.after_step = lambda: self._carry(objective)
-            return methods.lbfgs(problem, plan.steps)
+            trouble = methods.lbfgs(problem, plan.steps)
+            return trouble or ("the loss is random, which misleads L-BFGS: use --method adam" if self.random else None)
         steps = plan.steps or (_ESTIMATED_STEPS if isinstance(self.single, Estimator) else _ADAM_STEPS)
         tail = Tail(steps, self.batches, self.random)
         if not isinstance(objective, Batched):
@@ -205,94 +180,47 @@ class _Job:
         objective.carry(self._keep_best)
         self._keep_best()
 
-    def _settle(self) -> None:
-        problem = self.problem
-        if not problem.history:
-            return
+    def _assess(self) -> None:
         if self.method == "lsq":
-            with contextlib.suppress(FloatingPointError):
-                flat.settle_residuals(problem, problem.jacobian(problem.best))
-        elif isinstance(self.objective, Smooth):
-            self.open = flat.settle_smoothed(problem, self.objective)
-        elif not isinstance(self.single, Smooth):
-            self.open = flat.settle(problem, self.random)
+            self.found.of_residuals(self.count)
+            return
+        self.found.settle(self.random)
+        self._keep_best()
+        self.found.of_loss(self.random)
+        if self.plan.errors:
+            self.objective.meter = self.meter
+            self.found.of_likelihood()
 
     def _stepwise(self) -> bool:
         """Whether each step saw only a sample of the loss."""
         return self.method == "adam" and (self.random or self.problem.by_batch)
 
-    def _assess(self) -> None:
-        """The loss at the fitted values, the residuals if there are any, and the covariance if it is wanted."""
-        problem, objective = self.problem, self.objective
-        if self.method == "lsq":
-            self.residuals = problem.residuals(problem.best, self.count)
-            self.value = float(self.residuals @ self.residuals)
-            with contextlib.suppress(FloatingPointError):
-                jacobian = problem.jacobian(problem.best)
-                self.covariance, self.open = errors.from_jacobian(jacobian, self.value, problem.eps)
-            return
-        self._keep_best()
-        if isinstance(self.single, Smooth):
-            self.notes.append(f"smoothed with {self.single.described(objective.parameters())}")
-        if self.random and not isinstance(objective, Batched):
-            losses = self._losses()
-            if np.ptp(losses):
-                self.value, self.value_error = (
-                    float(np.mean(losses)),
-                    float(np.std(losses, ddof=1) / len(losses) ** 0.5),
-                )
-                self.notes.append(f"the loss is the mean of {len(losses):,} runs at the fitted values")
-            else:
-                self.value = losses[0]
-        else:
-            self.value = device.number(objective.value())
-        if self.plan.errors:
-            self._errors()
-
-    def _losses(self) -> list[float]:
-        """As many as cost little beside the fit."""
-        objective, runs = self.objective, len(self.problem.history)
-        if isinstance(objective, Estimator):
-            return objective.losses(min(max(runs * objective.samples // 4, 16), _LOSS_SAMPLES))
-        return [device.number(objective.value()) for _ in range(min(max(runs // 4, 16), _LOSS_SAMPLES))]
-
-    def _errors(self) -> None:
-        problem, objective = self.problem, self.objective
-        objective.meter = self.meter
-        try:
-            hessian, findings = objective.second()
-        except DiffmagicError as error:  # the fit itself is sound
-            self.findings.append(verdicts.no_errors(error))
-            return
-        self.findings += [finding for finding in findings if finding.kind in ("nonfinite", "kink")]
-        spans = Flattening(objective.parameters().values()).spans
-        free = np.concatenate([np.arange(spans[name].start, spans[name].stop) for name in problem.layout.spans])
-        hessian = problem.sign * hessian[np.ix_(free, free)]
-        if np.isfinite(hessian).all():
-            self.covariance, open_ = errors.from_hessian(hessian, problem.eps)
-            self.open |= open_
-
     def _headline(self, trouble: str | None) -> tuple[float, str]:
         """The loss at the fitted values, or what is known of it after an interrupt; and the table's title."""
-        problem, value = self.problem, self.value
+        problem, value = self.problem, self.found.value
         what = f"sum of {'×'.join(map(str, self.shape))} squares" if self.count != 1 else "loss"
         if math.isnan(value) and problem.history:
             value = problem.history[-1] if self._stepwise() else problem.sign * problem.best_loss
             what += (" of the last batch" if problem.by_batch else " in the last step") * self._stepwise()
-        error = f" ± {self.value_error:.2g}" if self.value_error else ""
+        error = f" ± {self.found.value_error:.2g}" if self.found.value_error else ""
         outcome = "converged" if trouble is None else "stopped"
         steps = max(len(problem.history) - (self.method != "adam"), 0)  # the others also record their start
-        return value, f"{what} = {value:.6g}{error}  ({_NAMES[self.method]} {outcome} after {steps:,} steps)"
+        return (
+            value,
+            f"{what} = {value:.6g}{error}  ({_NAMES[self.method]} {outcome} after {steps:,} step{'s' * (steps != 1)})",
+        )
 
     def _result(self, trouble: str | None, kept: bool) -> Fit:
         problem, stderr, correlation = self.problem, dict.fromkeys(self.start), None
-        if self.covariance is not None:
+        found = self.found
+        if found.covariance is not None:
             with np.errstate(all="ignore"):
-                deviations = np.sqrt(np.diag(self.covariance))
+                deviations = np.sqrt(np.diag(found.covariance))
                 stderr |= problem.layout.split(deviations, real=True)
-                correlation = self.covariance / np.outer(deviations, deviations)
-        marks = verdicts.marks(problem, self.open)
-        findings = merged([*self.findings, *problem.findings], (), ()) + verdicts.about_entries(marks)
+                correlation = found.covariance / np.outer(deviations, deviations)
+        marks = verdicts.marks(problem, found.open | found.symmetric)
+        findings = merged([*self.findings, *found.findings, *problem.findings], (), ())
+        findings += verdicts.about_entries(marks, harmless=not found.open.any())
         findings += [verdicts.unconverged(problem, trouble, kept)] if trouble else []
         values = self.start
         if self.state.changes:  # a leaf without a gradient may be part of it
@@ -311,9 +239,9 @@ class _Job:
             self.start,
             summary,
             problem.layout.labels() if correlation is not None else [],
-            self.residuals,
+            found.residuals,
             problem.assignment.reclaim,
             self.announced,
             marks,
-            self.notes,
+            self.notes + found.notes,
         )

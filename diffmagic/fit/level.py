@@ -40,6 +40,7 @@ class Tail:
             self._count, self._sums = self._count + 1, self._sums + np.stack([slopes, slopes**2])
 
     def doubt(self, problem: Problem, rates: Any) -> str | None:
+        fewest = _FEWEST
         if self._count:
             mean, square = self._sums / self._count
             free = problem.projected(problem.best, mean[:-1], 1e-3 * rates)
@@ -48,7 +49,7 @@ class Tail:
             if self._random:  # the standard errors that chance reaches in some entry, and downhill along the way
                 chance = np.append(np.full(free.size, 2 + math.sqrt(2 * math.log(free.size))), 2.5)
                 share, mean[-1] = np.maximum(share, chance / math.sqrt(self._count)), min(mean[-1], 0)
+                fewest = _FEWEST_RANDOM if square[:-1].sum() > (_VANISHED * self._largest) ** 2 else _FEWEST
             if np.linalg.norm(mean[abs(mean) > share * np.sqrt(square)]) > _VANISHED * self._largest:
                 return "the loss was still falling at the last step"
-        enough = self._count >= (_FEWEST_RANDOM if self._random else _FEWEST)
-        return None if enough else "it took too few steps to tell"
+        return None if self._count >= fewest else "it took too few steps to tell"

@@ -30,14 +30,21 @@ def marks(problem: Problem, undetermined: np.ndarray) -> Marks:
     return {"bound": problem.layout.marked(bound), "undetermined": problem.layout.marked(undetermined)}
 
 
-def about_entries(marks: Marks) -> list[Finding]:
+def about_entries(marks: Marks, harmless: bool) -> list[Finding]:
+    """With `harmless`, what is undetermined is only a symmetry, such as the shift of a softmax."""
     found = []
     for kind, masks in marks.items():
         names = []
         for name, mask in masks.items():
             names += [name] if mask.all() else [entry_name(name, tuple(index)) for index in np.argwhere(mask)]
         message, hint, label = _WORDS[kind]
-        found += [Finding(kind, "warning", tuple(masks), message.format(listed(names, 6)), hint, label)] * bool(names)
+        severity = "warning"
+        if harmless and kind == "undetermined":
+            severity, hint = (
+                "note",
+                "other values would do as well; where it can, the fit keeps its start in that direction",
+            )
+        found += [Finding(kind, severity, tuple(masks), message.format(listed(names, 6)), hint, label)] * bool(names)
     return found
 
 

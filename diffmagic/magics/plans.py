@@ -17,12 +17,6 @@ _FIT_SAMPLES = 32  # for each step: the steps average the noise too
 # A flag, and those of which it needs one.
 _NEEDS = {"--samples": ("--estimator",), "--seed": ("--estimator",), "--cluster": ("--over", "--estimator")}
 _CLASHES = [("--compile", "--no-compile"), ("--over", "--lines"), ("--jacobian", "--lines")]
-# Hints advise adding an estimator, so these are set aside and not refused.
-_IDLE_WITH_ESTIMATOR = {
-    "--check": "finite differences of single runs can't confirm an estimate; go by its standard errors",
-    "--compile": "the runs of an estimate are not replayed",
-    "--errors": "standard errors need second derivatives, and an estimate has none",
-}
 
 
 def _check_flags(given: Arguments) -> None:
@@ -34,17 +28,31 @@ def _check_flags(given: Arguments) -> None:
             raise UsageError(f"{a} and {b} don't go together.")
     if given["--estimator"] != "smooth" and (given["--sigma"] or (given["--bounds"] and given.magic == "grad")):
         raise UsageError(f"{'--sigma' if given['--sigma'] else '--bounds'} has no effect without --estimator smooth.")
-    if given["--estimator"] == "exact" and (given["--samples"] or (given["--cluster"] and not given["--over"])):
-        raise UsageError("--estimator exact takes no samples, so it has no use for --samples or --cluster.")
     if given["--lr"] and given["--method"] not in (None, "adam"):
         raise UsageError("--lr is Adam's learning rate, and the other methods choose their own steps.")
-    for flag, why in _IDLE_WITH_ESTIMATOR.items() if given["--estimator"] else ():
+
+
+def _set_aside(given: Arguments) -> None:
+    """Hints advise adding an estimator, so the flags that it has no use for are noted, and not refused."""
+    estimator = given["--estimator"]
+    idle = {
+        "--check": "finite differences of single runs can't confirm an estimate",
+        "--compile": "the runs of an estimate are not replayed",
+        "--errors": "standard errors need second derivatives, and an estimate has none",
+    }
+    if given["--method"] == "lsq" or (given["--method"] == "lbfgs" and estimator != "exact"):
+        idle["--method"] = f"{given['--method']} can't work with such an estimate, so the fit takes the default"
+    if estimator == "exact":
+        idle |= dict.fromkeys(["--samples"] if given["--over"] else ["--samples", "--cluster"], "it takes no samples")
+    for flag, why in idle.items():
         if given.drop(flag):
-            print(f"note: {flag} has no effect beside --estimator: {why}.", file=sys.stderr)
+            print(f"note: {flag} has no effect beside --estimator {estimator}: {why}.", file=sys.stderr)
 
 
 def objective_for(given: Arguments, cell: Cell, declared: Sequence[Path] | None, meter: Meter) -> Objective:
     _check_flags(given)
+    if given["--estimator"]:
+        _set_aside(given)
     objective = _estimator(given, cell, declared) if given["--estimator"] else _direct(given, cell, declared)
     if given["--over"]:
         from diffmagic.batches import Batched

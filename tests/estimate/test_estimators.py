@@ -143,3 +143,10 @@ def test_errors_are_set_aside_in_a_fit(nb):
     nb.run("p, rng = 0.5, np.random.default_rng(0)")
     nb.run("%%fit p --errors --estimator exact --bounds p=0.1:0.9\nrng.binomial(1, p) + 2 * (p - 1) ** 2")
     assert (nb["p"], "--errors has no effect" in nb.printed) == (pytest.approx(0.75), True)
+
+
+@pytest.mark.parametrize("flags", ["smooth --method lbfgs", "smooth --method lsq", "exact --samples 10"])
+def test_a_flag_that_the_estimator_cannot_use_is_set_aside(nb, flags):
+    nb.run("a = 2.0")
+    nb.run(f"%%fit a --estimator {flags} --seed 0\n(a - 3) ** 2")
+    assert (nb["a"], "has no effect" in nb.printed) == (pytest.approx(3, abs=0.01), True)

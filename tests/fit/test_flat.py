@@ -5,8 +5,8 @@ from scipy import special
 METHODS = ["--method lbfgs", "--method adam"]
 
 
-def warned(fit):
-    return [finding.message for finding in fit.findings if finding.severity == "warning"]
+def warned(fit, severity="warning"):
+    return [finding.message for finding in fit.findings if finding.severity == severity]
 
 
 @pytest.mark.parametrize("flags", [*METHODS, "--errors", "--over i=[0,1] --method adam", "--bounds x=0:9"])
@@ -41,7 +41,8 @@ def test_softmax_weights_keep_their_mean(nb, flags, size):
     nb.run(f"from scipy.special import logsumexp\nw, counts = np.full({size}, 0.5), np.arange({size}) + 2.0")
     fit = nb.run(f"%%fit w {flags}\ncounts.sum() * logsumexp(w) - counts @ w")
     np.testing.assert_allclose(special.softmax(nb["w"]), nb["counts"] / nb["counts"].sum(), rtol=1e-3)
-    assert (nb["w"].mean(), warned(fit)) == (pytest.approx(0.5), ["the data can't determine w"])
+    assert (nb["w"].mean(), warned(fit)) == (pytest.approx(0.5), [])
+    assert warned(fit, "note") == ["the data can't determine w"]
 
 
 @pytest.mark.parametrize("flags", [*METHODS, "--method lsq"])
@@ -50,7 +51,7 @@ def test_two_offsets_keep_their_difference(nb, flags):
     fit = nb.run(f"%%fit w {flags}\nw[0] + w[1] + w[2] * t - t ** 2")
     slope, offset = np.polyfit(nb["t"], nb["t"] ** 2, 1)
     np.testing.assert_allclose(nb["w"], [offset / 2 - 1, offset / 2 + 1, slope], atol=1e-3)
-    assert warned(fit) == ["the data can't determine w[0], w[1]"]
+    assert warned(fit, "warning" if "lsq" in flags else "note") == ["the data can't determine w[0], w[1]"]
 
 
 @pytest.mark.parametrize("flags", ["", "--estimator score --samples 4 --seed 0", "--estimator smooth --seed 0"])
