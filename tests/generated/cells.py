@@ -315,10 +315,11 @@ class _Writer:
             self.functions = functions
         rows, size = self.name("x", self.arrays), math.prod(self.shape(x))
         fill = self.pick(
-            f"{rows}[j] = np.sin({x}.ravel() * {s})",
-            f"row = {rows}[j]\nrow += {x}.ravel()\nrow *= {s}",
+            f"{rows}[j] = np.sin({rows}[j] + {x}.ravel() * {s})",
+            f"row = {rows}[j]\nrow += {x}.ravel()\nrow *= math.cos({s})",
             f"for k in range({min(size, 6)}):\n    {rows}[j, k] = {rows}[j, k - 1] * {r} + {s}",
         )
+        fill = f"for _ in range(8):\n{_indented([f'{rows}[j] *= 0.5', fill])}"  # long enough for threads to overlap
         start = self.pick(
             f"with ThreadPoolExecutor(3) as _pool:\n    list(_pool.map(fill_{rows}, range(3)))",
             f"_threads = [threading.Thread(target=fill_{rows}, args=(j,)) for j in range(3)]\n"

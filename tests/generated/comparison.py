@@ -1,6 +1,8 @@
 """A cell under the magic, compared with plain Python."""
 
+import contextlib
 import itertools
+import sys
 import types
 
 import numpy as np
@@ -14,13 +16,13 @@ _LEAVES = ("a", "b", "w", "M", "v", "ps[0]", "ps[1]")
 
 def check_eager(cell):
     """Returns whether the cell was smooth enough for its gradient to be compared."""
-    with Notebook() as nb:
+    with Notebook() as nb, _interleaved():
         return _compare_gradient(_first_run(nb, cell, "")[0], cell, _point(), earlier_runs=0)
 
 
 def check_replay(cell):
     """Returns whether a replay's gradient was compared: a cell may run eagerly, or have a kink."""
-    with Notebook() as nb:
+    with Notebook() as nb, _interleaved():
         _, left = _first_run(nb, cell, "--compile --function replayed")
         nb["replayed"].grad()
         compared = False
@@ -33,6 +35,17 @@ def check_replay(cell):
             compared |= _compare_gradient(result, cell, point, 1) and "eager" not in kinds(result, "note")
             _compare_variables(nb, left)
         return compared
+
+
+@contextlib.contextmanager
+def _interleaved():
+    """At Python's usual interval, each short thread would end before the next began."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def _first_run(nb, cell, flags):
