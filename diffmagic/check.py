@@ -73,8 +73,8 @@ class _Check:
             ):
                 hint = (
                     "if the loss has a jump or a corner at these values, check at others; if it calls a solver, "
-                    "tighten the tolerances; otherwise add --lines to see where the gradient goes astray, and look at "
-                    "custom rules and stop_gradient first"
+                    "tighten the tolerances; otherwise put diffmagic.showgrad(...) around values to see where the "
+                    "gradient goes astray, and look at custom rules and stop_gradient first"
                 )
                 found.append(
                     Finding("mismatch", "warning", (name,), f"the gradient for {name} is not confirmed", hint, fault)

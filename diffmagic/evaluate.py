@@ -1,6 +1,7 @@
 """One run of a program with implicit parameters: from the declared paths to `Gradients`."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -8,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.capture.install import drop_state, install
-from diffmagic.capture.parameters import Parameters
+from diffmagic import paths
+from diffmagic.capture.install import drop_state, install, rebound
+from diffmagic.capture.parameters import Leaf, Parameters
 from diffmagic.capture.programs import Cell, Program
-from diffmagic.capture.recording import recording, running, turn, uncollected
+from diffmagic.capture.recording import recording, running, turn
+from diffmagic.capture.relevance import is_idle, rebinding
 from diffmagic.core import device
 from diffmagic.core.dispatch import dispatch
 from diffmagic.core.interrupts import uninterrupted
@@ -24,6 +27,7 @@ from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.jacobian import jacobian
 from diffmagic.diagnose.probes import Probes
+from diffmagic.diagnose.report import REBOUND
 from diffmagic.findings import DiffmagicError
 from diffmagic.results import Details, Gradients
 
@@ -33,15 +37,28 @@ class Run:
     """A finished forward run. `result` is traced while the tape is still recording."""
 
     tape: Tape
+    program: Program
     parameters: Parameters
     leaves: dict[str, Step]
     result: Any
     step: Step | None
     storage: dict[str, str] = field(default_factory=dict)  # the leaves that turned out not to be parameters, and why
+    rebound: list[Leaf] = field(default_factory=list)
 
     def analysis(self) -> Analysis:
         whole = {leaf.name for leaf in self.parameters.leaves if leaf.whole}
-        return Analysis(Graph(self.tape, 0, self.leaves, self.step), plain(self.result), whole)
+        analysis = Analysis(Graph(self.tape, 0, self.leaves, self.step), plain(self.result), whole)
+        program = self.program
+        shared = functools.cache(program.shared if isinstance(program, Cell) else set)
+        idle = functools.cache(lambda context, offset: is_idle(context, offset, shared()))
+        analysis.idle = lambda step: idle(step.context, step.offset)
+        if not isinstance(program, Cell):
+            analysis.by_place = {leaf.name for leaf in self.parameters.leaves if not is_array(leaf.value)}
+        for leaf in self.rebound:
+            spellings = {paths.spell(leaf.path[:end]) for end in range(1, len(leaf.path) + 1)}
+            where = rebinding(program.filename, spellings) if isinstance(program, Cell) else ()
+            analysis.report.add_at(REBOUND, [leaf.name], where)
+        return analysis
 
 
 @contextlib.contextmanager
@@ -58,13 +75,14 @@ def traced_run(
     `before` and `after` are called while the tape is recording. With `undo_writes`, the arrays that the program
     wrote to get their old entries back at the end of the block.
     """
-    if running() is not None:
-        raise DiffmagicError(
+    if (outer := running()) is not None:
+        message = (
             "A magic, a CellFunction or gradient() can't run inside code that is being differentiated. "
             "For a gradient inside a gradient, use diffmagic.grad."
         )
+        outer.refuse(DiffmagicError(message))
     tape = None
-    with turn(), uncollected():
+    with turn():
         try:
             with recording(sys._getframe(2)) as (tape, swap):
                 tape.backups = [] if undo_writes else None
@@ -79,13 +97,14 @@ def traced_run(
                     swap.reach_names(parameters.namespace, tuple(parameters.tree.children))
                 program.walk(swap)
                 result = as_result(program.run(traced=True))
-                if isinstance(program, Cell) and program.watching:
+                if isinstance(program, Cell) and program.watching and program.last_line:
                     watch(program.last_line, result)
-                run = Run(tape, parameters, {}, result, step_of(result))
+                run = Run(tape, program, parameters, {}, result, step_of(result))
                 drop_state(parameters, installed, tape, run.step)
                 run.storage = {
                     leaf.name: parameters.skipped[leaf.name] for leaf in installed if leaf.name in parameters.skipped
                 }
+                run.rebound = rebound(parameters, installed)
                 run.leaves = {leaf.name: installed[leaf].step for leaf in parameters.leaves}
                 if after is not None:
                     after(run)

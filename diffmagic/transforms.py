@@ -15,7 +15,8 @@ from autograd.tracer import Box
 from diffmagic.capture import hooks
 from diffmagic.capture.parameters import Parameters, number_kind
 from diffmagic.capture.programs import Cell, Thunk
-from diffmagic.capture.recording import recording, running, turn, uncollected
+from diffmagic.capture.recording import recording, running, turn
+from diffmagic.capture.relevance import is_idle
 from diffmagic.core.interrupts import interruptibly
 from diffmagic.core.leaves import argument, demote
 from diffmagic.core.op import COPY, fresh, step_of
@@ -25,8 +26,9 @@ from diffmagic.core.values import is_active, is_traced, plain
 from diffmagic.core.whole import refuse
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
+from diffmagic.diagnose.jacobian import require_room
 from diffmagic.evaluate import as_result, finished, gradients_of, pull_all, require_scalar, traced_run
-from diffmagic.findings import ABSENCES, DiffmagicError, Finding, merged, warn
+from diffmagic.findings import ABSENCES, DiffmagicError, Finding, MutationError, merged, warn
 from diffmagic.replay.replayed import Replayed, require_numba
 from diffmagic.results import Gradients
 
@@ -114,7 +116,6 @@ def _differentiate(
         raise refuse("a gradient inside the cell can't be recorded")
     with contextlib.ExitStack() as stack:
         stack.enter_context(turn())
-        stack.enter_context(uncollected())
         with (
             contextlib.nullcontext((state.tape, state.tape.reacher)) if nested else recording(sys._getframe()) as opened
         ):
@@ -127,7 +128,13 @@ def _differentiate(
             for name, n in zip(names, numbers, strict=True):
                 given[n] = inputs.tree.children[name].build(lambda path: made[path][1], keep=True)
             given, kwargs = swap.reach(given), swap.reach(dict(kwargs))
-            result = interruptibly(functools.partial(hooks.call(swap.reach(f)), *given, **kwargs))
+            try:
+                result = interruptibly(functools.partial(hooks.call(swap.reach(f)), *given, **kwargs))
+                hooks.caught()
+            except MutationError as error:
+                if nested and set(error.finding.params) <= set(made):
+                    tape.refusal = None  # it would be raised without the outer gradient too, so that may catch it
+                raise
             outputs = _outputs(result, as_jacobian)
             steps = [(as_result(leaf.value), leaf.name) for leaf in outputs.leaves]
             results = {name: (plain(value), step_of(value)) for value, name in steps}
@@ -242,8 +249,12 @@ def _pull(
     whole = {leaf.name for leaf in inputs.leaves if leaf.whole}
     graphs = {output: Graph(tape, start, leaves, step) for output, (_, step) in results.items()}
     moved: set[str] = set()
+    if as_jacobian:
+        sizes = [[value for value, _ in results.values()], plain(list(inputs.values().values()))]
+        require_room(*(sum(map(np.size, values)) for values in sizes))
     for output, (value, _) in results.items():
         analysis = Analysis(graphs[output], value, whole)
+        analysis.idle = lambda step: is_idle(step.context, step.offset, ())
         gradients = pull_all(analysis, as_jacobian)
         concluded = analysis.conclude(gradients)
         findings += concluded

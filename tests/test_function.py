@@ -53,7 +53,7 @@ def test_check_leaves_the_state_of_one_run(nb):
     body = "print('once')\nlog.append(1)\ntotal += 1\nw = w * 2\nnp.sum(np.sin(w) * rng.normal(size=20))"
     grads = nb.grad(setup, "w --check", body)
     assert (kinds(grads), nb.printed.count("once"), nb["log"], nb["total"][0], nb["w"][0]) == ([], 1, [1], 1, 2)
-    assert "ok, checked" in repr(grads)
+    assert "ok, rebound, checked" in repr(grads)
     assert nb["rng"].normal() == np.random.default_rng(0).normal(size=21)[-1]
 
 

@@ -10,29 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.capture.hooks import ROUTES, attribute, call, identity, library_route
-from diffmagic.capture.rewrite import Rewriter, link
+from diffmagic.capture.hooks import ROUTES, attribute, call, identity, library_route, type_of
+from diffmagic.capture.rewrite import compiled
 from diffmagic.capture.walk import names_in
 from diffmagic.core.escapes import escape, let_loose, marks_on, note_shown
 from diffmagic.core.foreign import call_foreign
 from diffmagic.core.registry import UFUNCS
 from diffmagic.core.tape import state
 from diffmagic.core.values import (
-    Counterpart,
     Scalar,
-    is_traced,
-    plain,
 )
-
-
-def _type(*args: Any, **kwargs: Any) -> Any:
-    if len(args) == 3:
-        return type(args[0], args[1], {"__module__": sys._getframe(1).f_globals.get("__name__"), **args[2]}, **kwargs)
-    return args[0].__class__ if len(args) == 1 and is_traced(args[0]) else type(*map(_stood_for, args), **kwargs)
-
-
-def _stood_for(value: Any) -> Any:
-    return plain(value) if isinstance(value, Counterpart) else identity(value)
 
 
 def _id(value: Any) -> int:
@@ -64,14 +51,10 @@ def _evaluating(func: Any) -> Callable[..., Any]:
             return func(source, namespace, local, **kwargs)
         if sources := marks_on(tape, source):
             let_loose(tape, escape(tape, func.__name__, sources))
-        tree = ast.parse(source.lstrip(" \t"), "<string>", func.__name__)
-        written = compile(tree, "<string>", func.__name__, dont_inherit=True)
+        tree: Any = ast.parse(source.lstrip(" \t"), "<string>", func.__name__)
+        written, rewritten = compiled(tree, "<string>")
         tape.reacher.reach_names(namespace, names_in(written))
-        return func(
-            link(compile(Rewriter().visit(tree), "<string>", func.__name__, dont_inherit=True), written),
-            namespace,
-            local,
-        )
+        return func(rewritten, namespace, local)
 
     return run
 
@@ -111,7 +94,7 @@ ROUTES.update({sorted: _with_key(sorted), max: _extreme(max, np.maximum), min: _
 ROUTES.update({func: library_route(func) for func in (open, memoryview, bytes, bytearray)})
 ROUTES.update(
     {
-        type: _type,
+        type: type_of,
         print: _print,
         eval: _evaluating(eval),
         exec: _evaluating(exec),

@@ -1,9 +1,7 @@
 """What rewritten code calls. With no tape running, each hook changes nothing."""
 
-import concurrent.futures
 import functools
 import sys
-import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -11,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.capture import spawning
+from diffmagic.capture.bytecode import is_checkpoint
 from diffmagic.capture.parameters import is_container
-from diffmagic.capture.rewrite import Origin
+from diffmagic.capture.rewrite import Origin, original
 from diffmagic.core import device
 from diffmagic.core.device import MODULES
 from diffmagic.core.dispatch import OPERANDS, dispatch, handler_of
@@ -48,6 +48,7 @@ _TRANSPARENT = words("""
 _SELF_INDEXING = frozenset([list, tuple, dict, str, range, type, deque, defaultdict, OrderedDict, Array, Scalar])
 _PLAIN_ATTRIBUTES = frozenset([*ATOMS, Scalar, FunctionType, MethodType, BuiltinFunctionType, ModuleType, list, dict])
 _ROUTED = frozenset([type, FunctionType, BuiltinFunctionType, np.ufunc, type(np.sum)])
+_FUSERS = ("cupy._core.fusion", "cupyx.jit._interface")
 ROUTES: dict[Any, Any] = {}  # a library's function, and what to call in its place
 
 
@@ -55,16 +56,16 @@ def call(func: Any) -> Any:
     """What to call in place of `func`."""
     tape = state.tape
     if tape is None:
-        return func
+        return type_of if func is type else func  # a thread outside the run may meet wrappers too
     kind = type(func)
     function = func.__func__ if kind is MethodType else func
     if type(function) is FunctionType:
         code = function.__code__
         if code.co_consts and type(code.co_consts[-1]) is Origin:
-            return func
-        if USER_FILES[code.co_filename]:
+            return functools.partial(_call_sourceless, func) if code.co_consts[-1].sourceless else func
+        if USER_FILES[code.co_filename] or is_checkpoint(function):
             tape.reacher.reach(func)
-            return func if function.__code__ is not code else functools.partial(_call_sourceless, func)
+            return call(func) if original(function.__code__) else functools.partial(_call_sourceless, func)
     if kind is Bound:
         return func
     if kind in _ROUTED:
@@ -89,8 +90,10 @@ def _route(tape: Any, func: Any) -> Any:
         return functools.partial(_objects_as_type, receiver)
     if hasattr(func, "cache_info") and type(getattr(func, "__wrapped__", None)) is FunctionType:
         return functools.partial(_call_cached, func)
-    if any(key is starter for starter in _STARTERS):
-        tape.threaded = True
+    if (spawner := spawning.route(func)) is not None:
+        return spawner
+    if _is_compilers(func):
+        return functools.partial(_call_compiler, func)
     load_families()
     target = func.fun if getattr(func, "_is_autograd_primitive", False) and _is_numerical(func.fun) else func
     # A decorator's wrapper takes on the module of what it wraps, but not its globals.
@@ -161,6 +164,53 @@ def _recognise(value: Any) -> Any:
 
 def _call_sourceless(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return adopt(func(*args, **kwargs))
+
+
+def _is_compilers(func: Any) -> bool:
+    return any(name.partition(".")[0] == "numba" or name in _FUSERS for name in (home(func), type(func).__module__))
+
+
+def _call_compiler(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A compiler reads the code and the globals of a function, and must find them as they were written."""
+    if len(args) == 1 and type(args[0]) is FunctionType and not hasattr(func, "py_func"):
+        return decorator(func)(args[0], **kwargs)
+    function = getattr(func, "py_func", None)
+    if type(function) is not FunctionType or (written := original(rewritten := function.__code__)) is None:
+        return library_route(func)(*args, **kwargs)
+    try:
+        function.__code__ = written
+        return library_route(func)(*args, **kwargs)
+    finally:
+        function.__code__ = rewritten
+
+
+def decorator(func: Any) -> Any:
+    """What to decorate with in place of `func`."""
+    if not (callable(func) and _is_compilers(func)):
+        return func
+
+    def decorate(function: Any, **options: Any) -> Any:
+        if type(function) is FunctionType and (written := original(function.__code__)):
+            copy = FunctionType(written, function.__globals__, None, function.__defaults__, function.__closure__)
+            copy.__kwdefaults__, function = function.__kwdefaults__, functools.update_wrapper(copy, function)
+            del copy.__dict__["__wrapped__"]
+        return func(function, **options)
+
+    return decorate
+
+
+def caught() -> None:
+    """Called where the user's code may have swallowed an exception. A refusal goes on."""
+    if state.tape is not None and state.tape.refusal is not None:
+        raise state.tape.refusal
+
+
+def type_of(*args: Any, **kwargs: Any) -> Any:
+    if len(args) == 3:
+        return type(args[0], args[1], {"__module__": sys._getframe(1).f_globals.get("__name__"), **args[2]}, **kwargs)
+    if len(args) == 1 and is_traced(args[0]):
+        return args[0].__class__
+    return type(*(plain(arg) if isinstance(arg, Counterpart) else arg for arg in args), **kwargs)
 
 
 def _call_cached(func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -249,6 +299,3 @@ def line(number: int, value: Any) -> Any:
     if state.tape is not None:
         watch(number, value)
     return value
-
-
-_STARTERS = {threading.Thread.start, concurrent.futures.ThreadPoolExecutor.submit, concurrent.futures.Executor.map}

@@ -9,7 +9,7 @@ from diffmagic.capture.parameters import Leaf, Parameters
 from diffmagic.capture.swap import Swap
 from diffmagic.core.leaves import argument, resident
 from diffmagic.core.tape import Step, Tape
-from diffmagic.core.values import UNREAD, Guard, adopt, is_array, plain, view
+from diffmagic.core.values import UNREAD, Array, Guard, adopt, is_array, plain, view
 from diffmagic.findings import DiffmagicError
 from diffmagic.paths import Path
 
@@ -70,6 +70,28 @@ def drop_state(parameters: Parameters, installed: dict[Leaf, _Installed], tape: 
                 read = each.step in consumed or each.step is result
             if not read:
                 parameters.skip(leaf, "state: the cell replaces it before reading it")
+
+
+def rebound(parameters: Parameters, installed: dict[Leaf, _Installed]) -> list[Leaf]:
+    """The leaves at whose paths the run has left something else."""
+
+    def kept(leaf: Leaf) -> bool:
+        now = _at(parameters, leaf.path)
+        if not is_array(leaf.value):
+            return now is installed[leaf].traced
+        return plain(now) is leaf.value or (type(now) is Array and _shows(now, installed[leaf].guard))
+
+    return [leaf for leaf in parameters.leaves if not kept(leaf) and not _is_entry(parameters, leaf)]
+
+
+def _shows(array: Array, guard: Guard | None) -> bool:
+    return guard is not None and array._value is guard.array
+
+
+def _is_entry(parameters: Parameters, leaf: Leaf) -> bool:
+    """Whether a leaf is part of an array, which is made anew each time that it is looked up."""
+    node = parameters.tree.find(leaf.path[:-1])
+    return node is not None and is_array(node.value)
 
 
 def _moved(parameters: Parameters, leaf: Leaf) -> bool:

@@ -3,10 +3,9 @@
 import argparse
 import dataclasses
 import difflib
-import itertools
 import math
 from collections import ChainMap, UserDict, UserList, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -167,14 +166,36 @@ class Parameters:
                 blocks[id(device.owner(leaf.value))].append(leaf)
         for leaves in blocks.values():
             leaves.sort(key=lambda leaf: (-leaf.value.size, leaf.value.base is not None))
-            for a, b in itertools.combinations(leaves, 2):
-                if a.name not in self.skipped and b.name not in self.skipped and device.overlap(a.value, b.value):
-                    if not self.automatic:
-                        raise DiffmagicError(
-                            f"{a.name} and {b.name} share memory, so they can't move separately. Declare only the "
-                            f"array that owns it, such as {a.name}: its gradient includes every use of its views."
-                        )
-                    self.skip(b, f"a view of {a.name}, whose gradient includes it")
+            for b, a in _overlaps(leaves) if len(leaves) > 1 else ():
+                if not self.automatic:
+                    raise DiffmagicError(
+                        f"{a.name} and {b.name} share memory, so they can't move separately. Declare only the "
+                        f"array that owns it, such as {a.name}: its gradient includes every use of its views."
+                    )
+                self.skip(b, f"a view of {a.name}, whose gradient includes it")
+
+
+def _overlaps(leaves: list[Leaf]) -> Iterator[tuple[Leaf, Leaf]]:
+    """Each leaf that shares an entry with an earlier one, and that one. Many leaves are marked on a map of memory."""
+    arrays = [leaf.value for leaf in leaves]
+    if len(leaves) < 16 or not all(array.size for array in arrays):
+        kept: list[Leaf] = []
+        for leaf in leaves:
+            other = next((each for each in kept if device.overlap(each.value, leaf.value)), None)
+            kept += [] if other else [leaf]
+            yield from [(leaf, other)] if other else []
+        return
+    starts, ends = zip(*map(device.extent, arrays), strict=True)
+    low = min(starts)
+    unit = math.gcd(*(n for x in arrays for n in (x.itemsize, device.address(x) - low, *x.strides)))
+    owners = np.zeros((max(ends) - low) // unit, np.int32)
+    for number, (leaf, x) in enumerate(zip(leaves, arrays, strict=True), 1):
+        strides = (*(stride // unit for stride in x.strides), 1)
+        marks = device.strided(owners, (device.address(x) - low) // unit, (*x.shape, x.itemsize // unit), strides)
+        if earlier := marks.max():
+            yield leaf, leaves[earlier - 1]
+        else:
+            marks[...] = number
 
 
 def _is_constant(value: Any) -> bool:

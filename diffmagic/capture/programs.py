@@ -1,7 +1,6 @@
 """The things that can be differentiated with implicit parameters: a cell, or a function of no arguments."""
 
 import ast
-import copy
 import dis
 import functools
 import linecache
@@ -10,7 +9,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any, Protocol
 
-from diffmagic.capture.rewrite import LineWatcher, Rewriter, link
+from diffmagic.capture.rewrite import compiled, deep
 from diffmagic.capture.twins import nested
 from diffmagic.capture.walk import Walk, names_in
 from diffmagic.core.interrupts import interruptibly
@@ -47,17 +46,14 @@ class Cell:
         self.source, self.filename, self.namespace = source, filename, namespace
         if not linecache.getlines(filename):
             linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-        statements = ast.parse(source, filename).body
+        with deep():
+            statements = ast.parse(source, filename).body
         if not statements:
             raise DiffmagicError("The cell is empty. End it with the expression to differentiate.")
-        parts: list[Any] = [ast.Module(statements, []), ast.Expression(_result_of(statements))]
-        self.codes = [compile(part, filename, mode, dont_inherit=True) for part, mode in _modes(parts)]
-        parts = [Rewriter().visit(copy.deepcopy(part)) for part in parts]
-        if lines:
-            LineWatcher().visit(parts[0])
-        rewritten = [compile(part, filename, mode, dont_inherit=True) for part, mode in _modes(parts)]
-        self._traced = list(map(link, rewritten, self.codes))
-        self.last_line = parts[1].body.lineno
+        bare, result = isinstance(statements[-1], ast.Expr), _result_of(statements)
+        self.last_line = result.lineno if bare else None  # an assignment reports its own value
+        parts = compiled(ast.Module(statements, []), filename, lines=lines), compiled(ast.Expression(result), filename)
+        self.codes, self._traced = zip(*parts, strict=True)
         self.names = tuple(dict.fromkeys(name for code in self.codes for name in names_in(code)))
         if "get_ipython" in self.names:  # an inner magic names variables in text
             self.names += tuple(re.findall(r"[^\W\d]\w*", source))
@@ -82,6 +78,13 @@ class Cell:
         interruptibly(exec, body, self.namespace)
         value = interruptibly(eval, result, self.namespace)
         return value if self.finish is None else self.finish(value)
+
+    def shared(self) -> set[str]:
+        """The names that the cell's functions mention."""
+        codes = _Codes(self.namespace)
+        self.walk(codes)
+        inner = [code for outer in self.codes for code in list(nested(outer))[1:]]
+        return {name for code in (*codes.found, *inner) for name in names_in(code)}
 
     def inputs(self) -> list[str]:
         """The variables that the cell and its functions read, and never assign."""
@@ -111,10 +114,6 @@ class _Codes(Walk):
     def function(self, function: Any) -> None:
         if function.__globals__ is self._namespace:
             self.found.append(function.__code__)
-
-
-def _modes(parts: list[Any]) -> Any:
-    return zip(parts, ("exec", "eval"), strict=True)
 
 
 def _result_of(statements: list[ast.stmt]) -> ast.expr:

@@ -2,26 +2,32 @@
 
 import gc
 import sys
-import threading
+import time
+import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 
 from diffmagic.capture import builtins  # noqa: F401  (it registers its stand-ins)
+from diffmagic.capture.rewrite import deep
+from diffmagic.capture.spawning import threads_join
 from diffmagic.capture.swap import Swap
 from diffmagic.core import protocols  # noqa: F401  (gives traced values their behaviour)
 from diffmagic.core.bridge import boxes
+from diffmagic.core.escapes import escape, let_loose, opaque
 from diffmagic.core.interrupts import deliver, uninterrupted
 from diffmagic.core.positions import PACKAGE, USER_FILES
 from diffmagic.core.registry import load_families
-from diffmagic.core.tape import Tape, state
+from diffmagic.core.tape import Kind, Tape, state
+from diffmagic.core.threads import Lock, dismiss, step_turn
 from diffmagic.findings import DiffmagicError
 
-_turn = threading.RLock()
-_mine = threading.local()
+_MARGIN = 250  # frames of ours that may lie on top of the user's
+_PATIENCE = 5.0  # seconds
+_runs: list[Tape] = []  # the tapes that are being written
 # A tape frees its arrays all at once, and glibc would return them to the system only to fault them in again on the next
 # run. It keeps twice the largest block that has been freed, up to 32 MB, so free one. Its pages are never touched.
 np.empty(4_100_000)
@@ -30,32 +36,53 @@ np.empty(4_100_000)
 def running() -> Tape | None:
     """The tape that this thread is recording."""
     tape: Tape | None = state.tape
-    return tape if getattr(_mine, "turns", 0) else None
+    return tape
+
+
+@contextmanager
+def alone(patient: bool = False) -> Iterator[None]:
+    """Wait until no other thread is differentiating. Threads that are started in the block take turns among
+    themselves.
+
+    A run that has filled a queue may be waiting for this very thread, so only a `patient` one waits for long.
+    """
+    since, own = time.monotonic(), vars(state)
+
+    def waiting() -> None:
+        deliver()
+        if not patient and time.monotonic() - since > _PATIENCE and any(tape.queued for tape in _runs):
+            raise DiffmagicError(
+                "A gradient can't be taken in a thread that differentiated code feeds through a queue. "
+                "Start the thread in that code, or hand the work to a ThreadPoolExecutor."
+            )
+
+    with ExitStack() as stack:
+        with uninterrupted(1):
+            if state.tape is not None:  # a gradient inside a gradient is one long step
+                stack.enter_context(step_turn())
+            else:
+                inner, outer = Lock(), own.get("run_lock")
+                held = state.run_lock.acquire(waiting)
+                stack.callback(held.release, inner)
+                stack.callback(lambda: own.update(run_lock=outer) if outer else own.pop("run_lock"))
+                state.run_lock = inner
+                if held.outermost:
+                    stack.enter_context(threads_join())
+        yield
 
 
 @contextmanager
 def turn() -> Iterator[None]:
-    """Wait until no other thread is differentiating, and hold back a first interrupt."""
+    """Be `alone`, and hold back a first interrupt."""
     with uninterrupted(1):
         deliver()
-        while not _turn.acquire(timeout=0.05):
-            deliver()
-            if state.tape is not None and state.tape.threaded:
-                raise DiffmagicError(
-                    "A gradient can't be taken in a thread that differentiated code has started. "
-                    "Take it in that code's own thread."
-                )
-        _mine.turns = getattr(_mine, "turns", 0) + 1
-        try:
+        with alone():
             yield
-        finally:
-            _mine.turns -= 1
-            _turn.release()
 
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """Pause the garbage collector, which would go over a growing tape again and again and find nothing."""
+    """Pause the garbage collector, which would go over a growing program again and again and find nothing."""
     was_on = gc.isenabled()
     try:
         gc.disable()
@@ -71,15 +98,24 @@ def recording(base: Any) -> Iterator[tuple[Tape, Swap]]:
     load_families()
     tape, swap = Tape(base), Swap()
     tape.reacher = swap
-    outer, show = state.tape, warnings.showwarning
-    with boxes():
+    outer, show = (state.tape, state.member, state.step_lock, state.leaks), warnings.showwarning
+    with boxes(), deep(sum(1 for _ in traceback.walk_stack(base)) + _MARGIN):
         try:
-            state.tape, warnings.showwarning = tape, _Relocating(show)
+            _runs.append(tape)
+            state.tape, state.member, state.step_lock, state.leaks = tape, True, None, None
+            warnings.showwarning = _Relocating(show)
             yield tape, swap
+            _report_overheard(tape)
+        except Exception:
+            if tape.refusal is None:
+                raise
         finally:
             with uninterrupted():
-                state.tape = None
-                tape.finish()
+                with step_turn():
+                    state.tape = None
+                    tape.finish()
+                    dismiss(tape)
+                _runs.remove(tape)
                 if isinstance(warnings.showwarning, _Relocating):
                     warnings.showwarning = show
                 try:
@@ -87,7 +123,20 @@ def recording(base: Any) -> Iterator[tuple[Tape, Swap]]:
                     for cleanup in reversed(tape.cleanups):
                         cleanup()
                 finally:
-                    state.tape = outer
+                    state.tape, state.member, state.step_lock, state.leaks = outer
+    if tape.refusal is not None:
+        raise tape.refusal
+
+
+def _report_overheard(tape: Tape) -> None:
+    """What another thread computes is a constant. It is likely to come back if the run has sent it work."""
+    heard = dict(tape.overheard)
+    sources = [step for step in heard if step is not None]
+    if sources and (tape.queued or any(heard.values())):
+        why = "the run didn't start it\nstart the thread in the differentiated code, or use a ThreadPoolExecutor"
+        let_loose(tape, escape(tape, "another thread", sources, why=why))
+    elif sources:
+        tape.add(opaque("another thread", Kind.SHARED), (), sources, None, False)
 
 
 class _Relocating:

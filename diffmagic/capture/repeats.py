@@ -1,7 +1,6 @@
 """Running a cell again from where it started, without leaving a trace."""
 
 import contextlib
-import io
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,14 +9,10 @@ from typing import Any
 from diffmagic.capture.programs import Program
 from diffmagic.capture.snapshot import Snapshot
 from diffmagic.core.randomness import Bookmark
+from diffmagic.core.threads import muted
 
 # Each gives a context in which the front end shows nothing.
 SILENCERS: list[Callable[[], Any]] = []
-
-
-class _Sink(io.TextIOBase):
-    def write(self, text: str) -> int:
-        return len(text)
 
 
 @contextlib.contextmanager
@@ -26,8 +21,7 @@ def silenced() -> Iterator[None]:
     pyplot = sys.modules.get("matplotlib.pyplot")
     figures = set(pyplot.get_fignums()) if pyplot else set()
     with contextlib.ExitStack() as stack:
-        for context in (contextlib.redirect_stdout(_Sink()), contextlib.redirect_stderr(_Sink())):
-            stack.enter_context(context)
+        stack.enter_context(muted())
         for silencer in SILENCERS:
             stack.enter_context(silencer())
         stack.enter_context(warnings.catch_warnings(action="ignore"))

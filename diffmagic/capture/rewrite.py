@@ -1,24 +1,52 @@
 """Rewriting a syntax tree so that calls, and the few operations that have no protocol, pass the hooks."""
 
 import ast
+import contextlib
 import importlib
+import sys
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
 _PLACEHOLDER = "<diffmagic hooks>"  # stands for the hooks' module, so that no name is added to the user's namespace
-_COMPILERS = ("jit", "vectorize", "stencil", "cfunc", "fuse")
+_DEEPEST = 50_000  # frames, for the deepest syntax tree that Python compiles
 
 
 class Origin(NamedTuple):
     """The last constant of rewritten code: the code as it was written."""
 
     code: CodeType
+    sourceless: bool = False  # only its calls of some built-in functions pass a hook
 
 
 def original(code: CodeType) -> CodeType | None:
     """The plain form of rewritten code, or None if `code` is plain."""
     constants = code.co_consts
     return constants[-1].code if constants and type(constants[-1]) is Origin else None
+
+
+@contextlib.contextmanager
+def deep(frames: int = _DEEPEST) -> Iterator[None]:
+    """Allow that many more frames in the block."""
+    before = sys.getrecursionlimit()
+    try:
+        sys.setrecursionlimit(before + frames)
+        yield
+    finally:
+        if sys.getrecursionlimit() == before + frames:  # the block may have set its own
+            sys.setrecursionlimit(before)
+
+
+def compiled(
+    tree: ast.Module | ast.Expression, filename: str, flags: int = 0, plain: CodeType | None = None, lines: bool = False
+) -> tuple[CodeType, CodeType]:
+    """The plain and the rewritten code of a tree, which is used up. With `lines`, it reports each statement's value."""
+    mode = "exec" if isinstance(tree, ast.Module) else "eval"
+    with deep():
+        plain = plain or compile(tree, filename, mode, flags, dont_inherit=True)
+        tree = Rewriter().visit(tree)
+        tree = LineWatcher().visit(tree) if lines else tree
+        return plain, link(compile(tree, filename, mode, flags, dont_inherit=True), plain)
 
 
 def link(rewritten: CodeType, plain: CodeType) -> CodeType:
@@ -42,6 +70,11 @@ def hook(name: str, at: ast.AST, *args: ast.expr) -> Any:
     # Python moves the position of a method call to the line where its attribute ends.
     call.func.end_lineno, call.func.end_col_offset = call.lineno, call.col_offset + len(name)
     return call
+
+
+def _is_hook(node: ast.AST, name: str) -> bool:
+    func = getattr(node, "func", None)
+    return getattr(func, "attr", None) == name and getattr(getattr(func, "value", None), "value", None) == _PLACEHOLDER
 
 
 class Rewriter(ast.NodeTransformer):
@@ -87,15 +120,22 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.AST:
-        decorators = [ast.unparse(decorator).partition("(")[0] for decorator in node.decorator_list]
-        if any(name.endswith(_COMPILERS) and not name.startswith(("np.", "numpy.")) for name in decorators):
-            return node  # a compiler will read this function's bytecode
         returns, node.returns = node.returns, None
         self.generic_visit(node)
         node.returns = returns
+        node.decorator_list = [hook("decorator", each, each) for each in node.decorator_list]
         return node
 
     visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
+        self.generic_visit(node)
+        node.body.insert(0, ast.copy_location(ast.Expr(hook("caught", node)), node))
+        return node
+
+    def visit_With(self, node: ast.With) -> list[ast.AST]:
+        self.generic_visit(node)
+        return [node, ast.copy_location(ast.Expr(hook("caught", node)), node)]
 
     def visit_arg(self, node: ast.arg) -> ast.AST:
         return node  # annotations are read as text by some libraries
@@ -113,7 +153,7 @@ class LineWatcher(ast.NodeTransformer):
     """Reports the value of each of a cell's own statements, for `--lines`. It runs after `Rewriter`."""
 
     def visit_Assign(self, node: ast.Assign | ast.AnnAssign | ast.Expr) -> ast.AST:
-        if node.value is not None:
+        if node.value is not None and not _is_hook(node.value, "caught"):
             node.value = hook("line", node.value, ast.Constant(node.lineno), node.value)
         return node
 

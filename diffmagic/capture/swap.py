@@ -10,6 +10,7 @@ import numpy as np
 
 from diffmagic import tree
 from diffmagic.capture import hooks
+from diffmagic.capture.bytecode import passing_through, with_stand_ins
 from diffmagic.capture.parameters import is_container
 from diffmagic.capture.rewrite import original
 from diffmagic.capture.snapshot import Snapshot
@@ -69,6 +70,8 @@ class Swap(Walk):
     def convert(self, value: Any) -> Any:
         if id(value) not in self._adopted:
             self._adopted[id(value)] = value, adopt(value)
+            if type(traced := self._adopted[id(value)][1]) is Array and traced is not value:
+                traced._memory.counted = True  # the notebook holds it anyway
         return self._adopted[id(value)][1]
 
     def function(self, function: FunctionType) -> None:
@@ -76,14 +79,20 @@ class Swap(Walk):
         if original(code):
             return
         rewritten = twin(code, function.__globals__)
+        self.codes[function] = code
+        function.__code__ = rewritten or with_stand_ins(code, function.__globals__, hooks.call)
         if rewritten is not None:
-            self.codes[function] = code
-            function.__code__ = rewritten
             return
         for name in names_in(code):  # without its source, the next best place for the hook is what it calls
             if _is_numerical(value := function.__globals__.get(name)):
                 function.__globals__[name] = _Hooked(value)
                 self._placed.append((function.__globals__, name, value, None))
+
+    def checkpoint(self, function: FunctionType) -> None:
+        """Running a function again could draw other numbers, or see other variables. The tape does without."""
+        if not original(function.__code__):
+            self.codes[function] = function.__code__
+            function.__code__ = passing_through(function.__code__)
 
     def other(self, value: Any) -> None:
         """Report a parameter that is held where it can't be swapped."""
@@ -91,10 +100,9 @@ class Swap(Walk):
         opaque = isinstance(value, Iterator | MappingProxyType)
         for array in [value] if issubclass(kind, np.ndarray) else _hidden_arrays(self, value) if opaque else ():
             memory = tape.owners.get(id(device.owner(array)))
-            for guard in memory.guards if memory is not None else ():
-                if np.may_share_memory(guard.array, array):
-                    why = "it was made from the parameter before this run, so make it inside the differentiated code"
-                    let_loose(tape, escape(tape, f"a {kind.__name__}", [guard.leaf], why=why))
+            for guard in memory.guards.near(array) if memory is not None and memory.guards else ():
+                why = "it was made from the parameter before this run, so make it inside the differentiated code"
+                let_loose(tape, escape(tape, f"a {kind.__name__}", [guard.leaf], why=why))
 
     def callable(self, func: Any) -> Any:
         return hooks.call(self.reach(func))
@@ -130,8 +138,6 @@ class Swap(Walk):
 
     def restore(self) -> None:
         """Put back what was swapped, and make plain what the run has stored."""
-        for function, code in self.codes.items():
-            function.__code__ = code
         originals = {id(new): old for old, new in self.tuples.values() if new is not old}
         originals |= {id(new): old for _, _, old, new in self._placed if isinstance(old, tuple)}
         back = _Unswap(originals, self.outgoing)
@@ -144,6 +150,8 @@ class Swap(Walk):
                 value = tree.get(holder, key)
                 if (new := back.reach(value)) is not value:
                     tree.put(holder, key, new)
+        for function, code in self.codes.items():
+            function.__code__ = code
 
 
 class _Unswap(Walk):
@@ -169,10 +177,10 @@ class _Unswap(Walk):
             value.clear()
             value.update(items)
 
-    def _tuple(self, value: Any) -> Any:
-        while id(value) in self._originals:
-            value = self._originals[id(value)]
-        return super()._tuple(value)
+    def _is_done(self, value: Any) -> bool:
+        if id(value) in self._originals and id(value) not in self.tuples:
+            self.tuples[id(value)] = value, self._visit(self._originals[id(value)])
+        return super()._is_done(value)
 
 
 def _hidden_arrays(walk: Walk, value: Any) -> Iterator[Any]:

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from diffmagic import tree
+from diffmagic.capture.bytecode import is_checkpoint
 from diffmagic.capture.parameters import is_container
 from diffmagic.capture.rewrite import original
 from diffmagic.capture.twins import nested
 from diffmagic.core.device import MODULES
 from diffmagic.core.positions import USER_FILES, is_user_class, is_user_module
+from diffmagic.core.threads import in_turn
 from diffmagic.core.values import ADOPTERS, ATOMS, Array, Counterpart, Scalar, rebuild
 
 _SKIPPED = ATOMS - {type}
@@ -44,18 +46,23 @@ class Walk:
     def function(self, function: FunctionType) -> None:
         """Called for each of the user's functions."""
 
+    def checkpoint(self, function: FunctionType) -> None:
+        """Called for each function that `autograd.checkpoint` has made."""
+
     def holder(self, holder: Any) -> None:
         """Called for each mutable container, before anything in it is converted."""
 
     def other(self, value: Any) -> None:
         """Called for each library object that is reached."""
 
+    @in_turn
     def reach(self, value: Any) -> Any:
         """Walk from `value`, and return what should take its place."""
         value = self._visit(value)
         self._drain()
         return value
 
+    @in_turn
     def reach_names(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
         self._names(namespace, names)
         self._drain()
@@ -89,19 +96,27 @@ class Walk:
         if kind in MODULES and value.dtype != object:
             return self.convert(value)
         if issubclass(kind, tuple):
-            return self._tuple(value)
+            return self.tuples[id(value)][1] if id(value) in self.tuples else self._tuple(value)
         if id(value) not in self.seen:
             self.seen[id(value)] = value
             self._pending.append(value)
         return value
 
     def _tuple(self, value: Any) -> Any:
-        if id(value) not in self.tuples:
-            self._visit(type(value))
-            items = list(map(self._visit, tuple.__iter__(value)))
-            same = all(a is b for a, b in zip(items, tuple.__iter__(value), strict=True))
-            self.tuples[id(value)] = value, value if same else rebuild(value, items)
+        pending = [value]
+        while pending:  # innermost first, without recursion
+            last = pending[-1]
+            inner = [x for x in tuple.__iter__(last) if issubclass(type(x), tuple) and not self._is_done(x)]
+            pending += inner
+            if not inner and not self._is_done(pending.pop()):
+                self._visit(type(last))
+                items = list(map(self._visit, tuple.__iter__(last)))
+                same = all(a is b for a, b in zip(items, tuple.__iter__(last), strict=True))
+                self.tuples[id(last)] = last, last if same else rebuild(last, items)
         return self.tuples[id(value)][1]
+
+    def _is_done(self, value: Any) -> bool:
+        return id(value) in self.tuples
 
     def _expand(self, value: Any) -> None:
         kind = type(value)
@@ -136,7 +151,7 @@ class Walk:
         else:
             self.other(value)
             own = tree.own_dict(value)
-            for name in _WRAPPED:  # decorators and descriptors
+            for name in () if kind.__module__.partition(".")[0] == "numba" else _WRAPPED:  # decorators, descriptors
                 inner = getattr(value, name, None) if kind in (property, staticmethod, classmethod) else own.get(name)
                 if type(inner) is FunctionType:
                     self._visit(inner)
@@ -171,6 +186,8 @@ class Walk:
                         cell.cell_contents = new
         if type(registry := vars(function).get("registry")) is MappingProxyType:  # functools.singledispatch
             self._visit(tuple(registry.values()))
+        if is_checkpoint(function):
+            self.checkpoint(function)
         if own:
             self.function(function)
             self._names(function.__globals__, names_in(original(code) or code))

@@ -33,6 +33,7 @@ from diffmagic.core.registry import (
     name_of,
 )
 from diffmagic.core.tape import SCALAR_LIKES, state, using
+from diffmagic.core.threads import in_turn
 from diffmagic.core.values import (
     Array,
     Counterpart,
@@ -63,6 +64,21 @@ def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a library's function on values that may be traced."""
     if state.tape is None:
         return func(*plain(tuple(args)), **plain(kwargs))
+    if state.step_lock is not None and _may_wait(func, args, kwargs):
+        return call_foreign(func, args, kwargs)
+    return _dispatch(func, args, kwargs)
+
+
+def _may_wait(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a call has nothing to do with the tape, and so mustn't keep other threads from it."""
+    known = handler_of(identify(func)[0]) is not None or type(identify(func)[1]) in INTERPOSERS
+    return not (known or is_repeatable(func) or any(True for _ in nested_items((args, kwargs))))
+
+
+@in_turn
+def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if state.tape is None:  # the run ended while this thread waited
+        return dispatch(func, args, kwargs)
     return _route(func, args, kwargs) if state.tape.device is None else call_placed(_route, func, args, kwargs)
 
 

@@ -59,13 +59,20 @@ def leak(value: Any, how: str) -> Any:
     """The plain value, for code that took it without passing the call hook."""
     step, tape = step_of(value), state.tape
     if step is not None:
-        if tape.leaks is not None:
-            tape.leaks.append(step)
+        if state.leaks is not None:
+            state.leaks.append(step)
         elif (library := _displaying()) in FIGURES:
             show(tape, [step])
         elif not library:
             let_loose(tape, escape(tape, how, [step]))
     return expose(value) if type(value) is Array and value._tape is tape else value._value
+
+
+def overhear(value: Any, shipped: bool = False) -> None:
+    """Note that a thread outside the run has used a traced value, as a plain one."""
+    step = value._memory.step if type(value) is Array else value._step
+    if value._tape.running and step is not None and step.live:
+        value._tape.overheard[step] = shipped or value._tape.overheard.get(step, False)
 
 
 def _displaying() -> str:
@@ -147,11 +154,14 @@ def contents(value: Any, depth: int) -> Iterator[Any]:
 
 
 def _strings(value: Any) -> Iterator[Any]:
-    if issubclass(type(value), str | bytes):
-        yield value
-    elif issubclass(type(value), list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
+    pending, seen = [value], set()
+    while pending:
+        item = pending.pop()
+        if issubclass(type(item), str | bytes):
+            yield item
+        elif issubclass(type(item), list | tuple | dict) and id(item) not in seen:
+            seen.add(id(item))
+            pending += item.values() if isinstance(item, dict) else item
 
 
 def gather(tape: Tape, values: Any, depth: int = SEARCH_DEPTH) -> tuple[list[Step], list[Array]]:

@@ -79,12 +79,12 @@ def call_foreign(
             if device.writeable(array._value) and (sources or memory.used or tape.backups is not None):
                 watched.append((array, array._value.copy()))
     given, keywords = nested_map(_hand_over, (tuple(args), kwargs))
-    outer, tape.leaks = tape.leaks, []
+    outer, state.leaks = state.leaks, []
     try:
         with _overrides_handed_over(receiver):
             result = func(*given, **keywords)
     finally:
-        leaks, tape.leaks = tape.leaks, outer
+        leaks, state.leaks = state.leaks, outer
         sources += leaks
         _mirror_lists(args, given)
         for array, before in watched:

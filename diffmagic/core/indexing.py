@@ -7,8 +7,22 @@ import numpy as np
 from diffmagic.core import device
 from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.layout import path_of
-from diffmagic.core.op import KEEP_BELOW, LEAF, READ, Op, asarray, decide, fresh, is_live, placed, source, step_of
+from diffmagic.core.op import (
+    KEEP_BELOW,
+    LEAF,
+    READ,
+    Op,
+    asarray,
+    decide,
+    fresh,
+    is_live,
+    placed,
+    size_of,
+    source,
+    step_of,
+)
 from diffmagic.core.tape import Step, Tape, ancestors, state
+from diffmagic.core.threads import in_turn
 from diffmagic.core.values import STALE, UNREAD, Array, Counterpart, Memory, adopt, copied, is_active, plain, view, wrap
 from diffmagic.findings import Finding, MutationError, listed
 
@@ -51,6 +65,7 @@ def entries(target: Any, key: Any) -> Any:
     return found.copy() if type(found) in MODULES and is_basic(key) else found
 
 
+@in_turn
 def getitem(array: Array, key: Any) -> Any:
     tape = array._tape
     if tape is not state.tape:
@@ -73,9 +88,12 @@ def getitem(array: Array, key: Any) -> Any:
     step = tape.add(READ, (path_of(array), key), (step,), out, step.live)
     if out.size >= KEEP_BELOW:
         step.out = None
+    if not basic:
+        tape.bytes += size_of((key, step.out))
     return wrap(tape, out, step)
 
 
+@in_turn
 def setitem(array: Any, key: Any, value: Any, add: bool = False) -> None:
     """`array[key] = value`, or with `add`, `np.add.at(array, key, value)`."""
     if type(value) is not Array and isinstance(value, list | tuple | Counterpart):
@@ -112,7 +130,8 @@ def setitem(array: Any, key: Any, value: Any, add: bool = False) -> None:
     live = (before is not None and before.live) or (parent is not None and parent.live)
     record = Write(target, key, old, module_of(raw).array(raw) if tape.compiling and parent is None else None, add, won)
     step = tape.add(WRITE, (path_of(array), key), (before, parent), memory.root, live, record)
-    tape.bytes += old.nbytes
+    tape.bytes += old.nbytes if basic else size_of((old, key, won))
+    memory.count(tape)
     if not memory.used and not memory.fresh:
         tape.pinned.add(memory)
     memory.step = None if before is None and parent is None else step
@@ -134,7 +153,7 @@ def _joined(array: Any, value: Any) -> Any:
     """The wrapped form of a target that isn't on the present tape, if a write to it has to be logged."""
     tape = state.tape
     if type(array) is Array:
-        return array if tape is None and array._tape.running else adopt(array._value)
+        return array if tape is None and state.member and array._tape.running else adopt(array._value)
     if tape is None or type(array) not in MODULES or id(device.owner(array)) in tape.owners:
         return adopt(array)
     if is_live(value) and array.dtype != object:
@@ -183,7 +202,7 @@ def _winners(target: Any, key: Any, value: Any) -> tuple[Any, Any]:
 
 def _protect(array: Array, region: Any, key: Any) -> None:
     """Refuse a write that would change a parameter."""
-    for guard in array._memory.guards:
+    for guard in array._memory.guards.near(region) if array._memory.guards else ():
         if guard.written or not device.overlap(guard.array, region):
             continue
         if region is array._value and not _touches(guard.array, region, key):
@@ -193,7 +212,7 @@ def _protect(array: Array, region: Any, key: Any) -> None:
             continue
         alias = "" if array._value is guard.array else " through a view"
         hint = (
-            f"work on a copy, {guard.name}.copy(), or make a new array: write x = x + y in place of x += y"
+            f"work on a copy under a new name, as in work = {guard.name}.copy(), and write to that"
             f"; to update {guard.name} itself, do so outside the differentiated code"
         )
         message = f"this write would change the parameter {guard.name}{alias}"
@@ -229,7 +248,7 @@ def _check_fit(array: Array, value: Any) -> None:
 def _refuse_unfollowed(tape: Tape, value: Any) -> NoReturn:
     names = _parameters(value)
     message = f"a value that depends on {listed(names)} would land where it can't be followed"
-    hint = "write into a copy made in the differentiated code: buffer = np.array(buffer)"
+    hint = "write into a copy made in the differentiated code: own = np.array(buffer)"
     _refuse(tape, names, message, "this array belongs to code that isn't traced", hint)
 
 
@@ -239,4 +258,4 @@ def _parameters(value: Any) -> tuple[str, ...]:
 
 
 def _refuse(tape: Tape, names: tuple[str, ...], message: str, label: str, hint: str) -> NoReturn:
-    raise MutationError(Finding("mutation", "error", names, message, hint, label, tape.here()))
+    tape.refuse(MutationError(Finding("mutation", "error", names, message, hint, label, tape.here())))

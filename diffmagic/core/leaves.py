@@ -7,7 +7,7 @@ from diffmagic.core.indexing import WRITE
 from diffmagic.core.layout import Layout, path_of
 from diffmagic.core.op import LEAF, step_of
 from diffmagic.core.tape import Step, Tape, state
-from diffmagic.core.values import Array, Guard, plain, wrap
+from diffmagic.core.values import Array, Guard, Guards, plain, wrap
 from diffmagic.core.values import adopt as adopt_array
 from diffmagic.findings import DiffmagicError
 
@@ -21,7 +21,7 @@ def argument(name: str, value: Any) -> tuple[Step, Any]:
     leaf = tape.add(LEAF, (name,), (step_of(value),), raw, True)
     traced = wrap(tape, raw, leaf)
     if array:
-        traced._memory.guards = (Guard(name, raw, leaf, False),)
+        traced._memory.guards = Guards(Guard(name, raw, leaf, False))
     return leaf, traced
 
 
@@ -36,7 +36,8 @@ def resident(name: str, array: Any, tentative: bool = False) -> Guard:
         )
     memory, array = traced._memory, traced._value
     guard = Guard(name, array, tape.add(LEAF, (name,), (), array, True), tentative)
-    memory.guards += (guard,)
+    memory.guards = memory.guards or Guards()
+    memory.guards.add(guard)
     memory.used = True
     tape.pinned.add(memory)
     if array is memory.root:
@@ -45,7 +46,7 @@ def resident(name: str, array: Any, tentative: bool = False) -> Guard:
     memory.step = tape.add(WRITE, (path_of(traced), ...), (memory.step, guard.leaf), memory.root, True)
     if not tentative:  # it never changes, so it needn't share the block's history
         guard.traced = wrap(tape, array, guard.leaf)
-        guard.traced._memory.guards = (guard,)
+        guard.traced._memory.guards = Guards(guard)
     return guard
 
 

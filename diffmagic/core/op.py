@@ -10,6 +10,7 @@ import numpy as np
 from diffmagic.core.device import MODULES, module_of, transfer
 from diffmagic.core.layout import path_of
 from diffmagic.core.tape import SCALAR_LIKES, Kind, Step, Tape, like, state
+from diffmagic.core.threads import in_turn
 from diffmagic.core.values import (
     ATOMS,
     Array,
@@ -64,6 +65,7 @@ class Op:
     def __call__(self, *args: Any, **options: Any) -> Any:
         return self.run(self.forward, args, options)
 
+    @in_turn
     def run(self, forward: Callable[..., Any], args: Sequence[Any], options: Any = None) -> Any:
         """Apply the operation, taking its value from `forward`."""
         tape = state.tape
@@ -111,7 +113,7 @@ class Op:
         if not active:
             return wrap(tape, out, None) if kind in MODULES else nested_map(fresh, out)
         step = tape.add(self, values, parents, out, live, options or None)
-        if arrays:
+        if arrays or kind not in SCALAR_LIKES:
             self.save(tape, step, args, arrays)
         if kind in MODULES:
             return wrap(tape, out, step)
@@ -128,22 +130,26 @@ class Op:
     def save(self, tape: Tape, step: Step, args: Sequence[Any], arrays: Sequence[int]) -> None:
         """Make sure that the step's arrays stay right until its rule runs, and drop large ones that it won't read."""
         values: Any = step.args
-        size = getattr(step.out, "size", 0)
-        tape.bytes += 8 * size
         for i in arrays:
             arg, value = args[i], values[i]
+            mine = type(arg) is Array and arg._tape is tape
             large = value.size >= KEEP_BELOW
             if large and not self._is_read(step, i) and not (tape.compiling and step.parents[i] is None):
                 if step.parents[i] is not None:
                     values[i] = None
-            elif type(arg) is Array and arg._tape is tape and not arg._memory.foreign:
+                elif mine:
+                    arg._memory.count(tape)
+                else:
+                    tape.bytes += value.nbytes
+            elif mine and not arg._memory.foreign:
                 arg._memory.used = True
+                arg._memory.count(tape)
             else:
                 values[i] = value.copy()
                 tape.bytes += value.nbytes
-        if size >= KEEP_BELOW and not self._is_read(step, -1):
+        if getattr(step.out, "size", 0) >= KEEP_BELOW and not self._is_read(step, -1):
             step.out = None
-            tape.bytes -= 4 * size  # a later step may yet keep it
+        tape.bytes += size_of((step.out, step.options and dict(step.options), self.moves))
 
     def _is_read(self, step: Step, position: int) -> bool:
         """Whether a rule that will run reads argument `position`. The result is at -1."""
@@ -164,6 +170,11 @@ class Op:
             return gradients
         rules: Any = self.rules
         return [rules[i](g, out, *args, **(options or {})) for i in wanted]
+
+
+def size_of(value: Any) -> int:
+    """The bytes of the plain arrays in a nest."""
+    return sum(item.nbytes for item in nested_items(value) if type(item) in MODULES)
 
 
 def _reads(rule: Rule | None) -> frozenset[int] | None:
@@ -229,6 +240,7 @@ def placed(value: Any) -> Any:
     return moved(value, state.tape.device) if type(value) is Array else adopt(value)
 
 
+@in_turn
 def read(array: Array) -> Step | None:
     """The step for what `array` holds now."""
     memory = array._memory
@@ -237,6 +249,8 @@ def read(array: Array) -> Step | None:
         step = array._tape.add(READ, (path_of(array), None), (step,), array._value, step.live)
         if array._value.size >= KEEP_BELOW:
             step.out = None
+        else:
+            memory.count(array._tape)
     array._step, array._version = step, memory.version
     return step
 
@@ -244,10 +258,8 @@ def read(array: Array) -> Step | None:
 def source(array: Array) -> Step | None:
     """The step to read `array` from. Data that only shares a block with a parameter is still constant."""
     memory = array._memory
-    if memory.version == 0 and array._path != ():
-        module = module_of(array._value)
-        if not any(module.may_share_memory(guard.array, array._value) for guard in memory.guards):
-            return None
+    if memory.version == 0 and array._path != () and memory.guards and not memory.guards.near(array._value):
+        return None
     return memory.step
 
 

@@ -1,8 +1,11 @@
 """Whose code is whose, and turning a step's cheap position into lines and columns."""
 
+import csv
+import functools
 import itertools
 import linecache
 import os
+import pathlib
 import site
 import sys
 import sysconfig
@@ -37,6 +40,7 @@ class _UserFiles(dict[str, bool]):
         installed = filename.startswith(_INSTALLED) or "site-packages" in filename or "dist-packages" in filename
         # Cython reports its sources by relative names.
         library = installed or filename.startswith(("<frozen", PACKAGE)) or filename.endswith((".pyx", ".pxd", ".pxi"))
+        library = library or _is_recorded(filename)
         self[filename] = answer = not library or filename.startswith(self.followed)
         return answer
 
@@ -47,6 +51,21 @@ class _UserFiles(dict[str, bool]):
 
 
 USER_FILES = _UserFiles()
+
+
+def _is_recorded(filename: str) -> bool:
+    """Whether an installer has put the file there, as `pip install --target` does in any folder."""
+    path = pathlib.Path(filename)
+    return path.is_absolute() and any(top.name in _installed_in(top.parent) for top in (path, *path.parents))
+
+
+@functools.cache
+def _installed_in(folder: pathlib.Path) -> frozenset[str]:
+    try:
+        records = [record.read_text("utf-8") for record in folder.glob("*.dist-info/RECORD")]
+    except OSError:
+        return frozenset()
+    return frozenset(row[0].partition("/")[0] for record in records for row in csv.reader(record.splitlines()) if row)
 
 
 def is_user_module(module: object) -> bool:
@@ -74,13 +93,17 @@ NAMERS: list[Callable[[str], tuple[str, int] | None]] = []
 def span(code: CodeType, offset: int) -> Span:
     """The source of the instruction at `offset`."""
     first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
-    first = first or code.co_firstlineno
-    text = linecache.getline(code.co_filename, first).rstrip()
-    encoded = text.encode()  # columns count bytes
+    function = None if code.co_name == "<module>" else code.co_name
+    return span_at(code.co_filename, function, first or code.co_firstlineno, last, start, end)
+
+
+def span_at(file: str, function: str | None, first: int, last: int | None, start: int | None, end: int | None) -> Span:
+    """The first line of a stretch of source. Its columns count bytes."""
+    text = linecache.getline(file, first).rstrip()
+    encoded = text.encode()
     start = len(encoded[: start or 0].decode(errors="ignore"))
     end = len(encoded[:end].decode(errors="ignore")) if last == first else len(text)
-    place, shift = next(filter(None, (namer(code.co_filename) for namer in NAMERS)), (code.co_filename, 0))
-    function = None if code.co_name == "<module>" else code.co_name
+    place, shift = next(filter(None, (namer(file) for namer in NAMERS)), (file, 0))
     return Span(place, first + shift, function, text, start, end)
 
 

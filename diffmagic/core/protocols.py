@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from autograd.tracer import Box
 
 from diffmagic.core.device import MODULES, module_of, to_host
 from diffmagic.core.dispatch import OPERANDS, dispatch
-from diffmagic.core.escapes import as_text, leak
+from diffmagic.core.escapes import as_text, leak, overhear
 from diffmagic.core.indexing import getitem, log_overwrite, setitem
 from diffmagic.core.op import COPY, Op, Unsupported, asarray, decide
 from diffmagic.core.outputs import store
@@ -84,6 +85,8 @@ def _binary(name: str, ufunc: Any, swapped: bool) -> Callable[..., Any]:
     func, reflected = getattr(operator, f"__{name}__"), f"__r{name}__" if name in _ARITHMETIC else f"__{name}__"
 
     def operate(self: Any, other: Any) -> Any:
+        if not state.member:
+            overhear(self)
         a, b = (other, self) if swapped else (self, other)
         return _operate(func, ufunc, a, b, other, reflected)
 
@@ -104,7 +107,7 @@ def _in_place(name: str, ufunc: Any) -> Callable[..., Any]:
     func, operate = getattr(operator, f"__i{name}__"), _ARRAY[f"__{name}__"]
 
     def update(self: Any, other: Any) -> Any:
-        if state.tape is None and not self._tape.running:
+        if state.tape is None and not (state.member and self._tape.running):
             return func(self._value, plain(other))
         if type(other) in INTERPOSERS and hasattr(type(other), "iloc"):  # NumPy gives the result pandas's labels
             return dispatch(ufunc, (self, other), {"out": (self,)})
@@ -167,6 +170,8 @@ class Bound:
         self.func, self.value = func, value
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not state.member:
+            overhear(self.value)
         return dispatch(self.func, (self.value, *args), kwargs)
 
 
@@ -317,6 +322,18 @@ def imitate(cls: type, kinds: Iterable[type]) -> None:
         setattr(cls, name, property(functools.partial(_attribute, name)))
 
 
+_QUIET = ("__dir__", "__len__", "__str__", "__repr__", "__format__")
+
+
+def _overheard(function: Callable[..., Any], ships: bool = False) -> Callable[..., Any]:
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not state.member:
+            overhear(self, ships)
+        return function(self, *args, **kwargs)
+
+    return call
+
+
 def _install() -> None:
     for name, ufunc in _ARITHMETIC.items():
         func, plainest = getattr(operator, f"__{name}__"), name in ("add", "sub", "mul", "truediv", "pow")
@@ -329,7 +346,9 @@ def _install() -> None:
     _BOTH.update({f"__{name}__": _unary(name, ufunc) for name, ufunc in _UNARY.items()})
     for cls, table in ((Scalar, _SCALAR), (Array, _ARRAY)):
         for name, value in (_BOTH | table).items():
-            setattr(cls, name, value)
+            quick = name.strip("_").removeprefix("r") in ("add", "sub", "mul", "truediv", "pow")
+            reads = type(value) is FunctionType and not quick and name not in _QUIET
+            setattr(cls, name, _overheard(value, name == "__reduce_ex__") if reads else value)
     imitate(Scalar, SCALAR_LIKES)
     imitate(Array, MODULES)
     Scalar.__name__, Array.__name__ = "float", "ndarray"  # for Python's own messages, and for code that looks

@@ -20,7 +20,7 @@ def scalar_operator(func: Any, ufunc: Any, swapped: bool, general: Callable[...,
 
     def operate(self: Any, other: Any) -> Any:
         tape, mine, kind = self._tape, self._step, type(other)
-        if tape is not state.tape:
+        if tape is not state.tape or state.step_lock is not None:
             return general(self, other)
         if kind is Scalar and other._tape is tape:
             theirs, other = other._step, other._value
@@ -44,7 +44,7 @@ def scalar_operator(func: Any, ufunc: Any, swapped: bool, general: Callable[...,
         steps = tape.steps
         steps.append(step)
         if len(steps) > LIMITS.steps:
-            tape.refuse()
+            tape.check_size()
         result = Scalar()
         result._value, result._tape, result._step = out, tape, step
         return result
@@ -58,7 +58,7 @@ def short_step(op: Any, func: Any, operands: tuple[Any, ...]) -> Any:
     The caller is an operator or a hook, which the user's code has called.
     """
     tape = state.tape
-    if tape is None or tape.device is not None:
+    if tape is None or tape.device is not None or state.step_lock is not None:
         return None
     values, parents, live, active = [], [], False, None
     for operand in operands:
@@ -90,6 +90,7 @@ def short_step(op: Any, func: Any, operands: tuple[Any, ...]) -> Any:
     for operand in operands:
         if type(operand) is Array:
             operand._memory.used = True
+            operand._memory.count(tape)
     if type(out) is not _ndarray or out.dtype is not FLOAT64 or out.size >= ops.KEEP_BELOW:
         step = tape.add(op, values, parents, out, live)
         op.save(tape, step, operands, ())
@@ -103,9 +104,10 @@ def short_step(op: Any, func: Any, operands: tuple[Any, ...]) -> Any:
     step.context = tape.context
     tape.steps.append(step)
     tape.bytes += out.nbytes
-    if len(tape.steps) > LIMITS.steps or tape.bytes > LIMITS.tape_bytes:
-        tape.refuse()
+    if len(tape.steps) > LIMITS.steps or tape.bytes > tape.allowance:
+        tape.check_size()
     result = Array()
     result._value, result._tape, result._memory = out, tape, Memory(out, step)
+    result._memory.counted = True
     result._path, result._version, result._step = (), 0, step
     return result

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from autograd.tracer import Node
 
-from diffmagic.core.device import MODULES
+from diffmagic.core.device import MODULES, free_memory
 from diffmagic.core.positions import USER_FILES, Context, spans
+from diffmagic.core.threads import in_turn, state
 from diffmagic.findings import DiffmagicError, Finding, Span
 
 
@@ -27,6 +28,7 @@ class Kind(Enum):
     NOISE = auto()  # a continuous random draw
     DRAW = auto()  # a discrete random draw
     MARK = auto()  # only watches
+    SHARED = auto()  # only notes that a thread outside the run read the value
     HOST = auto()  # only notes that a call left the GPU
 
 
@@ -46,6 +48,7 @@ class Limits:
 
 
 LIMITS = Limits()
+_SURELY_FREE = 2**27  # bytes that a run may take without asking the machine
 
 # The shape, dtype and array module of a value's gradient.
 Like = tuple[tuple[int, ...], np.dtype, Any]
@@ -99,7 +102,6 @@ class Tape:
         self.events: list[Step] = []  # the steps that aren't smooth, so that diagnosis needn't search
         self.decisions: list[Step] = []  # steps whose result left the tape to steer the program
         self.loose: list[Step] = []  # escapes whose result can't be watched
-        self.leaks: list[Step] | None = None  # values made plain during the current foreign call
         self.marked: dict[Any, tuple[Any, Step]] = {}  # foreign objects, files and digits made from traced values
         self.owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.pinned: set[Any] = set()
@@ -115,7 +117,11 @@ class Tape:
         # For each generator that the run made or seeded: whether it is new, with a fixed seed.
         self.seeded: list[bool] = []
         self.running = True
-        self.threaded = False
+        self.threads: dict[int, dict[str, Any]] = {}  # the state of each other thread that has joined the run
+        self.queued = False  # the run has put something in a queue, which any thread may take
+        self.overheard: dict[Step | None, bool] = {}  # values that other threads read, and whether they shipped them
+        self.refusal: DiffmagicError | None = None  # it ends the run, even if the cell catches it
+        self.allowance = min(LIMITS.tape_bytes, _SURELY_FREE)  # the bytes at which to look at the limit again
         self.bytes = 0
         self.frame: FrameType | None = None
         self.context: Context | None = None
@@ -136,15 +142,18 @@ class Tape:
         step.op, step.args, step.parents, step.options = op, args, parents, options
         step.out, step.live, step.grad = out, live, None
         step.like = (out.shape, FLOAT64, np) if type(out) is np.ndarray and out.dtype is FLOAT64 else like(out)
-        frame = sys._getframe(2)
-        step.offset = frame.f_lasti if frame is self.frame else self.locate(frame)
-        step.context = self.context
-        self.steps.append(step)
+        self._append(step)
         if op.kind is not _SMOOTH or op.numeric:
             self.events.append(step)
-        if len(self.steps) > LIMITS.steps or self.bytes > LIMITS.tape_bytes:
-            self.refuse()
+        if len(self.steps) > LIMITS.steps or self.bytes > self.allowance:
+            self.check_size()
         return step
+
+    @in_turn
+    def _append(self, step: Step) -> None:
+        step.offset = self.locate(sys._getframe(3))
+        step.context = self.context
+        self.steps.append(step)
 
     def locate(self, frame: FrameType | None) -> int:
         """Make `context` that of the nearest user's frame, and return the offset in it."""
@@ -174,17 +183,30 @@ class Tape:
             frame = callee
         return context
 
+    @in_turn
     def here(self) -> tuple[Span, ...]:
         offset = self.locate(sys._getframe(1))
         return spans(self.context, offset)
 
-    def refuse(self) -> None:
-        long = len(self.steps) > LIMITS.steps
-        size = f"{LIMITS.steps:,} steps" if long else f"{LIMITS.tape_bytes / 2**30:.3g} GiB of saved values"
-        setting = "max_steps" if long else "max_tape_bytes"
-        hint = f"check that the loop ends; if it does, raise the limit with %config DiffMagics.{setting} = ..."
+    def refuse(self, error: DiffmagicError) -> NoReturn:
+        self.refusal = self.refusal or error
+        raise error
+
+    def check_size(self) -> None:
+        """Refuse a run that has outgrown a limit, or is about to outgrow the machine."""
+        hint = "check that the loop ends; if it does, raise the limit with %config DiffMagics.{} = ..."
+        if len(self.steps) > LIMITS.steps:
+            size, hint = f"{LIMITS.steps:,} steps", hint.format("max_steps")
+        elif self.bytes > LIMITS.tape_bytes:
+            size, hint = f"{LIMITS.tape_bytes / 2**30:.3g} GiB of saved values", hint.format("max_tape_bytes")
+        elif free_memory() < 2 * _SURELY_FREE:
+            size = f"{self.bytes / 2**30:.3g} GiB of saved values, and the machine has no more memory"
+            hint = "check that the loop ends; if it does, free some memory, or split the data with --over"
+        else:
+            self.allowance = min(LIMITS.tape_bytes, self.bytes + _SURELY_FREE)
+            return
         message = f"the recording grew past {size}"
-        raise DiffmagicError(Finding("limit", "error", (), message, hint, "still running here", self.here()))
+        self.refuse(DiffmagicError(Finding("limit", "error", (), message, hint, "still running here", self.here())))
 
     def finish(self) -> None:
         """End the forward run, and let go of the user's frames."""
@@ -198,18 +220,6 @@ class Tape:
             step.parents = ()
         for records in (self.steps, self.events, self.decisions, self.loose, self.marked, self.pinned):
             records.clear()
-
-
-class _State:
-    """The tape being written. References and code are swapped for the whole process, so there is just one."""
-
-    __slots__ = ("tape",)
-
-    def __init__(self) -> None:
-        self.tape: Any = None
-
-
-state = _State()
 
 
 class using:

@@ -10,6 +10,7 @@ from autograd.tracer import Box
 from diffmagic.core import device
 from diffmagic.core.device import MODULES
 from diffmagic.core.tape import SCALAR_LIKES, Step, Tape, state
+from diffmagic.core.threads import in_turn
 
 # Versions that no memory has: nothing has looked at the array yet, or its step has yet to be worked out.
 UNREAD, STALE = -1, -2
@@ -57,7 +58,7 @@ class Array(Traced):
 class Memory:
     """One block of entries. `step` made its present contents, and is None if they are constants."""
 
-    __slots__ = ("__weakref__", "foreign", "fresh", "guards", "root", "step", "used", "version")
+    __slots__ = ("__weakref__", "counted", "foreign", "fresh", "guards", "root", "step", "used", "version")
 
     def __init__(self, root: Any, step: Step | None) -> None:
         self.root = root
@@ -66,7 +67,14 @@ class Memory:
         self.used = step is not None  # a step refers to these entries, so overwriting them must be logged
         self.fresh = True  # made by this run, or already backed up
         self.foreign = False  # other code may read or write it unseen
-        self.guards: tuple[Guard, ...] = ()
+        self.guards: Guards | None = None
+        self.counted = step is not None and step.out is root  # towards the tape's size
+
+    def count(self, tape: Tape) -> None:
+        """Note that the tape keeps this memory alive."""
+        if not self.counted:
+            self.counted = True
+            tape.bytes += self.root.nbytes
 
 
 class Guard:
@@ -78,6 +86,28 @@ class Guard:
         self.name, self.array, self.leaf, self.tentative = name, array, leaf, tentative
         self.written = False
         self.traced: Array | None = None  # the parameter in a memory of its own, if it is part of a larger block
+
+
+class Guards:
+    """The parameters in one memory. There may be thousands, as when each row of an array is one."""
+
+    def __init__(self, *guards: Guard) -> None:
+        self.by_array = {id(guard.array): guard for guard in guards}
+        self._index: tuple[list[Guard], np.ndarray] | None = None
+
+    def add(self, guard: Guard) -> None:
+        self.by_array[id(guard.array)], self._index = guard, None
+
+    def near(self, array: Any) -> list[Guard]:
+        """Those whose range of addresses meets that of `array`."""
+        if len(self.by_array) == 1:
+            shares = device.module_of(array).may_share_memory
+            return [guard for guard in self.by_array.values() if shares(guard.array, array)]
+        if self._index is None:
+            guards = list(self.by_array.values())
+            self._index = guards, np.transpose([device.extent(guard.array) for guard in guards]).copy()
+        (guards, (starts, ends)), (start, end) = self._index, device.extent(array)
+        return [guards[i] for i in np.flatnonzero((starts < end) & (ends > start))]
 
 
 class Counterpart:
@@ -142,6 +172,7 @@ def wrap(tape: Tape, value: Any, step: Step | None) -> Any:
     return scalar
 
 
+@in_turn
 def adopt(value: Any, foreign: bool = False) -> Any:
     """Wrap an array that comes from outside, joining any memory that the run already knows."""
     tape, kind = state.tape, type(value)
@@ -162,9 +193,8 @@ def adopt(value: Any, foreign: bool = False) -> Any:
     if memory is None:
         memory = tape.owners[id(root)] = Memory(root, None)
         memory.fresh, memory.foreign = False, foreign
-    for guard in memory.guards:
-        if guard.array is value and guard.traced is not None:
-            return guard.traced
+    if memory.guards and (guard := memory.guards.by_array.get(id(value))) and guard.traced is not None:
+        return guard.traced
     return view(tape, memory, value, () if value is memory.root else None)
 
 
@@ -198,27 +228,43 @@ def rebuild(original: Any, items: list[Any]) -> Any:
 
 def nested_map(convert: Callable[[Any], Any], value: Any) -> Any:
     """Apply `convert` to all but the atoms in a nest of lists, tuples, dicts and slices. Unchanged parts are kept."""
+    unfinished: dict[int, tuple[Any, Any, Iterator[Any], list[Any]]] = {}  # a stack, since nests may be deep or cyclic
+    nest, old = None, (value,)
+    rest: Iterator[Any] = iter(old)
+    new: list[Any] = []
+    while True:
+        for item in rest:
+            kind = type(item)
+            if kind in ATOMS:
+                new.append(item)
+            elif kind is Array or kind is Scalar or (parts := _nested_parts(item)) is None:
+                new.append(convert(item))
+            elif id(item) in unfinished or ATOMS.issuperset(map(type, parts)):
+                new.append(item)
+            else:
+                unfinished[id(item)] = nest, old, rest, new
+                nest, old, rest, new = item, parts, iter(parts), []
+                break
+        else:
+            if not unfinished:
+                return new[0]
+            done = _refilled(nest, new) if any(map(operator.is_not, old, new)) else nest
+            nest, old, rest, new = unfinished.popitem()[1]
+            new.append(done)
+
+
+def _nested_parts(value: Any) -> Any:
     kind = type(value)
-    if kind in ATOMS:
-        return value
-    if kind is Array or kind is Scalar or kind is np.ndarray:
-        return convert(value)
     if kind is list or issubclass(kind, tuple):
-        old = value
-    elif kind is dict:
-        old = value.values()
-    elif kind is slice:
-        old = (value.start, value.stop, value.step)
-    else:
-        return convert(value)
-    if ATOMS.issuperset(map(type, old)):
         return value
-    new = [item if type(item) in ATOMS else nested_map(convert, item) for item in old]
-    if not any(map(operator.is_not, old, new)):
-        return value
+    return value.values() if kind is dict else (value.start, value.stop, value.step) if kind is slice else None
+
+
+def _refilled(nest: Any, parts: list[Any]) -> Any:
+    kind = type(nest)
     if kind is dict:
-        return dict(zip(value, new, strict=True))
-    return new if kind is list else slice(*new) if kind is slice else rebuild(value, new)
+        return dict(zip(nest, parts, strict=True))
+    return parts if kind is list else slice(*parts) if kind is slice else rebuild(nest, parts)
 
 
 def nested_items(value: Any) -> Iterator[Any]:

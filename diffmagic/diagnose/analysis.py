@@ -12,7 +12,18 @@ from diffmagic.core.tape import Kind, Step, using
 from diffmagic.core.values import plain
 from diffmagic.diagnose import connection
 from diffmagic.diagnose import report as words
-from diffmagic.diagnose.careful import Careful, Dying, Finite, Leaning, Reach, finite, is_complex, untraced, weights
+from diffmagic.diagnose.careful import (
+    Careful,
+    Dying,
+    Finite,
+    Leaning,
+    Reach,
+    Shaken,
+    finite,
+    is_complex,
+    untraced,
+    weights,
+)
 from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.recompute import revisit
 from diffmagic.diagnose.report import Report
@@ -71,6 +82,8 @@ class Analysis:
         self.report = Report(graph.leaves)
         self.marks: Callable[[Step, Any], None] | None = None
         self.estimated = False  # an estimator answers for the draws
+        self.idle: Callable[[Step], bool] = lambda step: False  # the result can't depend on the step's statement
+        self.by_place: set[str] = set()  # the numbers that are followed only where a caller's container holds them
         self._span = (graph.tape, graph.start, graph.end)
         self._restored = False
         self._finite_value = finite(value)
@@ -102,9 +115,13 @@ class Analysis:
             revisit(self.graph.tape)
             self._restored = True
 
-    def _pull_carefully(self, seeds: list[tuple[Step, Any]], naive: dict[str, Any]) -> dict[str, Any]:
+    def careful(self, seeds: list[tuple[Step, Any]]) -> Careful:
+        """A pass for these seeds that leaves out what isn't finite."""
         self._restore()
-        sweep = Careful(*self._span, untraced(Reach, *self._span, [(step, plain(g)) for step, g in seeds]))
+        return Careful(*self._span, untraced(Reach, *self._span, [(step, plain(g)) for step, g in seeds]))
+
+    def _pull_carefully(self, seeds: list[tuple[Step, Any]], naive: dict[str, Any]) -> dict[str, Any]:
+        sweep = self.careful(seeds)
         sweep.marks = self.marks
         found = self._by_name(sweep.run(seeds))
         by_place = defaultdict(list)
@@ -137,9 +154,8 @@ class Analysis:
         graph, report = self.graph, self.report
         with using(None), np.errstate(all="ignore"):
             connection.lost_paths(graph, report, self.estimated)
-            connection.missing(
-                graph, report, [n for n in graph.leaves if n not in gradients and n not in present], self.whole
-            )
+            absent = [name for name in graph.leaves if name not in gradients and name not in present]
+            connection.missing(graph, report, absent, self.whole, self.by_place, self.idle)
             if not self._finite_value:
                 self._blame_value(list(gradients) or list(graph.leaves))
             self._special_cases(set(gradients))
@@ -199,15 +215,21 @@ class Analysis:
             if held and step in self.graph.steering:
                 by_place[step.context and id(step.context.code), step.offset].append((step, weights(mask)))
         for group in by_place.values():
-            sides = []
-            for side in (0, 1):
-                pairs = [(step.parents[side], seed) for step, seed in group if side < len(step.parents)]
-                seeds = [(parent, seed) for parent, seed in pairs if parent is not None and parent.live]
-                sides.append(self._by_name(untraced(Leaning, *self._span, seeds).leaves) if seeds else {})
-            moved = []
-            for name in names:
-                left, right = (side.get(name, 0.0) for side in sides)
-                if np.sum(abs(left - right)) > 1e-6 * np.sum(abs(left) + abs(right)):
-                    moved.append(name)
+            slopes, sizes = self._slope_of_gap(group, Leaning)
+            moved = [name for name in names if np.sum(abs(slopes.get(name, 0.0))) > 1e-6 * sizes.get(name, 0.0)]
+            if moved:  # a slope that is only what is left of a cancellation, as when Newton's method has converged
+                shaken = self._slope_of_gap(group, Shaken)[0]
+                moved = [n for n in moved if np.sum(abs(slopes[n])) > 0.1 * np.sum(abs(shaken[n] - slopes[n]))]
             step = group[0][0]
             self.report.add(words.TIE if step.op.name == "sign" else words.SPECIAL_CASE, moved, step)
+
+    def _slope_of_gap(self, tests: list[tuple[Step, Any]], sweep: type[Backward]) -> tuple[dict[str, Any], ...]:
+        """For each leaf, the slope of the difference between the sides of some tests, and the sides' own size."""
+        slopes: dict[str, Any] = {}
+        sizes: dict[str, Any] = {}
+        for side, sign in enumerate((1, -1)):
+            pairs = [(step.parents[side], seed) for step, seed in tests if side < len(step.parents)]
+            seeds = [(parent, seed) for parent, seed in pairs if parent is not None and parent.live]
+            for name, g in (self._by_name(untraced(sweep, *self._span, seeds).leaves) if seeds else {}).items():
+                slopes[name], sizes[name] = slopes.get(name, 0.0) + sign * g, sizes.get(name, 0.0) + np.sum(abs(g))
+        return slopes, sizes

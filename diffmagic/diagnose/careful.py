@@ -168,6 +168,17 @@ class Leaning(Finite):
         return [np.where(np.isfinite(part), part, 0) for part in parts]
 
 
+class Shaken(Leaning):
+    """Puts a small error into each rule's result, which shows how much of a gradient has cancelled."""
+
+    _count = 0
+
+    def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
+        self._count += len(wanted)
+        parts = enumerate(super().pull(step, g, wanted), self._count)
+        return [None if part is None else part * (1 + _JITTER * math.sin(i * i)) for i, part in parts]
+
+
 class Dying(Finite):
     """Notes the steps where a gradient that was not zero became zero."""
 

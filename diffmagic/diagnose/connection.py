@@ -1,6 +1,7 @@
 """Findings about the paths from parameters to the result: the ones that are lost, and why there is none."""
 
 import math
+from collections.abc import Callable
 
 from diffmagic.core.op import READ
 from diffmagic.core.tape import Kind, Step
@@ -96,13 +97,17 @@ def lost_paths(graph: Graph, report: Report, estimated: bool) -> None:
     for step in graph.events:
         if step.live and step.op.kind is Kind.ESCAPE and step in graph.feeding:
             report.add(words.ESCAPED, graph.moving(step.parents), step, step.args[0])
+        elif step.op.kind is Kind.SHARED:
+            report.add(words.SHARED, graph.moving(step.parents))
         elif step.op.kind is Kind.HOST:
             report.add(words.HOST, graph.leaves, step)
         elif step.live and step.op.numeric and step in graph.feeding:
             report.add(words.NUMERIC, graph.moving([step]), step)
 
 
-def missing(graph: Graph, report: Report, names: list[str], whole: set[str]) -> None:
+def missing(
+    graph: Graph, report: Report, names: list[str], whole: set[str], numbers: set[str], idle: Callable[[Step], bool]
+) -> None:
     """Say why each of `names` has no gradient."""
     left = {name for name in names if not report.covers(name, "escaped", "sampled")}
     if not left:
@@ -117,13 +122,15 @@ def missing(graph: Graph, report: Report, names: list[str], whole: set[str]) -> 
         return 3 if spans and spans[0].source.lstrip().startswith(("assert", "print(")) else 2
 
     for step in sorted((step for step in cuts if step in graph.steering), key=rank):
-        for name in left.intersection(graph.moving(step.parents)):
+        cut = left.intersection(graph.moving(step.parents))
+        for name in cut if cut and (step in graph.computing or not idle(step)) else ():
             left.remove(name)
             flat = words.INTEGER if name in whole else words.DISCRETE
             report.add({Kind.STOP: words.STOPPED, Kind.ESCAPE: words.ESCAPED}.get(step.op.kind, flat), [name], step)
         if not left:
             return
-    report.add(words.UNUSED, left)
+    report.add(words.UNUSED, left - numbers)
+    report.add(words.UNUSED_NUMBER, left & numbers)
 
 
 def searches(graph: Graph, report: Report, present: set[str]) -> None:

@@ -27,6 +27,25 @@ UNUSED = Wording(
     "if the loss uses a value that an earlier cell computed from {first}, move that computation into this cell; "
     "otherwise take it out of the parameters",
 )
+UNUSED_NUMBER = UNUSED._replace(
+    label="a number has no identity, so only reads of it from the container that was passed are followed",
+    hint="read {first} from that container inside the function; or make it an array, with np.array(...), which is "
+    "followed under any name",
+)
+SHARED = Wording(
+    "thread",
+    "note",
+    "another thread read {names} during the run",
+    "the run didn't start that thread, so what it computed counts as constant",
+    "if the loss uses its results, start it in the differentiated code, or use a ThreadPoolExecutor",
+)
+REBOUND = Wording(
+    "rebound",
+    "note",
+    "the cell leaves another value at {names}",
+    "the gradient is for the value from before",
+    "the next run starts from the new value: to keep {first}, give that a new name",
+)
 DISCRETE = Wording(
     "discrete",
     "warning",
@@ -164,13 +183,17 @@ class Report:
         return self._spans[place]
 
     def add(self, wording: Wording, names: Iterable[str], step: Step | None = None, why: str = "") -> None:
-        spans = self.spans(step)
+        self.add_at(wording, names, self.spans(step), step.op.name if step else "", why)
+
+    def add_at(
+        self, wording: Wording, names: Iterable[str], spans: tuple[Span, ...], op: str = "", why: str = ""
+    ) -> None:
         if why:
             why, _, remedy = why.partition("\n")  # a reason may bring a better remedy than the usual one
             wording = wording._replace(label=f"{wording.label}: {why}", hint=remedy or wording.hint)
         key = (wording.kind, wording.severity, wording.message, spans and (spans[0].place, spans[0].line))
         for name in names:
-            self._entries.setdefault(key, _Entry(wording, spans, step.op.name if step else "")).names[name] = None
+            self._entries.setdefault(key, _Entry(wording, spans, op)).names[name] = None
 
     def covers(self, name: str, *kinds: str) -> bool:
         return any(name in entry.names and entry.wording.kind in kinds for entry in self._entries.values())

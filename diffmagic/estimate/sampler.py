@@ -52,7 +52,8 @@ class Sampler:
         if not self.forcing:
             message = "the cell seeds a generator, so every sample would draw the same numbers"
             hint = "create or seed the generator in an earlier cell, and add --seed to make the estimate repeatable"
-            raise DiffmagicError(Finding("sampled", "error", (), message, hint, "seeded here", state.tape.here()))
+            finding = Finding("sampled", "error", (), message, hint, "seeded here", state.tape.here())
+            state.tape.refuse(DiffmagicError(finding))
 
     def draw(self, step: Step, *arguments: Any) -> Any:
         number = self.numbers[step] = len(self.numbers)

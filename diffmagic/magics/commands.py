@@ -17,6 +17,7 @@ from traitlets import Int, List, Unicode, observe
 
 from diffmagic import paths
 from diffmagic.capture.parameters import Parameters
+from diffmagic.capture.recording import alone
 from diffmagic.check import checked
 from diffmagic.core.positions import USER_FILES
 from diffmagic.core.tape import LIMITS, Limits
@@ -91,7 +92,7 @@ class DiffMagics(Magics):
         if given["--clear"] and given.paths:
             raise UsageError("--clear takes no paths. To take some out, use --remove.")
         declared = given.paths if given.paths or given["--clear"] else self.declared
-        with presented(self.shell):
+        with presented(self.shell), alone(patient=True):
             if given["--remove"]:
                 declared = self._without(given.paths)
             elif given["--add"]:
@@ -185,7 +186,7 @@ class DiffMagics(Magics):
                 raise UsageError(f"{flag} {given[flag]} would overwrite that parameter. Choose another name.")
             if isinstance(self._namespace.get(given[flag]), ModuleType):
                 raise UsageError(f"{flag} {given[flag]} would overwrite that module. Choose another name.")
-        with presented(self.shell), contextlib.closing(Meter(self.shell)) as meter:
+        with presented(self.shell), alone(patient=True), contextlib.closing(Meter(self.shell)) as meter:
             cell = self.sources.cell(given.magic, body, bool(given["--lines"]), inline)
             yield objective_for(given, cell, declared, meter), meter
 

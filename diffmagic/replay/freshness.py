@@ -51,7 +51,16 @@ class Surroundings(Walk):
         if type(value) in ATOMS:
             return type(value), value, isinstance(value, float | np.floating) and not value and repr(value)
         if issubclass(type(value), tuple):
-            return [None if (id(value), key) in self._skipped else self._fact(part) for key, part in tree.slots(value)]
+            facts: list[Any] = []
+            pending = [value]  # in one flat list, since tuples may be nested deeply
+            while pending:
+                slots = tree.slots(holder := pending.pop())
+                facts.append(len(slots))
+                for key, part in slots:
+                    inner = issubclass(type(part), tuple)
+                    pending += [part] if inner else []
+                    facts.append(inner or (None if (id(holder), key) in self._skipped else [self._fact(part)]))
+            return facts
         return self._own.get(id(value)) or self._numbers.setdefault(id(value), len(self._numbers))
 
     def _names(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:

@@ -18,6 +18,18 @@ from diffmagic.replay.threads import share
 _SOLVE = 0  # in place of a kernel's address
 
 
+def _jit(*signature: Any, **options: Any) -> Callable[[Any], Any]:
+    njit: Any = numba.njit
+
+    def compiled(function: Any) -> Any:
+        try:
+            return njit(*signature, cache=True, **options)(function)
+        except (RuntimeError, OSError):  # there is no folder that Numba can write to
+            return njit(*signature, **options)(function)
+
+    return compiled
+
+
 @intrinsic
 def _invoke(context: Any, function: Any, memory: Any, arguments: Any) -> Any:
     """Call a kernel. All three are addresses."""
@@ -29,7 +41,7 @@ def _invoke(context: Any, function: Any, memory: Any, arguments: Any) -> Any:
     return numba.int64(numba.int64, numba.int64, numba.int64), generate
 
 
-@numba.njit(cache=True, error_model="numpy")
+@_jit(error_model="numpy")
 def _solve(x: Any, a: int, b: int, n: int, m: int) -> None:
     """Gaussian elimination with row pivoting. The matrix at `a` is n by n, and the n by m at `b` is overwritten."""
     for k in range(n):
@@ -53,7 +65,7 @@ def _solve(x: Any, a: int, b: int, n: int, m: int) -> None:
             x[b + k * m + j] /= x[a + k * n + k] or np.nan  # LAPACK raises at a zero, and so will the eager run
 
 
-@numba.njit("void(uint8[::1], int64[::1])", cache=True, nogil=True)
+@_jit("void(uint8[::1], int64[::1])", nogil=True)
 def _run(memory: Any, table: Any) -> None:
     """The table has the address of a kernel and then its arguments, for one loop after another."""
     at, base, start = 0, np.int64(memory.ctypes.data), np.int64(table.ctypes.data)

@@ -96,7 +96,7 @@ class Translation:
             return
         if op.kind is Kind.MARK:
             raise NotReplayable("showgrad and --lines watch the cell's own steps", step.spans())
-        if op.name == "text" or (op is WRITE and not any(step.parents)):
+        if op.name == "text" or op.kind is Kind.SHARED or (op is WRITE and not any(step.parents)):
             return
         if op.kind is Kind.ESCAPE or op.kind is Kind.HOST or (op.kind is Kind.FLAT and not step.args):
             if step.live or step in self._decisions or step.like is not None:

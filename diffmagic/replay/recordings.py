@@ -41,7 +41,7 @@ class Recording:
                 step, traced = argument(name, value)
                 step.live, objective.cell.namespace[name] = False, traced
                 if type(traced) is Array:
-                    traced._memory.guards = ()  # it is no parameter, so the cell may write to it
+                    traced._memory.guards = None  # it is no parameter, so the cell may write to it
                 data.append(step)
 
         def after(run: Run) -> None:

@@ -10,7 +10,9 @@ import numpy as np
 from diffmagic.core import device
 from diffmagic.core.device import module_of
 from diffmagic.core.dispatch import traced
+from diffmagic.core.formulas import tie
 from diffmagic.core.indexing import setitem
+from diffmagic.core.layout import Layout
 from diffmagic.core.op import Op, Unsupported, asarray, assembled, constant, decide, fresh, lift
 from diffmagic.core.registry import blind, defines, expands, implements, method, name_of
 from diffmagic.core.values import Array, is_active, is_array, is_traced, nested_items, plain, rebuild, subview
@@ -49,6 +51,11 @@ class _Numbering:
         return numbers
 
 
+def _is_loose(value: Any) -> bool:
+    """Whether `value` is a number or a list, which has no memory for a view to look into."""
+    return not is_array(value._value if is_traced(value) else value)
+
+
 def move(func: Any, args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str | None]) -> Any:
     """Call `func`, whose arguments at the places and under the keywords of `names` hold the entries that it moves."""
     holds = [name is not None for name in names] if names != ["*"] else [True] * len(args)
@@ -58,6 +65,13 @@ def move(func: Any, args: Sequence[Any], kwargs: dict[str, Any], names: Sequence
     kwargs = {key: value if key in names else constant(value) for key, value in kwargs.items()}
     result = func(*plain(args), **plain(kwargs))
     parts = list(result) if isinstance(result, tuple | list) else [result]
+    loose = [arg for arg, held in zip(args, holds, strict=False) if held and _is_loose(arg)]
+    loose += [value for key, value in kwargs.items() if key in names and _is_loose(value)]
+    if loose and any(is_array(part) and part.base is not None and Layout(part, part).repeats() for part in parts):
+        # NumPy has made an array for itself, and repeats its entries. Writes and gradients must meet in that one.
+        arrays = {id(value): traced(np.array)(value) for value in loose}
+        given = {key: arrays.get(id(value), value) for key, value in kwargs.items()}
+        return move(func, [arrays.get(id(arg), arg) for arg in args], given, names)
     owners = {id(device.owner(x._value)): x for x in nested_items((args, kwargs)) if type(x) is Array}
     views = [owners.get(id(device.owner(part))) if is_array(part) else None for part in parts]
     if not all(view is not None for view in views):
@@ -102,12 +116,12 @@ def moves(func: Any, *names: str | None) -> None:
 
 
 _FIRST_ARGUMENT = {
-    "a": "reshape ravel transpose swapaxes moveaxis rollaxis squeeze expand_dims repeat resize take diagonal",
+    "a": "reshape ravel transpose swapaxes moveaxis rollaxis squeeze expand_dims repeat resize diagonal",
     "m": "flip fliplr flipud rot90 tril triu",
     "ary": "split array_split hsplit vsplit dsplit",
     "x": "unstack matrix_transpose",
     "v": "diag diagflat",
-    "arr": "delete take_along_axis",
+    "arr": "delete",
     "tup": "row_stack vstack hstack dstack column_stack",
     "arrays": "block",
     "array": "broadcast_to",
@@ -128,6 +142,33 @@ moves(np.compress, None, "a")
 moves(np.extract, None, "arr")
 moves(np.choose, None, "choices")
 moves(np.select, None, "choicelist", "default")
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: Any = None, out: None = None, mode: str = "raise") -> Any:
+    """As an index, which costs in proportion to what is taken."""
+    if not (_is_host_array(a) and mode == "raise" and (axis is not None or a.ndim == 1 or a.flags.c_contiguous)):
+        return move(np.take, (a, indices, axis), {"mode": mode}, ["a"])
+    indices, axis = constant(indices), constant(axis)
+    value, a = np.take(plain(a), indices, axis), np.reshape(a, -1) if axis is None else a
+    return tie(a[(slice(None),) * ((axis or 0) % a.ndim) + (np.asarray(indices, np.intp),)], value)
+
+
+def _is_host_array(value: Any) -> bool:
+    return type(value) is Array and value.ndim > 0 and module_of(value) is np
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
+    if not _is_host_array(arr) or axis is None:
+        return move(np.take_along_axis, (arr, indices, axis), {}, ["arr"])
+    indices, axis = constant(indices), constant(axis)
+    value, key = (
+        np.take_along_axis(plain(arr), indices, axis),
+        list(np.indices(arr.shape[:axis] + (1,) + arr.shape[axis:][1:], sparse=True)),
+    )
+    key[axis] = indices
+    return tie(arr[tuple(key)], value)
 
 
 @implements(np.trim_zeros)
@@ -222,10 +263,12 @@ def _pad_by_formula(array: Any, pad_width: Any, mode: Any, **kwargs: Any) -> Any
 
 
 @implements(np.sort)
-def sort(a: Any, axis: Any = -1, kind: Any = None, order: None = None, *, stable: Any = None) -> Any:
+def sort(a: Any, axis: Any = -1, kind: Any = None, order: None = None, *, stable: Any = None, **direction: Any) -> Any:
     a = asarray(a) if axis is not None else np.ravel(asarray(a))
     axis = -1 if axis is None else axis
-    return np.take_along_axis(a, np.argsort(a, axis, kind="stable"), axis)
+    return np.take_along_axis(
+        a, np.argsort(a, axis, **({"stable": True, **direction} if direction else {"kind": "stable"})), axis
+    )
 
 
 @implements(np.partition)

@@ -94,9 +94,8 @@ def at(ufunc: Any, a: Any, indices: Any, b: Any = None) -> None:
 def resize(a: Any, *args: Any, **kwargs: Any) -> None:
     hint = "make a new array: np.resize(a, shape) repeats the entries, and np.pad adds zeros"
     label = "it moves the array's memory"
-    raise MutationError(
-        Finding("mutation", "error", (), "an array can't be resized in place", hint, label, state.tape.here())
-    )
+    message = "an array can't be resized in place"
+    state.tape.refuse(MutationError(Finding("mutation", "error", (), message, hint, label, state.tape.here())))
 
 
 blind(__name__)

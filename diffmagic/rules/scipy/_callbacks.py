@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from diffmagic.core.formulas import tie
 from diffmagic.core.op import Unsupported, asarray, decide, fresh, step_of
 from diffmagic.core.registry import implements
 from diffmagic.core.tape import Kind, Step, like, state, using
+from diffmagic.core.threads import muted
 from diffmagic.core.values import (
     adopt,
     copied,
@@ -222,8 +222,7 @@ def _followed(solve: Solve, rule: Function, result: Any) -> Any:
 def _quietly() -> Iterator[None]:
     """The callback has had its say while SciPy ran."""
     with (
-        contextlib.redirect_stdout(io.StringIO()),
-        contextlib.redirect_stderr(io.StringIO()),
+        muted(),
         warnings.catch_warnings(action="ignore"),
         np.errstate(all="ignore"),
     ):

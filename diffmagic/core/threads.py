@@ -1,0 +1,155 @@
+"""Which run each thread belongs to, and how the threads of one run take turns."""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Lock:
+    """A lock for a thread and the threads that it starts.
+
+    A holder may wait for threads that it has started, so those share an inner lock instead. When the holder
+    lets go, the inner lock is `merged` into the outer one.
+    """
+
+    def __init__(self, outermost: bool = False) -> None:
+        self._lock = threading.Lock()
+        self._merged: Lock | None = None
+        self.outermost = outermost
+
+    def acquire(self, waiting: Callable[[], None] = lambda: None) -> "Lock":
+        """Returns the lock to release. `waiting` is called now and then, and may raise."""
+        while not self._lock.acquire(timeout=0.05):
+            waiting()
+        if self._merged is None:
+            return self
+        self._lock.release()
+        return self._merged.acquire(waiting)
+
+    def release(self, inner: "Lock | None") -> None:
+        try:
+            if inner is not None:
+                with inner._lock:
+                    inner._merged = self
+        finally:
+            self._lock.release()
+
+
+class _State(threading.local):
+    tape: Any = None  # the tape that this thread is writing
+    member = False  # it belongs to a run, even if it is now computing plain values
+    leaks: Any = None  # the steps whose values were made plain during the current foreign call
+    step_lock: Lock | None = None  # to take before a step. None while it is held, or if the run has one thread
+    run_lock = Lock(True)  # to take before a run, since references and code are swapped for the whole process
+    silent = False  # what it prints is discarded
+
+
+state = _State()
+
+
+def _after_fork() -> None:
+    vars(state).clear()
+    _State.run_lock = Lock(True)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def in_turn(function: F) -> F:
+    """While `function` runs, the run's other threads record nothing."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if state.step_lock is None:
+            return function(*args, **kwargs)
+        with step_turn():
+            return function(*args, **kwargs)
+
+    return cast(F, call)
+
+
+@contextmanager
+def step_turn() -> Iterator[None]:
+    mine = state.step_lock
+    if mine is None:
+        yield
+        return
+    held = mine.acquire()
+    try:
+        state.step_lock = None
+        yield
+    finally:
+        inner, state.step_lock = state.step_lock, mine
+        held.release(inner)
+
+
+def enlisted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, to be called in another thread as part of what this thread is doing."""
+    tape = state.tape
+    if tape is not None and state.step_lock is None:
+        state.step_lock = Lock()
+    inherited = vars(state) | {"leaks": None}
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before = dict(vars(state))
+        try:
+            _become(inherited)
+            return function(*args, **kwargs)
+        finally:
+            _become(before)
+
+    return call
+
+
+def _become(values: dict[str, Any]) -> None:
+    own = vars(state)
+    if state.tape is not None:
+        state.tape.threads.pop(id(own), None)
+    own.clear()
+    own.update(values)
+    if (tape := state.tape) is not None:
+        with step_turn():
+            tape.threads[id(own)] = own
+            if not tape.running:
+                dismiss(tape)
+
+
+class _Muted:
+    """A stream that drops what silent threads write."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> Any:
+        return len(text) if state.silent else self._stream.write(text)
+
+    def writelines(self, lines: Any) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Discard what this thread prints in the block, and what the threads that it starts print."""
+    before = state.silent
+    try:
+        state.silent = True
+        with redirect_stdout(_Muted(sys.stdout)), redirect_stderr(_Muted(sys.stderr)):
+            yield
+    finally:
+        state.silent = before
+
+
+def dismiss(tape: Any) -> None:
+    """The threads that outlive a run go on with plain values."""
+    for own in list(tape.threads.values()):
+        own.update(tape=None, member=False, silent=False)
