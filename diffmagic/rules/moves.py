@@ -266,9 +266,7 @@ def _pad_by_formula(array: Any, pad_width: Any, mode: Any, **kwargs: Any) -> Any
 def sort(a: Any, axis: Any = -1, kind: Any = None, order: None = None, *, stable: Any = None, **direction: Any) -> Any:
     a = asarray(a) if axis is not None else np.ravel(asarray(a))
     axis = -1 if axis is None else axis
-    return np.take_along_axis(
-        a, np.argsort(a, axis, **({"stable": True, **direction} if direction else {"kind": "stable"})), axis
-    )
+    return np.take_along_axis(a, np.argsort(a, axis, kind=None if direction else "stable", **direction), axis)
 
 
 @implements(np.partition)
