@@ -6,11 +6,11 @@ In Jupyter, `%load_ext diffmagic` gives the magics. The functions here work anyw
 from typing import Any
 
 from diffmagic import display, rules  # noqa: F401  (they register themselves)
-from diffmagic.annotations import blackbox, showgrad, stop_gradient
-from diffmagic.findings import DiffmagicError, Finding, GradientWarning, MutationError
-from diffmagic.function import CellFunction
-from diffmagic.results import Fit, Gradients
-from diffmagic.transforms import grad, gradient, hessian, jacobian, value_and_grad
+from diffmagic.api.annotations import blackbox, showgrad, stop_gradient
+from diffmagic.api.function import CellFunction
+from diffmagic.api.transforms import grad, gradient, hessian, jacobian, value_and_grad
+from diffmagic.model.findings import DiffmagicError, Finding, GradientWarning, MutationError
+from diffmagic.model.results import Fit, Gradients
 
 __all__ = [
     "CellFunction",

@@ -2,7 +2,7 @@ import matplotlib
 import pytest
 from hypothesis import settings
 
-from diffmagic.replay import replayed
+from diffmagic.compiler import replayed
 from tests.notebook import Notebook
 
 matplotlib.use("Agg")

@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 import diffmagic  # noqa: F401  (it announces the families of rules)
-from diffmagic.core.registry import HANDLERS, UFUNCS, load_families
+from diffmagic.dispatch.registry import HANDLERS, UFUNCS, load_families
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs" / "supported.md"
 MODULES = """

@@ -9,8 +9,8 @@ import tomllib
 import numpy as np
 import pytest
 
-from diffmagic import paths, tree
 from diffmagic.core.values import is_traced
+from diffmagic.model import paths, tree
 
 FILES = sorted((pathlib.Path(__file__).parent / "cases").glob("*.toml"))
 CASES = [case for file in FILES for case in tomllib.loads(file.read_text())["case"]]

@@ -12,19 +12,19 @@ import numpy as np
 
 from diffmagic.batches.items import bindings, fetched, items_of
 from diffmagic.batches.state import Contents, State
-from diffmagic.capture.assign import Assignment
-from diffmagic.capture.parameters import Parameters
-from diffmagic.capture.recording import turn
-from diffmagic.capture.repeats import Start
-from diffmagic.capture.walk import Walk, names_in
+from diffmagic.capture.state.assign import Assignment
+from diffmagic.capture.state.parameters import Parameters
+from diffmagic.capture.state.walk import Walk, names_in
 from diffmagic.core import device
 from diffmagic.core.randomness import Bookmark
 from diffmagic.core.values import copied, is_array
-from diffmagic.evaluate import as_result
-from diffmagic.findings import ABSENCES, DiffmagicError, Finding, merged
-from diffmagic.objective import Objective
-from diffmagic.results import Details, Gradients
-from diffmagic.workers import Repeated, run_for_real
+from diffmagic.model.findings import ABSENCES, DiffmagicError, Finding, merged
+from diffmagic.model.results import Details, Gradients
+from diffmagic.run.evaluate import as_result
+from diffmagic.run.objective import Objective
+from diffmagic.run.recording import turn
+from diffmagic.run.repeats import Start
+from diffmagic.run.workers import Repeated, run_for_real
 
 _ABSENT = object()
 

@@ -13,13 +13,13 @@ import dask
 from distributed import Future, KilledWorker
 
 from diffmagic.batches.shipping import pack, unpack
-from diffmagic.capture.assign import assigned
-from diffmagic.capture.recording import turn
+from diffmagic.capture.state.assign import assigned
 from diffmagic.core.positions import raised_at
 from diffmagic.core.values import copied, nested_items
-from diffmagic.findings import DiffmagicError, Finding
-from diffmagic.objective import Objective
-from diffmagic.workers import Repeated, Task, Workers
+from diffmagic.model.findings import DiffmagicError, Finding
+from diffmagic.run.objective import Objective
+from diffmagic.run.recording import turn
+from diffmagic.run.workers import Repeated, Task, Workers
 
 _QUEUED_PER_THREAD = 4
 _LOSSES = (CancelledError, KilledWorker)

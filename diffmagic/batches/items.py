@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from diffmagic.findings import DiffmagicError
+from diffmagic.model.findings import DiffmagicError
 
 
 def _is_blocked(value: Any) -> bool:

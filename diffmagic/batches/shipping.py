@@ -12,12 +12,12 @@ import cloudpickle
 import numpy as np
 
 from diffmagic.capture.programs import Cell
-from diffmagic.capture.walk import Walk
+from diffmagic.capture.state.walk import Walk
 from diffmagic.core import device
 from diffmagic.core.positions import NAMERS
 from diffmagic.core.tape import LIMITS
-from diffmagic.findings import DiffmagicError
-from diffmagic.objective import Objective
+from diffmagic.model.findings import DiffmagicError
+from diffmagic.run.objective import Objective
 
 _labels: dict[str, tuple[str, int]] = {}  # on a worker: the names of the notebook's cells
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from diffmagic import tree
 from diffmagic.capture.programs import Cell
-from diffmagic.capture.walk import Walk
+from diffmagic.capture.state.walk import Walk
 from diffmagic.core import device
 from diffmagic.core.values import is_array
+from diffmagic.model import tree
 
 
 class State(NamedTuple):

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any, Protocol
 
-from diffmagic.capture.rewrite import compiled, deep
-from diffmagic.capture.twins import nested
-from diffmagic.capture.walk import Walk, names_in
+from diffmagic.capture.code.recompile import nested
+from diffmagic.capture.code.rewrite import compiled, deep
+from diffmagic.capture.state.walk import Walk, names_in
 from diffmagic.core.interrupts import interruptibly
-from diffmagic.findings import DiffmagicError
+from diffmagic.model.findings import DiffmagicError
 
 
 class Program(Protocol):

@@ -10,10 +10,10 @@ from diffmagic.core.indexing import WRITE, Write, entries, is_basic, log_overwri
 from diffmagic.core.interrupts import interruptibly, uninterrupted
 from diffmagic.core.layout import Layout, lay
 from diffmagic.core.op import KEEP_BELOW, PICK, READ, fresh, moved, picks
-from diffmagic.core.registry import UFUNCS
 from diffmagic.core.tape import FLOAT64, REAL, SCALAR_LIKES, Kind, Like, Step, Tape, state
 from diffmagic.core.values import Array, Scalar, copied, is_traced, plain, wrap
-from diffmagic.findings import DiffmagicError, Finding
+from diffmagic.dispatch.registry import UFUNCS
+from diffmagic.model.findings import DiffmagicError, Finding
 
 _ARITHMETIC = (np.add, np.subtract, np.multiply, np.divide, np.power)
 _float64, _ndarray = np.float64, np.ndarray

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from diffmagic.findings import DiffmagicError
+from diffmagic.model.findings import DiffmagicError
 
 # Each kind of array that can be traced, and the module that makes more of it.
 MODULES: dict[type, Any] = {np.ndarray: np, np.memmap: np}

@@ -24,7 +24,7 @@ from diffmagic.core.op import (
 from diffmagic.core.tape import Step, Tape, ancestors, state
 from diffmagic.core.threads import in_turn
 from diffmagic.core.values import STALE, UNREAD, Array, Counterpart, Memory, adopt, copied, is_active, plain, view, wrap
-from diffmagic.findings import Finding, MutationError, listed
+from diffmagic.model.findings import Finding, MutationError, listed
 
 _BASIC = frozenset(
     [int, slice, type(None), type(Ellipsis), *(np.dtype(code).type for code in np.typecodes["AllInteger"])]

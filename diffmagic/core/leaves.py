@@ -9,7 +9,7 @@ from diffmagic.core.op import LEAF, step_of
 from diffmagic.core.tape import Step, Tape, state
 from diffmagic.core.values import Array, Guard, Guards, plain, wrap
 from diffmagic.core.values import adopt as adopt_array
-from diffmagic.findings import DiffmagicError
+from diffmagic.model.findings import DiffmagicError
 
 
 def argument(name: str, value: Any) -> tuple[Step, Any]:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
-from diffmagic.findings import Span
+from diffmagic.model.findings import Span
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = tuple(

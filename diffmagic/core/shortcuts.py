@@ -8,9 +8,9 @@ import numpy as np
 
 from diffmagic.core import op as ops
 from diffmagic.core.op import Op, read
-from diffmagic.core.registry import UFUNCS
 from diffmagic.core.tape import FLOAT64, LIMITS, SCALAR_LIKES, Step, state
 from diffmagic.core.values import Array, Memory, Scalar, wrap
+from diffmagic.dispatch.registry import UFUNCS
 
 _getframe, _ndarray = sys._getframe, np.ndarray
 

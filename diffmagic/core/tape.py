@@ -14,7 +14,7 @@ from autograd.tracer import Node
 from diffmagic.core.device import MODULES, free_memory
 from diffmagic.core.positions import USER_FILES, Context, spans
 from diffmagic.core.threads import in_turn, state
-from diffmagic.findings import DiffmagicError, Finding, Span
+from diffmagic.model.findings import DiffmagicError, Finding, Span
 
 
 class Kind(Enum):

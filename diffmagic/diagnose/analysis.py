@@ -27,7 +27,7 @@ from diffmagic.diagnose.careful import (
 from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.recompute import revisit
 from diffmagic.diagnose.report import Report
-from diffmagic.findings import Finding
+from diffmagic.model.findings import Finding
 
 _EQUALITIES = (np.equal, np.not_equal, bool)
 

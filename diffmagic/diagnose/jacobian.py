@@ -9,13 +9,13 @@ import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.backward import Backward
-from diffmagic.core.bridge import boxes
 from diffmagic.core.leaves import argument
 from diffmagic.core.op import step_of
 from diffmagic.core.tape import LIMITS, Kind, Step, Tape, state, using
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.careful import Finite, finite, weights
-from diffmagic.findings import DiffmagicError
+from diffmagic.dispatch.bridge import boxes
+from diffmagic.model.findings import DiffmagicError
 
 _MOST_PASSES = 128
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.tape import Kind, Step
-from diffmagic.results import Probe
+from diffmagic.model.results import Probe
 
 
 class Probes:

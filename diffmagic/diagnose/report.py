@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from diffmagic.core.tape import Step
-from diffmagic.findings import Finding, Span, listed
+from diffmagic.model.findings import Finding, Span, listed
 
 
 class Wording(NamedTuple):

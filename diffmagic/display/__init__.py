@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from diffmagic import results
 from diffmagic.display import describe, fits, html, text  # noqa: F401  (fits registers its parts)
+from diffmagic.model import results
 
 
 def _render(result: Any, form: str) -> str:

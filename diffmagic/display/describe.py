@@ -13,8 +13,8 @@ from diffmagic.display import ranking
 from diffmagic.display.blocks import outline
 from diffmagic.display.parts import Part, Picture, Table, Text
 from diffmagic.display.summary import number, shape_of, shortened, summaries
-from diffmagic.findings import Finding, listed
-from diffmagic.results import Fit, Gradients, Listing, Probe, Progress, Remarks
+from diffmagic.model.findings import Finding, listed
+from diffmagic.model.results import Fit, Gradients, Listing, Probe, Progress, Remarks
 
 _MOST_FINDINGS = 12
 _LONGEST_SOURCE = 70

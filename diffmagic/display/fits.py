@@ -19,8 +19,8 @@ from diffmagic.display.describe import (
 )
 from diffmagic.display.parts import Part, Table, Text
 from diffmagic.display.summary import number, summaries
-from diffmagic.flattening import entry_name
-from diffmagic.results import Fit
+from diffmagic.model.results import Fit
+from diffmagic.run.flattening import entry_name
 
 _FEW_ENTRIES = 12  # an array up to this size gets a row for each entry, even in a full table
 _MOST_MARKED = 5  # rows for the entries of a summarised array that have a warning

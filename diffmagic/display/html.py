@@ -7,7 +7,7 @@ from html import escape
 import numpy as np
 
 from diffmagic.display.parts import Part, Picture, Table, Text
-from diffmagic.findings import Finding
+from diffmagic.model.findings import Finding
 
 # Translucent, so that they suit light and dark themes alike.
 _RULE = "rgba(128,128,128,0.35)"

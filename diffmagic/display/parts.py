@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from diffmagic.findings import Finding
+from diffmagic.model.findings import Finding
 
 
 @dataclass

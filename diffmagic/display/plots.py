@@ -10,7 +10,7 @@ from diffmagic.core import device
 from diffmagic.display import ranking
 from diffmagic.display.blocks import drawn_axes, extremes, outline
 from diffmagic.display.summary import number, shortened
-from diffmagic.results import Fit, Gradients
+from diffmagic.model.results import Fit, Gradients
 
 _MOST_PANELS, _MOST_BARS, _MOST_POINTS = 12, 30, 2000
 _MOST_CELLS = 80  # along a side of a heat map, so that each has a few pixels

@@ -8,8 +8,8 @@ import numpy as np
 
 from diffmagic.core import device
 from diffmagic.display.summary import norm
-from diffmagic.findings import Finding
-from diffmagic.results import Gradients
+from diffmagic.model.findings import Finding
+from diffmagic.model.results import Gradients
 
 
 def norms(result: Gradients) -> dict[str, float]:

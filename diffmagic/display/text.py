@@ -4,7 +4,7 @@ import numpy as np
 
 from diffmagic.display.blocks import extremes
 from diffmagic.display.parts import Part, Picture, Table, Text
-from diffmagic.findings import width
+from diffmagic.model.findings import width
 
 _LEVELS = "▁▂▃▄▅▆▇█"
 

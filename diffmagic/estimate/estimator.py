@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.capture.parameters import Parameters
-from diffmagic.capture.recording import turn
-from diffmagic.capture.repeats import Start, silenced
-from diffmagic.capture.snapshot import Snapshot
+from diffmagic.capture.state.parameters import Parameters
+from diffmagic.capture.state.snapshot import Snapshot
 from diffmagic.core import device
 from diffmagic.core.randomness import Bookmark, reseed
 from diffmagic.core.tape import LIMITS
-from diffmagic.evaluate import as_result
-from diffmagic.findings import DiffmagicError, Finding, listed, merged
-from diffmagic.flattening import Flattening
-from diffmagic.results import Details, Gradients, Progress
-from diffmagic.workers import Repeated, run_for_real
+from diffmagic.model.findings import DiffmagicError, Finding, listed, merged
+from diffmagic.model.results import Details, Gradients, Progress
+from diffmagic.run.evaluate import as_result
+from diffmagic.run.flattening import Flattening
+from diffmagic.run.recording import turn
+from diffmagic.run.repeats import Start, silenced
+from diffmagic.run.workers import Repeated, run_for_real
 
 _CHUNKS = 64  # the samples are summed in these, so that the total doesn't depend on who ran which
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from diffmagic.capture.parameters import Parameters
+from diffmagic.capture.state.parameters import Parameters
 from diffmagic.core.tape import LIMITS, Step
 from diffmagic.estimate.estimator import Estimate, Estimator
 from diffmagic.estimate.sampler import Impossible, Sample, Sampler, sample
-from diffmagic.findings import DiffmagicError, Finding
+from diffmagic.model.findings import DiffmagicError, Finding
 
 
 class Exact(Estimator):

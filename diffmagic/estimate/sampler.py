@@ -16,10 +16,10 @@ from diffmagic.diagnose.recompute import revisit
 from diffmagic.diagnose.report import SAMPLED
 from diffmagic.estimate.distributions import BY_NAME, Distribution
 from diffmagic.estimate.thresholds import FAMILIES, Thresholds
-from diffmagic.evaluate import pull_all, require_scalar
-from diffmagic.findings import DiffmagicError, Finding
-from diffmagic.flattening import Flattening
-from diffmagic.objective import Objective
+from diffmagic.model.findings import DiffmagicError, Finding
+from diffmagic.run.evaluate import pull_all, require_scalar
+from diffmagic.run.flattening import Flattening
+from diffmagic.run.objective import Objective
 
 _UNHANDLED = SAMPLED._replace(
     label="the estimator can't account for this random decision",

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.capture.parameters import Parameters
+from diffmagic.capture.state.parameters import Parameters
 from diffmagic.estimate.estimator import Estimate, Estimator
 from diffmagic.estimate.sampler import Sampler, sample
-from diffmagic.findings import Finding, listed
-from diffmagic.flattening import Flattening
+from diffmagic.model.findings import Finding, listed
+from diffmagic.run.flattening import Flattening
 
 
 @dataclass

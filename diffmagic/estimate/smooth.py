@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.bounds import Bounds, limits
-from diffmagic.capture.assign import Assignment
-from diffmagic.capture.parameters import Parameters
-from diffmagic.capture.repeats import Start
+from diffmagic.capture.state.assign import Assignment
+from diffmagic.capture.state.parameters import Parameters
 from diffmagic.core import device
 from diffmagic.core.positions import raised_at
 from diffmagic.core.values import is_array
 from diffmagic.estimate.estimator import Estimate, Estimator
-from diffmagic.evaluate import as_result, require_scalar
-from diffmagic.findings import DiffmagicError, Finding, listed
-from diffmagic.flattening import Flattening
-from diffmagic.objective import Objective
+from diffmagic.model.findings import DiffmagicError, Finding, listed
+from diffmagic.run.bounds import Bounds, limits
+from diffmagic.run.evaluate import as_result, require_scalar
+from diffmagic.run.flattening import Flattening
+from diffmagic.run.objective import Objective
+from diffmagic.run.repeats import Start
 
 _OF_RANGE, _OF_SIZE = 0.2, 0.1  # the default width, as a share of the bounds or of the parameter
 

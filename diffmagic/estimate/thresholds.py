@@ -13,9 +13,9 @@ import numpy as np
 from scipy import special
 
 from diffmagic.core.backward import Buffer
-from diffmagic.core.formulas import CAST
 from diffmagic.core.op import READ
 from diffmagic.core.tape import Kind, Step
+from diffmagic.dispatch.formulas import CAST
 
 _SIDES = {np.less: True, np.less_equal: True, np.greater: False, np.greater_equal: False}
 _SEARCHES = ("searchsorted", "digitize")

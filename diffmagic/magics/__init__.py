@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 
 from IPython.utils.capture import capture_output
 
-from diffmagic.capture.repeats import SILENCERS
 from diffmagic.core.positions import NAMERS
 from diffmagic.magics.commands import DiffMagics
 from diffmagic.magics.completion import Completion
-from diffmagic.paths import Path
+from diffmagic.model.paths import Path
+from diffmagic.run.repeats import SILENCERS
 
 _declared: WeakKeyDictionary[Any, list[Path]] = WeakKeyDictionary()  # survives a reload
 _undo: WeakKeyDictionary[Any, contextlib.ExitStack] = WeakKeyDictionary()

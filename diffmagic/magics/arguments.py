@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
 
-from diffmagic import paths
-from diffmagic.findings import DiffmagicError
-from diffmagic.paths import Path
+from diffmagic.model import paths
+from diffmagic.model.findings import DiffmagicError
+from diffmagic.model.paths import Path
 
 
 class Flag(NamedTuple):

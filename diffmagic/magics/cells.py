@@ -7,7 +7,7 @@ import tokenize
 from typing import Any
 
 from diffmagic.capture.programs import Cell
-from diffmagic.findings import DiffmagicError, Finding, Span
+from diffmagic.model.findings import DiffmagicError, Finding, Span
 
 
 class Sources:

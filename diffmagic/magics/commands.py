@@ -15,23 +15,23 @@ from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class
 from IPython.display import display
 from traitlets import Int, List, Unicode, observe
 
-from diffmagic import paths
-from diffmagic.capture.parameters import Parameters
-from diffmagic.capture.recording import alone
-from diffmagic.check import checked
+from diffmagic.api.function import CellFunction
+from diffmagic.capture.state.parameters import Parameters
 from diffmagic.core.positions import USER_FILES
 from diffmagic.core.tape import LIMITS, Limits
 from diffmagic.display.describe import SETTINGS, Settings
-from diffmagic.findings import DiffmagicError, Finding
-from diffmagic.function import CellFunction
 from diffmagic.magics.arguments import Arguments, usage
 from diffmagic.magics.cells import Sources, ends_in_semicolon
 from diffmagic.magics.errors import presented
 from diffmagic.magics.plans import fit_plan, objective_for
 from diffmagic.magics.progress import Meter
-from diffmagic.objective import Objective
-from diffmagic.paths import Path
-from diffmagic.results import Fit, Gradients, Listing, Remarks
+from diffmagic.model import paths
+from diffmagic.model.findings import DiffmagicError, Finding
+from diffmagic.model.paths import Path
+from diffmagic.model.results import Fit, Gradients, Listing, Remarks
+from diffmagic.run.check import checked
+from diffmagic.run.objective import Objective
+from diffmagic.run.recording import alone
 
 
 def _limit(default: int, meaning: str) -> Any:
@@ -152,7 +152,7 @@ class DiffMagics(Magics):
 
         The result is bound to `fit`, and `fit.undo()` restores the starting values.
         """
-        from diffmagic.fit import run_fit  # SciPy's optimisers are slow to import
+        from diffmagic.fitting import run_fit  # SciPy's optimisers are slow to import
 
         given = Arguments("fit", line)
         if cell is None:

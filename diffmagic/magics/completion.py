@@ -5,7 +5,7 @@ from typing import Any
 
 from IPython.core import completer
 
-from diffmagic.capture.parameters import is_container, number_kind
+from diffmagic.capture.state.parameters import is_container, number_kind
 from diffmagic.magics.arguments import FLAGS
 
 _MAGIC = re.compile(rf"\s*%%?({'|'.join(FLAGS)})\s")

@@ -10,8 +10,8 @@ from IPython.display import display
 
 from diffmagic.core.device import explain
 from diffmagic.core.positions import PACKAGE, USER_FILES
-from diffmagic.findings import DiffmagicError
-from diffmagic.results import Remarks
+from diffmagic.model.findings import DiffmagicError
+from diffmagic.model.results import Remarks
 
 
 @contextlib.contextmanager

@@ -7,11 +7,11 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from diffmagic.capture.programs import Cell
+from diffmagic.compiler.replayed import Replayed, available
 from diffmagic.magics.arguments import Arguments
-from diffmagic.objective import Objective
-from diffmagic.paths import Path
-from diffmagic.replay.replayed import Replayed, available
-from diffmagic.workers import Meter, Repeated
+from diffmagic.model.paths import Path
+from diffmagic.run.objective import Objective
+from diffmagic.run.workers import Meter, Repeated
 
 _FIT_SAMPLES = 32  # for each step: the steps average the noise too
 # A flag, and those of which it needs one.
@@ -102,7 +102,7 @@ def _cluster(text: str, namespace: dict[str, Any]) -> Any:
 
 
 def fit_plan(given: Arguments, announce: Callable[..., None]) -> Any:
-    from diffmagic.fit import Plan
+    from diffmagic.fitting import Plan
 
     flags = (given["--method"], given["--steps"], given["--lr"], bool(given["--maximize"]), bool(given["--errors"]))
     return Plan(announce, *flags, given["--bounds"] or (), bool(given["--strict"]))

@@ -4,7 +4,7 @@ import time
 import uuid
 from typing import Any
 
-from diffmagic.results import Progress
+from diffmagic.model.results import Progress
 
 _FIRST_AFTER, _EVERY = 1.0, 0.25  # seconds
 

@@ -5,16 +5,25 @@ underscore is a family's helper.
 """
 
 import pkgutil
+from types import ModuleType
 
-from diffmagic.core.registry import WAITING
-from diffmagic.rules import scipy
+from diffmagic.dispatch.registry import WAITING
+from diffmagic.rules import numpy, scipy
 
-_LIBRARIES = ("cupy", "pandas")
+_OTHERS = {
+    "rules.python": "numpy",
+    "rules.from_autograd": "numpy",
+    "rules.cupy": "cupy",
+    "adapters.pandas": "pandas",
+    "adapters.polynomials": "numpy",
+    "adapters.sparse.operations": "scipy.sparse",
+}
 
 
-def _families(path: list[str]) -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(path) if module.name[0] != "_"]
+def _families(package: ModuleType) -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(package.__path__) if module.name[0] != "_"]
 
 
-WAITING.update({f"{__name__}.{name}": name if name in _LIBRARIES else "numpy" for name in _families(__path__)})
-WAITING.update({f"{scipy.__name__}.{name}": f"scipy.{name.replace('_', '.')}" for name in _families(scipy.__path__)})
+WAITING.update({f"{numpy.__name__}.{name}": "numpy" for name in _families(numpy)})
+WAITING.update({f"diffmagic.{name}": library for name, library in _OTHERS.items()})
+WAITING.update({f"{scipy.__name__}.{name}": f"scipy.{name.replace('_', '.')}" for name in _families(scipy)})

@@ -9,11 +9,11 @@ from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.numpy.numpy_vjps import untake
 from autograd.numpy.numpy_wrapper import _array_from_scalar_or_array, array_from_args
 
-from diffmagic.core.dispatch import traced
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import fresh
-from diffmagic.core.registry import blind, implements
 from diffmagic.core.values import is_traced
+from diffmagic.dispatch.registry import blind, implements
+from diffmagic.dispatch.routing import traced
 
 implements(ArrayBox.__getitem__)(lambda a, index: a[index])
 implements(anp.concatenate_args)(lambda axis, *arrays: np.concatenate(arrays, axis))

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.dispatch import traced
-from diffmagic.core.escapes import leak
-from diffmagic.core.formulas import tie
 from diffmagic.core.op import Unsupported, asarray
-from diffmagic.core.registry import UFUNCS, blind, defines, flat, implements, load_families, method
 from diffmagic.core.values import is_traced, plain
-from diffmagic.rules import elementwise  # noqa: F401  (its ufuncs serve for math's functions)
-from diffmagic.rules.creation import converted
+from diffmagic.dispatch.escapes import leak
+from diffmagic.dispatch.formulas import tie
+from diffmagic.dispatch.registry import UFUNCS, blind, defines, flat, implements, load_families, method
+from diffmagic.dispatch.routing import traced
+from diffmagic.rules.numpy import elementwise  # noqa: F401  (its ufuncs serve for math's functions)
+from diffmagic.rules.numpy.creation import converted
 
 _SAME_NAME = "sqrt cbrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh fabs degrees radians fmod copysign"
 _UFUNCS = {name: name for name in _SAME_NAME.split()} | {"pow": "power", "ldexp": "ldexp", "atan2": "arctan2"}

@@ -153,7 +153,7 @@ def test_replay_needs_no_cache_folder():
     script = """
         import numba.core.caching, diffmagic
         numba.core.caching.CacheImpl._locator_classes = []
-        import diffmagic.replay.host
+        import diffmagic.compiler.host
         slope = diffmagic.grad(lambda x: x * x, compile=True)
         print(slope(1.0), slope(2.0))
     """

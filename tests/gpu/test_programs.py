@@ -5,13 +5,13 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
 import diffmagic
-from diffmagic.capture.hooks import call
-from diffmagic.capture.recording import recording
+from diffmagic.capture.code.hooks import call
 from diffmagic.core.backward import Backward
 from diffmagic.core.device import explain, named, to_host
 from diffmagic.core.leaves import argument
 from diffmagic.core.op import step_of
 from diffmagic.core.tape import using
+from diffmagic.run.recording import recording
 from tests.gpu import worker
 from tests.gpu.test_cases import run
 from tests.rules.tester import INPUTS

@@ -9,8 +9,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from diffmagic.core.device import to_host
+from tests.compiler.cells import CELLS, SETUP
 from tests.gpu import worker
-from tests.replay.cells import CELLS, SETUP
 
 
 def functions(xp, cell, n=203, flags=""):
@@ -98,8 +98,8 @@ def test_nvrtc_compiles_the_kernels(on):
 def test_real_cupy_accepts_the_program(cp):
     """Kernels do nothing here, so this is about types and errors."""
     from diffmagic.capture.programs import Cell
-    from diffmagic.objective import Objective
-    from diffmagic.replay.recordings import Recording
+    from diffmagic.compiler.recordings import Recording
+    from diffmagic.run.objective import Objective
 
     space = {"np": np, "math": math, "xp": cp, "n": 203}
     exec(SETUP, space)

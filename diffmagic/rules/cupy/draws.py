@@ -11,12 +11,12 @@ from typing import Any
 import cupy
 import numpy as np
 
-from diffmagic.core.dispatch import traced
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import constant, decide, is_live
-from diffmagic.core.registry import implements
 from diffmagic.core.values import is_active, nested_items, nested_map, plain
-from diffmagic.rules.draws import CONTINUOUS, DISCRETE, SHAPED, draw, noise
+from diffmagic.dispatch.registry import implements
+from diffmagic.dispatch.routing import traced
+from diffmagic.rules.numpy.draws import CONTINUOUS, DISCRETE, SHAPED, draw, noise
 
 _FORMULAS = CONTINUOUS | {"gamma": ("standard_gamma", {"shape": None, "scale": 1.0}, lambda g, shape, scale: scale * g)}
 _NOT_NEGATIVE = ("exponential", "rayleigh", "weibull", "power")  # CuPy checks their argument

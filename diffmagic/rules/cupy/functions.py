@@ -11,11 +11,11 @@ import cupyx.scipy.special
 import numpy as np
 
 from diffmagic.core.device import module_of
-from diffmagic.core.dispatch import dispatch
-from diffmagic.core.formulas import tie
 from diffmagic.core.op import Unsupported
-from diffmagic.core.registry import HANDLERS, blind, implements, method
 from diffmagic.core.values import is_active, nested_items, plain
+from diffmagic.dispatch.formulas import tie
+from diffmagic.dispatch.registry import HANDLERS, blind, implements, method
+from diffmagic.dispatch.routing import dispatch
 
 # For each of CuPy's functions, what gives its twin. SciPy's special functions are only imported when one is used.
 _TWINS: dict[Any, Callable[[], Any]] = {}

@@ -5,9 +5,9 @@ from typing import Any
 import cupy
 import numpy as np
 
-from diffmagic.core.dispatch import callback, dispatch
-from diffmagic.core.registry import HANDLERS, implements
 from diffmagic.core.values import Array, Scalar
+from diffmagic.dispatch.registry import HANDLERS, implements
+from diffmagic.dispatch.routing import callback, dispatch
 
 # The operators and methods of arrays have kernels of their own, which are known by name.
 _NAMED = {func.name: func for func in vars(cupy).values() if isinstance(func, cupy.ufunc)}

@@ -6,15 +6,15 @@ import cupy
 import numpy as np
 
 from diffmagic.core.device import module_of
-from diffmagic.core.dispatch import dispatch
-from diffmagic.core.formulas import tie
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import Unsupported, constant, fresh
-from diffmagic.core.protocols import imitate
-from diffmagic.core.registry import blind, implements, method
 from diffmagic.core.values import Array, is_traced, nested_map, plain, subview
-from diffmagic.rules.creation import converted
-from diffmagic.rules.moves import move
+from diffmagic.dispatch.formulas import tie
+from diffmagic.dispatch.protocols import imitate
+from diffmagic.dispatch.registry import blind, implements, method
+from diffmagic.dispatch.routing import dispatch
+from diffmagic.rules.numpy.creation import converted
+from diffmagic.rules.numpy.moves import move
 
 imitate(Array, [cupy.ndarray])
 

@@ -8,7 +8,7 @@ from scipy import linalg
 
 from diffmagic.core.op import Op, Unsupported
 from diffmagic.core.values import plain
-from diffmagic.rules._arrays import adjoint, transposed
+from diffmagic.rules.numpy._arrays import adjoint, transposed
 from diffmagic.rules.scipy._formulas import array, formula_for
 from diffmagic.rules.scipy._systems import sylvester
 

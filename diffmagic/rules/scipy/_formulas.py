@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.escapes import escape
-from diffmagic.core.formulas import agree, tie
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import Unsupported, asarray, constant, step_of
-from diffmagic.core.registry import F, implements, name_of
 from diffmagic.core.tape import state, using
 from diffmagic.core.values import Counterpart, is_active, is_array, nested_items, plain, wrap
+from diffmagic.dispatch.escapes import escape
+from diffmagic.dispatch.formulas import agree, tie
+from diffmagic.dispatch.registry import F, implements, name_of
 
 # Arguments that choose how a result is computed or checked, and not what it is.
 _INCIDENTAL = frozenset(

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from scipy import integrate
 
-from diffmagic.core.dispatch import traced
 from diffmagic.core.op import COPY, Unsupported, asarray, constant, is_live
 from diffmagic.core.tape import state
 from diffmagic.core.values import Counterpart, plain
-from diffmagic.rules.scipy._callbacks import Solve, solver
-from diffmagic.rules.scipy._implicit import right_to_order, sway
-from diffmagic.rules.scipy._roots import Newton
-from diffmagic.rules.scipy._stepping import METHODS, Trajectory
-from diffmagic.rules.scipy._switches import jump
+from diffmagic.dispatch.routing import traced
+from diffmagic.solvers.callbacks import Solve, solver
+from diffmagic.solvers.implicit import right_to_order, sway
+from diffmagic.solvers.roots import Newton
+from diffmagic.solvers.stepping import METHODS, Trajectory
+from diffmagic.solvers.switches import jump
 
 Function = Callable[..., Any]
 _DRIFT = (

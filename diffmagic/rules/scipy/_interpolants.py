@@ -7,11 +7,11 @@ from types import MethodType
 from typing import Any
 
 from diffmagic.core import device
-from diffmagic.core.dispatch import traced
-from diffmagic.core.foreign import answering, call_foreign
 from diffmagic.core.op import Unsupported
 from diffmagic.core.tape import state
 from diffmagic.core.values import ATOMS, Array, Counterpart, adopt, is_array, nested_map, plain, subview
+from diffmagic.dispatch.foreign import answering, call_foreign
+from diffmagic.dispatch.routing import traced
 from diffmagic.rules.scipy._formulas import checked
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import interpolate
 
-from diffmagic.core.dispatch import traced
 from diffmagic.core.op import Unsupported, constant
+from diffmagic.dispatch.routing import traced
 from diffmagic.rules.scipy._formulas import along, array, formula_for, padded
 from diffmagic.rules.scipy._interpolants import Interpolant, held
 from diffmagic.rules.scipy._splines import evaluated, interval

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.op import Op
-from diffmagic.core.registry import implements
+from diffmagic.dispatch.registry import implements
 
 Formula = Callable[..., Any]
 

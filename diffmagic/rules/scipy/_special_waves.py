@@ -9,7 +9,7 @@ import numpy as np
 import scipy.special as sp
 
 from diffmagic.core.op import Op, Unsupported, asarray, constant
-from diffmagic.core.registry import defines, elementwise
+from diffmagic.dispatch.registry import defines, elementwise
 from diffmagic.rules.scipy._special_pieces import Formula, either, several
 
 # Bessel functions

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from scipy import signal
 
-from diffmagic.core.dispatch import traced
 from diffmagic.core.op import Unsupported, constant
+from diffmagic.dispatch.routing import traced
 from diffmagic.rules.scipy._formulas import array, formula_for, padded
 from diffmagic.rules.scipy._windows import extended
 

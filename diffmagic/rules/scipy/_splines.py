@@ -8,10 +8,10 @@ import numpy as np
 from diffmagic.core.op import Op, constant
 from diffmagic.core.tape import Kind
 from diffmagic.core.values import plain
-from diffmagic.rules._corners import note_lookup
-from diffmagic.rules.moves import scatter
+from diffmagic.rules.numpy.moves import scatter
 from diffmagic.rules.scipy._formulas import along, array, padded
 from diffmagic.rules.scipy._systems import banded
+from diffmagic.solvers.corners import note_lookup
 
 
 class Taps(NamedTuple):

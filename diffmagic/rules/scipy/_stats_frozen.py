@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from diffmagic.core.dispatch import dispatch
-from diffmagic.core.formulas import agree, tie
 from diffmagic.core.op import Unsupported, asarray
 from diffmagic.core.positions import is_user_class
-from diffmagic.core.registry import implements
 from diffmagic.core.values import Counterpart, adopt, is_active, is_traced, nested_items, nested_map, plain
+from diffmagic.dispatch.formulas import agree, tie
+from diffmagic.dispatch.registry import implements
+from diffmagic.dispatch.routing import dispatch
 
 _BUILTIN = {type(dist) for dist in vars(stats).values() if isinstance(dist, stats.rv_continuous | stats.rv_discrete)}
 _METHODS = """

@@ -7,13 +7,13 @@ import numpy as np
 import scipy.special as sp
 from scipy import stats
 
-from diffmagic.core.dispatch import dispatch, traced
-from diffmagic.core.foreign import call_foreign
-from diffmagic.core.formulas import tie
 from diffmagic.core.op import Unsupported, asarray, constant
-from diffmagic.core.registry import defines, implements
 from diffmagic.core.values import adopt, plain
-from diffmagic.rules.draws import draw
+from diffmagic.dispatch.foreign import call_foreign
+from diffmagic.dispatch.formulas import tie
+from diffmagic.dispatch.registry import defines, implements
+from diffmagic.dispatch.routing import dispatch, traced
+from diffmagic.rules.numpy.draws import draw
 from diffmagic.rules.scipy._special_pieces import Formula, only
 from diffmagic.rules.scipy._stats_frozen import Frozen
 

@@ -8,12 +8,12 @@ import numpy as np
 import scipy.special as sp
 from scipy import stats
 
-from diffmagic.core.formulas import agree, tie
 from diffmagic.core.op import Unsupported, asarray, constant
-from diffmagic.core.registry import defines, flat, implements
 from diffmagic.core.tape import using
 from diffmagic.core.values import plain
-from diffmagic.rules.reductions import axes_of
+from diffmagic.dispatch.formulas import agree, tie
+from diffmagic.dispatch.registry import defines, flat, implements
+from diffmagic.rules.numpy.reductions import axes_of
 from diffmagic.rules.scipy._special_pieces import Formula
 
 

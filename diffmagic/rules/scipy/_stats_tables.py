@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import scipy.special as sp
 
-from diffmagic.rules.elementwise import LOG2
+from diffmagic.rules.numpy.elementwise import LOG2
 from diffmagic.rules.scipy._special_pieces import Formula, either
 from diffmagic.rules.scipy.special import log_beta_density, log_f_density, log_gamma_density, log_t_density
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import linalg
 
 from diffmagic.core.op import Op, Unsupported
-from diffmagic.rules._arrays import transposed
+from diffmagic.rules.numpy._arrays import transposed
 from diffmagic.rules.scipy._formulas import padded
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import scipy.fft
 
-from diffmagic.core.formulas import tie
 from diffmagic.core.op import Op, asarray, constant
-from diffmagic.core.registry import implements
 from diffmagic.core.values import plain
-from diffmagic.rules.fft import covered_axes, register, resized
-from diffmagic.rules.moves import moves
+from diffmagic.dispatch.formulas import tie
+from diffmagic.dispatch.registry import implements
+from diffmagic.rules.numpy.fft import covered_axes, register, resized
+from diffmagic.rules.numpy.moves import moves
 
 register(scipy.fft)
 moves(scipy.fft.fftshift, "x")

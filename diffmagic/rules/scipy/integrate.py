@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from scipy import integrate
 
-from diffmagic.core.dispatch import callback, traced
 from diffmagic.core.op import Unsupported, asarray, constant, is_live, step_of
-from diffmagic.core.registry import defines
 from diffmagic.core.values import plain
+from diffmagic.dispatch.registry import defines
+from diffmagic.dispatch.routing import callback, traced
 from diffmagic.rules.scipy import _initial_values  # noqa: F401  (it registers the ODE solvers)
-from diffmagic.rules.scipy._callbacks import Solve, solver
-from diffmagic.rules.scipy._implicit import right_to_order
-from diffmagic.rules.scipy._quadrature import integral
-from diffmagic.rules.scipy._switches import jump
+from diffmagic.solvers.callbacks import Solve, solver
+from diffmagic.solvers.implicit import right_to_order
+from diffmagic.solvers.quadrature import integral
+from diffmagic.solvers.switches import jump
 
 Function = Callable[..., Any]
 _MISSED = "its value is not the integral; give it epsabs=0, and the points where the integrand changes quickly"

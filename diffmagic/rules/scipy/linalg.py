@@ -8,9 +8,9 @@ from scipy import linalg
 from diffmagic.core.op import Op, Unsupported, constant
 from diffmagic.core.tape import Kind
 from diffmagic.core.values import plain
-from diffmagic.rules._arrays import adjoint, conj, hermitian, transposed
-from diffmagic.rules.decompositions import matched
-from diffmagic.rules.moves import moves
+from diffmagic.rules.numpy._arrays import adjoint, conj, hermitian, transposed
+from diffmagic.rules.numpy.decompositions import matched
+from diffmagic.rules.numpy.moves import moves
 from diffmagic.rules.scipy._equations import root
 from diffmagic.rules.scipy._formulas import array, formula_for, padded
 from diffmagic.rules.scipy._systems import banded, shifted, triangle, triangular

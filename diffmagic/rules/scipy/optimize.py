@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from scipy import optimize
 
-from diffmagic.core.dispatch import callback
 from diffmagic.core.op import COPY, Unsupported, asarray
-from diffmagic.rules.scipy._callbacks import Solve, solver
-from diffmagic.rules.scipy._roots import follow_minimum, follow_root
+from diffmagic.dispatch.routing import callback
+from diffmagic.solvers.callbacks import Solve, solver
+from diffmagic.solvers.roots import follow_minimum, follow_root
 
 Function = Callable[..., Any]
 # Where a full output is a tuple with a status code: the code's place, and those that mean success.

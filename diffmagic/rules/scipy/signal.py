@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy import signal
 
-from diffmagic.core.dispatch import traced
 from diffmagic.core.op import Op, Unsupported, constant
-from diffmagic.core.registry import implements
+from diffmagic.dispatch.registry import implements
+from diffmagic.dispatch.routing import traced
 from diffmagic.rules.scipy import _spectra  # noqa: F401  (it registers the spectra)
 from diffmagic.rules.scipy._formulas import along, array, chosen_axes, cut, formula_for, padded
 from diffmagic.rules.scipy._probing import linear

@@ -7,15 +7,15 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import linalg
 
-from diffmagic.core.foreign import answering, call_foreign
-from diffmagic.core.formulas import tie
+from diffmagic.adapters.sparse.entries import PRODUCT, Entries, Pattern, from_dense
+from diffmagic.adapters.sparse.matrices import current, is_sparse, operands
 from diffmagic.core.op import Op, Unsupported, asarray, constant
-from diffmagic.core.registry import implements
 from diffmagic.core.tape import state, using
 from diffmagic.core.values import Counterpart, is_array, is_traced, plain
-from diffmagic.rules.scipy._entries import PRODUCT, Entries, Pattern, from_dense
-from diffmagic.rules.scipy._implicit import right_to_order
-from diffmagic.rules.scipy._matrices import current, is_sparse, operands
+from diffmagic.dispatch.foreign import answering, call_foreign
+from diffmagic.dispatch.formulas import tie
+from diffmagic.dispatch.registry import implements
+from diffmagic.solvers.implicit import right_to_order
 
 Function = Callable[..., Any]
 

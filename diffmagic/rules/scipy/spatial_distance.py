@@ -9,7 +9,7 @@ from scipy.spatial import distance
 
 from diffmagic.core.op import Op, Unsupported, constant, is_live
 from diffmagic.core.values import plain
-from diffmagic.rules.moves import moves
+from diffmagic.rules.numpy.moves import moves
 from diffmagic.rules.scipy._formulas import array, formula_for
 
 _FEW_DIFFERENCES = 1_000_000

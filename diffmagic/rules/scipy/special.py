@@ -8,10 +8,10 @@ import scipy.special as sp
 
 from diffmagic.core.device import either_special
 from diffmagic.core.op import STOP, Op, Unsupported, asarray, constant
-from diffmagic.core.registry import UFUNCS, defines, elementwise, expands, flat, implements, words
 from diffmagic.core.tape import Kind
-from diffmagic.rules.elementwise import DEGREE, LOG2, LOG10
-from diffmagic.rules.reductions import unreduce
+from diffmagic.dispatch.registry import UFUNCS, defines, elementwise, expands, flat, implements, words
+from diffmagic.rules.numpy.elementwise import DEGREE, LOG2, LOG10
+from diffmagic.rules.numpy.reductions import unreduce
 from diffmagic.rules.scipy import _special_waves  # noqa: F401  (registers its rules)
 from diffmagic.rules.scipy._special_pieces import Formula, either, only, several
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from diffmagic.core.dispatch import callback, traced
-from diffmagic.core.formulas import tie
-from diffmagic.core.numeric import numeric_op
 from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, is_live
 from diffmagic.core.positions import USER_FILES
-from diffmagic.core.registry import defines, flat, implements
 from diffmagic.core.tape import using
 from diffmagic.core.values import is_active, plain
-from diffmagic.rules.draws import draw, noise
+from diffmagic.dispatch.formulas import tie
+from diffmagic.dispatch.numeric import numeric_op
+from diffmagic.dispatch.registry import defines, flat, implements
+from diffmagic.dispatch.routing import callback, traced
+from diffmagic.rules.numpy.draws import draw, noise
 from diffmagic.rules.scipy import _stats_multivariate, _stats_samples  # noqa: F401  (they register their rules)
 from diffmagic.rules.scipy._special_pieces import Formula, only
 from diffmagic.rules.scipy._stats_frozen import is_builtin, is_known, parameter_names

@@ -1,0 +1,1 @@
+"""One adapter for each foreign type that can hold traced values."""

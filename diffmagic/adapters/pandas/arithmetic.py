@@ -1,0 +1,132 @@
+"""Operators, ufuncs and NumPy's other functions on Series and DataFrames, with pandas's alignment."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from diffmagic.adapters.pandas.calls import Call, rule
+from diffmagic.adapters.pandas.holders import TABLES, labelled, same_labels, twin_of
+from diffmagic.adapters.pandas.numbering import columns, precision, resolve
+from diffmagic.core.op import Unsupported, asarray, constant
+from diffmagic.core.tape import like
+from diffmagic.core.values import nested_items, plain
+from diffmagic.dispatch.formulas import agree, tie
+from diffmagic.dispatch.protocols import OPERATORS
+from diffmagic.dispatch.routing import dispatch
+
+_SYNONYMS = {"div": "truediv", "divide": "truediv", "multiply": "mul", "subtract": "sub"}
+_REFLECTED = "radd rsub rmul rdiv rtruediv rpow rmod rfloordiv"
+
+
+def aligned(operand: Any, result: Any, axis: Any = None, level: Any = None) -> Any:
+    """The entries of an operand that meet each entry of `result`, in an array that broadcasts to it.
+
+    They are rounded as pandas rounds them for a float32 result, or a small difference would come out otherwise.
+    """
+    found = _meeting(operand, result, axis, level)
+    if isinstance(result, TABLES) and (dtype := precision(result)) != np.float64:
+        narrow = all(column.dtype.kind == "f" and precision(column) == dtype for column in columns(result))
+        if narrow and np.result_type(plain(found)) == np.float64:
+            return tie(found, np.array(plain(found), dtype)[()])
+    return found
+
+
+def _meeting(operand: Any, result: Any, axis: Any, level: Any = None) -> Any:
+    along_rows = result.ndim == 2 and axis in (0, "index", "rows")
+    if not isinstance(operand, TABLES):
+        operand = asarray(operand)
+        return operand[:, None] if along_rows and np.ndim(operand) == 1 else operand
+    twin = twin_of(operand)
+    if twin.ndim < result.ndim and twin.index.equals(result.axes[not along_rows]):
+        return _meeting(resolve(twin), result, axis)
+    if not same_labels(twin, result):
+        zeros = type(result)(0.0, *result.axes)
+        twin = zeros.add(twin, axis=int(result.ndim == 2 and not along_rows), level=level)
+        twin = twin if same_labels(twin, result) else twin.reindex_like(zeros)
+    return resolve(twin)
+
+
+def elementwise(call: Call, /, *operands: Any) -> Any:
+    """An operator or a ufunc."""
+    if isinstance(call.value, pd.Index) and call.value.dtype.kind == "f":
+        raise Unsupported("an Index can't hold traced values: compute with its .values")
+    arrays = [aligned(operand, call.value) for operand in operands]
+    return labelled(call.value, dispatch(OPERATORS.get(call.func, call.func), arrays, {}))
+
+
+@rule(f"add sub mul truediv pow mod floordiv lt le gt ge eq ne {_REFLECTED} {' '.join(_SYNONYMS)}")
+def named(call: Call, table: Any, other: Any, *args: Any, **options: Any) -> Any:
+    names = ("level", "fill_value", "axis") if table.ndim == 1 else ("axis", "level", "fill_value")
+    options = dict(zip(names, args, strict=False)) | options
+    fill = options.pop("fill_value", None)
+    operands = [aligned(operand, call.value, **options) for operand in (table, other)]
+    if fill is not None:
+        operands = [np.where(np.isnan(plain(x)), fill, x) for x in operands]
+    name = call.name
+    if name in _REFLECTED.split():
+        name, operands = name[1:], operands[::-1]
+    return labelled(call.value, getattr(operator, _SYNONYMS.get(name, name))(*operands))
+
+
+@rule("abs")
+def absolute(call: Call, table: Any) -> Any:
+    return labelled(call.value, abs(aligned(table, call.value)))
+
+
+@rule("round __round__")
+def rounded(call: Call, table: Any, decimals: Any = 0, out: None = None) -> Any:
+    return labelled(call.value, np.round(aligned(table, call.value), operator.index(constant(decimals))))
+
+
+@rule("clip")
+def clip(call: Call, table: Any, lower: Any = None, upper: Any = None, *, axis: Any = None, out: None = None) -> Any:
+    x = aligned(table, call.value)
+    for bound, choose, absent in ((lower, np.maximum, -np.inf), (upper, np.minimum, np.inf)):
+        if bound is not None:
+            bound = aligned(bound, call.value, axis)
+            missing = np.isnan(plain(bound))
+            x = choose(x, np.where(missing, absent, bound) if missing.any() else bound)
+    return labelled(call.value, x)
+
+
+@rule("dot")
+def dot(call: Call, a: Any, other: Any) -> Any:
+    if isinstance(a, TABLES) and isinstance(other, TABLES) and not a.axes[-1].equals(other.index):
+        other = resolve(twin_of(other).reindex(a.axes[-1]))
+    a, other = (resolve(twin_of(x)) if isinstance(x, TABLES) else asarray(x) for x in (a, other))
+    return labelled(call.value, a @ other)
+
+
+@rule("diff pct_change")
+def change(call: Call, table: Any, periods: Any = 1, axis: Any = 0, fill_method: None = None) -> Any:
+    now, before = resolve(twin_of(table)), resolve(twin_of(table).shift(constant(periods), axis=axis))
+    gaps = np.isnan(plain(now)) | np.isnan(plain(before))
+    now, before = np.where(gaps, 1, now), np.where(gaps, 1, before)
+    return labelled(call.value, now - before if call.name == "diff" else now / before - 1)
+
+
+@rule("interpolate")
+def interpolate(call: Call, table: Any, method: str = "linear", **options: Any) -> Any:
+    """Each entry lies between its neighbours as its position, interpolated in the same way, lies between theirs."""
+    if method not in ("linear", "time", "index", "values", "nearest") or options.get("axis", 0) not in (0, "index"):
+        raise Unsupported
+    twin = twin_of(table)
+    rows = (twin * 0).add(np.arange(len(twin)), axis=0)
+    share = (rows.interpolate(method, **options) - rows.ffill()) / (rows.bfill() - rows.ffill())
+    left, right = resolve(twin.ffill().bfill()), resolve(twin.bfill().ffill())
+    return labelled(call.value, left + share.fillna(0).to_numpy() * (right - left))
+
+
+def by_arrays(call: Call, result: Any) -> Any:
+    """What a function of NumPy or SciPy gave for the bare entries, if that is what it gives for pandas objects."""
+    value = call.value
+    if isinstance(value, TABLES):
+        return labelled(value, result)
+    parts = list(nested_items(value))
+    if any(isinstance(part, (*TABLES, pd.Index)) for part in parts):
+        raise Unsupported("its result has labels")
+    if all(like(part) is not None for part in parts) and value is not None and not agree(plain(result), value):
+        raise Unsupported("it treats pandas objects differently from arrays")
+    return result

@@ -1,0 +1,151 @@
+"""Groups and windows: `groupby`, `resample`, `rolling`, `expanding` and `ewm`."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from diffmagic.adapters.pandas.calls import GROUP_RULES, Call, rule
+from diffmagic.adapters.pandas.holders import (
+    WINDOWS,
+    hold,
+    labelled,
+    over,
+    paired,
+    realised,
+    same_labels,
+    settled,
+    steering,
+    twin_of,
+)
+from diffmagic.adapters.pandas.numbering import all_entries, entries, is_number, number, resolve, twin_with
+from diffmagic.adapters.pandas.reductions import REDUCERS
+from diffmagic.core.op import Unsupported, is_live
+from diffmagic.core.values import plain
+
+_TICKET = -(2.0**900)  # its multiples say which group each entry of a result came from
+_MOST_ENTRIES = 50_000_000
+_DECAYS = {
+    "com": lambda com: com / (1 + com),
+    "span": lambda span: 1 - 2 / (span + 1),
+    "halflife": lambda halflife: 0.5 ** (1 / halflife),
+    "alpha": lambda alpha: 1 - alpha,
+}
+
+
+@rule("groupby resample rolling expanding ewm")
+def group(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
+    value, twin = call.value, twin_of(table)
+    decay = None
+    if call.name == "ewm":
+        kwargs = dict(zip(_DECAYS, args, strict=False)) | kwargs
+        args = args[len(_DECAYS) :]
+        decay = next((_DECAYS[name](kwargs.pop(name)) for name in _DECAYS if is_live(kwargs.get(name))), None)
+    keys = [twin[key] for key in vars(value).get("exclusions", ()) if key in twin]
+    if is_live((args, kwargs)) or any(is_number(all_entries(key)).any() for key in keys):
+        raise Unsupported("the groups depend on traced values")
+    if not same_labels(value.obj, twin):
+        raise Unsupported("sort the rows by time first")
+    steering((args, kwargs))
+    other = over(value, twin)
+    vars(other)["traced_decay"] = decay
+    return hold(value, other)
+
+
+@rule(
+    """
+    __getitem__ __iter__ asfreq bfill ewm expanding ffill first get_group head last nearest nth resample rolling shift
+    tail
+    """,
+    GROUP_RULES,
+)
+def move(call: Call, grouped: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if vars(twin_of(grouped)).get("traced_decay") is not None:
+        raise Unsupported("select the columns before calling ewm")
+    return paired(call.value, call.on(twin_of))
+
+
+@rule("cumsum cumprod cummax cummin diff pct_change", GROUP_RULES)
+def within_groups(call: Call, grouped: Any, /, *args: Any, **kwargs: Any) -> Any:
+    twin = twin_of(grouped).transform(lambda part: twin_of(getattr(realised(part), call.name)(*args, **kwargs)))
+    return paired(call.value, twin)
+
+
+@rule(" ".join(REDUCERS), GROUP_RULES)
+def reduce(call: Call, grouped: Any, /, *args: Any, **options: Any) -> Any:
+    if isinstance(plain(grouped), pd.api.typing.ExponentialMovingWindow):
+        return _exponential_mean(call, grouped, *args, **options)
+    how = "apply" if isinstance(plain(grouped), WINDOWS) else "agg"
+    if args and call.name not in ("quantile", "std", "var", "sem"):
+        raise Unsupported
+    return reduce_groups(call.value, twin_of(grouped), how, call.name, *args, **options)
+
+
+def reduce_groups(value: Any, twin: Any, how: str, name: str, /, *args: Any, **options: Any) -> Any:
+    """Have pandas hand over the twin's groups and place a ticket for each; then reduce them all at once."""
+    groups: list[Any] = []
+    size = 0
+
+    def collect(part: Any) -> float:
+        nonlocal size
+        if part.ndim != 1:
+            raise TypeError("one column at a time")
+        found = entries(part)
+        if not is_number(found).any():
+            return np.nan
+        size += found.size
+        if size > _MOST_ENTRIES:
+            raise Unsupported("its windows are too large")
+        groups.append(found)
+        return _TICKET * len(groups)
+
+    options.pop("numeric_only", None)
+    tickets = twin.apply(collect, raw=True) if how == "apply" else getattr(twin, how)(collect)
+    tickets = tickets if value.ndim == 1 or tickets.columns.equals(value.columns) else tickets[value.columns]
+    if not same_labels(tickets, value):
+        raise Unsupported
+    tickets, numbers = entries(tickets), entries(value).copy()
+    ticketed = (tickets <= _TICKET) & ~np.isnan(numbers)
+    if ticketed.any():
+        results = _reduce_each(groups, lambda x, valid: REDUCERS[name](x, valid, *args, **options))
+        formula = results[(tickets[ticketed] / _TICKET).astype(np.intp) - 1]
+        numbers[ticketed] = number(settled(formula, numbers[ticketed]), own=True)
+    return paired(value, twin_with(value, numbers, "fO"))
+
+
+def _reduce_each(groups: list[Any], reducer: Any) -> Any:
+    """Groups of about the same length are padded with NaN into the columns of one matrix."""
+    lengths = np.array([len(each) for each in groups])
+    classes = np.ceil(np.log2(lengths))
+    results = []
+    for size in np.unique(classes):
+        members = np.flatnonzero(classes == size)
+        padded = np.full((len(members), lengths[members].max()), np.nan)
+        padded[np.arange(padded.shape[1]) < lengths[members, None]] = np.concatenate([groups[i] for i in members])
+        results.append(reducer(resolve(padded.T), ~np.isnan(padded.T)))
+    return np.concatenate(results)[np.argsort(np.argsort(classes, kind="stable"))]
+
+
+def _exponential_mean(call: Call, window: Any) -> Any:
+    real, twin = plain(window), twin_of(window)
+    if call.name != "mean" or real.times is not None or hasattr(real, "_grouper"):
+        raise Unsupported
+    decay = vars(twin).get("traced_decay")
+    decay = _DECAYS["com"](real._com) if decay is None else decay
+    x = resolve(twin._selected_obj)
+    valid = ~np.isnan(plain(x))
+    started = np.logical_or.accumulate(valid)
+    if np.any(started & ~valid) and (real.ignore_na or not real.adjust):
+        raise Unsupported("there are missing values")
+    weights = valid * (1.0 if real.adjust else np.where(np.cumsum(valid, 0) == 1, 1, 1 - decay))
+    total = _discounted(np.where(valid, x, 0) * weights, decay)
+    return labelled(call.value, total / np.where(started, _discounted(weights, decay), 1))
+
+
+def _discounted(x: Any, decay: Any) -> Any:
+    """y[i] = x[i] + decay * y[i - 1], by doubling."""
+    reach = 1
+    while reach < len(x):
+        x = np.concatenate([x[:reach], x[reach:] + decay * x[:-reach]])
+        reach, decay = 2 * reach, decay * decay
+    return x

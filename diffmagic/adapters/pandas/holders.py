@@ -1,0 +1,264 @@
+"""Pandas objects that hold traced values: each is a real object with the plain values, beside its twin.
+
+A Series or a DataFrame changes class for the rest of the run when it comes to hold a traced value, so that every
+reference to it sees that. Their behaviour is in `behaviour`.
+"""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api import typing as kinds_of
+
+from diffmagic.adapters.pandas import numbering, sharing
+from diffmagic.adapters.pandas.numbering import all_entries, is_moving, is_number, number, resolve
+from diffmagic.core.op import Unsupported, decide, fresh
+from diffmagic.core.tape import SCALAR_LIKES, Tape, state
+from diffmagic.core.values import Counterpart, adopt, is_active, is_array, is_traced, nested_map, plain, rebuild
+from diffmagic.dispatch.escapes import leak
+from diffmagic.dispatch.formulas import agree, tie
+
+TABLES = (pd.Series, pd.DataFrame)
+WINDOWS = (kinds_of.Rolling, kinds_of.Expanding, kinds_of.ExponentialMovingWindow, kinds_of.Window)
+GROUPS = (kinds_of.SeriesGroupBy, kinds_of.DataFrameGroupBy, kinds_of.Resampler)
+_set_class = vars(object)["__class__"].__set__
+
+
+@dataclass
+class Pair:
+    tape: Tape
+    real: Any
+    twin: Any
+    holder: weakref.ref[Any]
+
+
+PAIRS: dict[int, Pair] = {}  # by the holder's id, as its attributes are the real object's
+
+
+class Holder(Counterpart):
+    def _plain(self) -> Any:
+        pair = PAIRS[id(self)]
+        return _release(self) if isinstance(self, Table) and not pair.tape.running else pair.real
+
+    def _parts(self) -> Any:
+        pair = PAIRS[id(self)]
+        if pair.tape is not state.tape or not pair.tape.running:
+            return []
+        if isinstance(self, Table):
+            return numbering.sources(pair.twin, pair.tape)
+        decay = vars(pair.twin).get("traced_decay")
+        return numbering.sources(pair.twin.obj, pair.tape) + ([] if decay is None else [decay])
+
+
+class Table(Holder):
+    """A Series or a DataFrame."""
+
+
+class Series(pd.Series, Table):
+    pass
+
+
+class DataFrame(pd.DataFrame, Table):
+    pass
+
+
+class Grouped(Holder):
+    """What `groupby`, `resample`, `rolling` and their like give."""
+
+
+_tables: dict[Tape, weakref.WeakValueDictionary[int, Any]] = {}
+
+
+def _register(holder: Any, real: Any, twin: Any) -> Any:
+    tape, key = state.tape, id(holder)
+    PAIRS[key] = Pair(tape, real, twin, weakref.ref(holder, lambda _: PAIRS.pop(key, None)))
+    if isinstance(holder, Table):
+        if tape not in _tables:
+            _tables[tape] = weakref.WeakValueDictionary()
+            tape.cleanups.append(lambda: [_release(table) for table in list(_tables.pop(tape).values())])
+        _tables[tape][key] = holder
+    return holder
+
+
+def _release(table: Any) -> Any:
+    if isinstance(table, Table):
+        _set_class(table, type(PAIRS.pop(id(table)).real))
+    return table
+
+
+def alias(value: Any, cls: type | None = None) -> Any:
+    """Another object with the very same attributes."""
+    other: Any = object.__new__(cls or type(value))
+    object.__setattr__(other, "__dict__", object.__getattribute__(value, "__dict__"))
+    return other
+
+
+def hold(real: Any, twin: Any) -> Any:
+    """A new holder. With the real object as its own twin, it holds only constants."""
+    if not isinstance(real, TABLES):
+        return _register(Grouped(), real, twin)
+    if type(real) not in TABLES:
+        raise Unsupported("subclasses of Series and DataFrame can't hold traced values")
+    return _register(alias(real, Series if real.ndim == 1 else DataFrame), real, twin)
+
+
+def promote(table: Any, twin: Any) -> None:
+    """Give a Series or a DataFrame a new twin, in place."""
+    real = plain(table) if isinstance(table, Table) else alias(table)
+    frame = vars(real).get("_cacher", (None, lambda: None))[1]()  # before pandas 3, a frame keeps its columns' objects
+    if frame is not None:
+        plain(frame)._clear_item_cache()
+    _set_class(table, Series if real.ndim == 1 else DataFrame)
+    _register(table, real, twin)
+
+
+def is_held(value: Any) -> bool:
+    """Whether `value` is a holder on the present tape."""
+    return isinstance(value, Holder) and PAIRS[id(value)].tape is state.tape
+
+
+def over(grouped: Any, table: Any) -> Any:
+    """The same groups or windows, laid over another table with the same rows."""
+    other = object.__new__(type(grouped))
+    vars(other).update(vars(grouped), obj=table, _cache={})
+    return other
+
+
+def twin_of(value: Any) -> Any:
+    """The twin of anything, or of all in a nest."""
+    return nested_map(_twin_item, value)
+
+
+def _twin_item(value: Any) -> Any:
+    if is_held(value):
+        return PAIRS[id(value)].twin
+    if type(value) in TABLES and numbering.precision(value) != np.float64:
+        return numbering.widened(value)
+    return number(value) if is_moving(value) else decide(value) if is_traced(value) else plain(value)
+
+
+def steering(value: Any) -> Any:
+    """The plain form of a key or a mask, noting that it steers the program."""
+    return nested_map(_steering_item, value)
+
+
+def _steering_item(value: Any) -> Any:
+    for part in value._parts() if is_held(value) else [value]:
+        decide(part)
+    return plain(value)
+
+
+def same_labels(a: Any, b: Any) -> bool:
+    return a.ndim == b.ndim and all(x.equals(y) for x, y in zip(a.axes, b.axes, strict=True))
+
+
+def paired(real: Any, twin: Any) -> Any:
+    """What an operation gave for real objects, traced by what it gave for their twins."""
+    if isinstance(real, TABLES):
+        if not isinstance(twin, TABLES) or not same_labels(real, twin):
+            raise Unsupported("its labels depend on traced values")
+        return hold(real, twin) if _has_numbers(real, twin) else real
+    if isinstance(real, GROUPS + WINDOWS):
+        return hold(real, twin) if is_number(all_entries(twin.obj)).any() else real
+    if type(real) in SCALAR_LIKES:
+        if type(twin) not in SCALAR_LIKES:
+            raise Unsupported
+        return settled(resolve(twin), real)
+    if isinstance(real, np.ndarray):
+        if real.shape != np.shape(twin):
+            raise Unsupported
+        if not _has_numbers(real, twin):
+            return adopt(real, foreign=real.base is not None)
+        if is_array(real):
+            return sharing.lent(real, settled(resolve(twin), real))
+        cells = np.empty(real.shape, object)
+        for place in np.ndindex(real.shape):
+            cells[place] = paired(real[place], twin[place])
+        return cells
+    if isinstance(real, list | tuple | dict):
+        if type(twin) is not type(real) and not isinstance(real, tuple) or len(real) != len(twin):  # noqa: RUF021
+            raise Unsupported
+        if isinstance(real, dict):
+            return dict(zip(real, map(paired, real.values(), twin.values()), strict=True))
+        items = list(map(paired, real, twin))
+        return items if isinstance(real, list) else rebuild(real, items)
+    if isinstance(real, Iterator):
+        return map(paired_item, real, twin)
+    if isinstance(real, pd.api.extensions.ExtensionArray | pd.Index) and is_number(all_entries(np.asarray(twin))).any():
+        raise Unsupported
+    return real
+
+
+def paired_item(real: Any, twin: Any) -> Any:
+    """A loop is under way, so it is too late to decline the call."""
+    try:
+        return paired(real, twin)
+    except Unsupported:
+        for source in numbering.sources(pd.Series([twin], dtype=object), state.tape):
+            leak(source, "a loop over a pandas object")
+        return real
+
+
+def _has_numbers(real: Any, twin: Any) -> bool:
+    found = all_entries(twin)
+    if is_number(found).any():
+        return True
+    if real is not twin and not agree(found, all_entries(real)):  # the numbers were computed with, and are gone
+        raise Unsupported
+    return False
+
+
+def settled(formula: Any, value: Any, precision: Any = np.float64) -> Any:
+    """A plain number or array, with the gradient of a formula that must agree with it to that `precision`."""
+    raw = plain(formula)
+    if type(raw) is type(value) and type(value) in SCALAR_LIKES and raw == value:
+        return formula
+    if not (is_array(value) and np.array_equal(raw, value)) and not agree(raw, _narrowed(value, precision)):
+        raise Unsupported
+    return tie(formula, value) if is_active(formula) else fresh(value)
+
+
+def _narrowed(value: Any, precision: Any) -> Any:
+    if precision == np.float64:
+        return value
+    return value.astype(np.result_type(precision, 1j) if np.iscomplexobj(value) else precision)
+
+
+def labelled(value: Any, formula: Any) -> Any:
+    """A result of any type, traced by a formula for its entries."""
+    if not isinstance(value, TABLES):
+        return settled(formula, value)
+    if is_active(formula) and not is_moving(formula):
+        decide(formula)
+        return value
+    formula = settled(formula, numbering.entries(value), numbering.precision(value))
+    return hold(value, numbering.twin_with(value, number(formula, own=True))) if is_active(formula) else value
+
+
+def realised(twin: Any) -> Any:
+    """The traced value that a piece of a twin stands for."""
+    if isinstance(twin, float):
+        found = resolve(twin)
+        return settled(found, type(twin)(plain(found)))
+    if isinstance(twin, np.ndarray):
+        return paired(numbering.present(twin), twin)
+    if not isinstance(twin, TABLES):
+        return twin
+    real = twin.copy()  # pandas uses one object for every row
+    for i, column in enumerate(numbering.columns(twin)):
+        if is_number(numbering.entries(column)).any():
+            real = numbering.with_column(real, i, numbering.present(column.to_numpy()))
+    if "name" in vars(twin):  # the key of a group
+        vars(real)["name"] = vars(twin)["name"]
+    return paired(real, twin.copy())
+
+
+def array_of(value: Any) -> Any:
+    """The entries of a Series or a DataFrame without their labels, as NumPy would take them."""
+    if not isinstance(value, (*TABLES, pd.Index, pd.api.extensions.ExtensionArray)):
+        return value
+    real = np.asarray(plain(value))
+    return paired(real, np.asarray(twin_of(value))) if is_held(value) else real

@@ -1,0 +1,67 @@
+"""Loops that began over a table of constants, whose later entries may be overwritten with traced values on the way."""
+
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from diffmagic.adapters.pandas.holders import alias, is_held, paired_item, twin_of
+from diffmagic.adapters.pandas.numbering import columns
+from diffmagic.core.tape import state
+from diffmagic.core.values import plain
+
+
+class _Loop:
+    """The array that a loop reads from, and its twin once a table with traced values has written there."""
+
+    def __init__(self, array: Any) -> None:
+        self.array, self.tape = array, state.tape
+        self.twin: Any = None
+        _open.add(self)
+
+    def item(self, i: int, real: Any) -> Any:
+        if self.twin is None or self.tape is not state.tape or not self.tape.running:
+            return real
+        if self.twin.ndim == 1:
+            return paired_item(real, self.twin[i])
+        return real[0], paired_item(real[1], pd.Series(self.twin[i], real[1].index, name=real[0], copy=True))
+
+    def follow(self, column: Any, twin: Any) -> None:
+        """Take the twins of those entries that lie in `column`, which are found by their addresses."""
+        offsets = np.tensordot(self.array.strides, np.indices(self.array.shape), 1)
+        rows, rest = np.divmod(offsets + (self.array.ctypes.data - column.ctypes.data), column.strides[0])
+        inside = (rest == 0) & (rows >= 0) & (rows < len(column))
+        if self.twin is None:
+            self.twin = self.array.astype(np.result_type(self.array, twin))
+        self.twin[inside] = twin[rows[inside]]
+
+
+_open: weakref.WeakSet[_Loop] = weakref.WeakSet()
+
+
+def watched(items: Iterator[Any], array: Any) -> Iterator[Any]:
+    """`items`, which pandas takes one by one from `array`."""
+    if type(array) is not np.ndarray or array.dtype.kind not in "fcO":
+        return items
+    return map(_Loop(array).item, itertools.count(), items)
+
+
+def iterrows(table: Any) -> Iterator[Any]:
+    """pandas's generator goes back to its table for each row, so it gets one that can't become a holder."""
+    if is_held(table):
+        yield from table.iterrows()
+    else:
+        yield from watched(alias(table).iterrows(), table.values if table._mgr.is_single_block else None)
+
+
+def note_write(table: Any) -> None:
+    """A holder has been changed in place."""
+    if not _open:
+        return
+    for column, twin in zip(columns(plain(table)), columns(twin_of(table)), strict=True):
+        for loop in _open:
+            if type(column._values) is np.ndarray and np.may_share_memory(loop.array, column._values):
+                loop.follow(column._values, twin.to_numpy())

@@ -1,0 +1,252 @@
+"""From an operator, a method or a function that meets a pandas object to its rule."""
+
+import operator
+import re
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from diffmagic.adapters.pandas import arithmetic, callbacks, holders, loops, moves, sharing, writes
+from diffmagic.adapters.pandas.calls import GROUP_RULES, TABLE_RULES, Call, invoker, rule
+from diffmagic.adapters.pandas.holders import GROUPS, TABLES, WINDOWS, Table, is_held, steering
+from diffmagic.adapters.pandas.numbering import is_moving
+from diffmagic.core.op import Unsupported
+from diffmagic.core.positions import USER_FILES
+from diffmagic.core.tape import state
+from diffmagic.core.values import (
+    Array,
+    Counterpart,
+    adopt,
+    expose,
+    is_active,
+    nested_items,
+    plain,
+)
+from diffmagic.dispatch.foreign import call_foreign
+from diffmagic.dispatch.numeric import is_candidate
+from diffmagic.dispatch.outputs import store
+from diffmagic.dispatch.protocols import OPERATORS
+from diffmagic.dispatch.registry import HANDLERS, home, identify, implements, name_of, words
+from diffmagic.dispatch.routing import dispatch
+from diffmagic.rules.numpy.draws import draw
+
+INDEXERS = {type(getattr(pd.Series(dtype=float), name)): name for name in ("loc", "iloc", "at", "iat")}
+_TAKING_CONDITIONS = ("__getitem__", "__setitem__", "where", "mask")
+# NumPy's functions that call the method of the same name.
+_DELEGATING = words("""
+    all amax amin any argmax argmin argsort around clip cumprod cumsum max mean min prod repeat round squeeze std sum
+    take transpose var
+""")
+_FUNCTIONS = {pd.Series, pd.DataFrame, pd.DataFrame.from_dict, pd.DataFrame.from_records}
+_FUNCTIONS |= {pd.concat, pd.melt, pd.merge, pd.merge_asof, pd.pivot, pd.to_numeric}
+_FLAT = {pd.isna, pd.notna, pd.cut, pd.qcut}
+
+
+def _moving(values: Any) -> bool:
+    """Whether anything in a nest needs a twin. A holder is the answer itself, so its entries aren't searched."""
+    return any(is_held(item) or is_moving(item) for item in nested_items(values))
+
+
+def method(name: str, func: Callable[..., Any], receiver: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`func(receiver, *args, **kwargs)`, which is the method `name`."""
+    if name == "sample" and (weights := kwargs.get("weights")) is not None:
+        draw("sample draw", int, receiver[weights] if isinstance(weights, str) else weights)  # its odds may move
+    table = isinstance(receiver, TABLES)
+    if state.tape is None:
+        return func(plain(receiver), *plain(args), **plain(kwargs))
+    if name == "pipe" or (name == "assign" and table):
+        return (callbacks.pipe if name == "pipe" else callbacks.assign)(receiver, *args, **kwargs)
+    if name in _TAKING_CONDITIONS and table:
+        keys = 1 if name == "__setitem__" else len(args)
+        args, kwargs = (*callbacks.called(args[:keys], receiver), *args[keys:]), callbacks.called(kwargs, receiver)
+    if name in ("query", "eval"):
+        kwargs = _with_variables(r"@\s*(\w+)", args, kwargs)
+    if name == "iterrows" and type(receiver) is pd.DataFrame and not (args or kwargs):
+        return loops.iterrows(receiver)
+    call = Call(name, func, (receiver, *args), kwargs)
+    if name in callbacks.FUNCTION_AT and any(map(callbacks.is_users, nested_items((args, kwargs)))):
+        return call.run(callbacks.with_function, eager=False)
+    if not _moving(call.args) and not _moving(kwargs):
+        return _on_constants(call)
+    if kwargs.get("inplace"):
+        result = method(name, func, receiver, args, {key: kwargs[key] for key in kwargs if key != "inplace"})
+        return call.run(writes.overwrite(result), eager=False)
+    if name in callbacks.FUNCTION_AT:
+        return call.run(callbacks.with_function, eager=False)
+    if name in writes.NAMES:
+        return call.run(writes.write, eager=False)
+    kwargs.pop("inplace", None)
+    return call.run((TABLE_RULES if table else GROUP_RULES).get(name))
+
+
+def _on_constants(call: Call) -> Any:
+    receiver, args, kwargs = plain(call.args[0]), steering(call.args[1:]), steering(call.kwargs)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return call.func(receiver, *args, **kwargs)
+
+    function.__name__, function.__module__ = call.name, "pandas"
+    if call.name in writes.NAMES or kwargs.get("inplace"):
+        with sharing.writing(receiver, None, ()):
+            return call_foreign(function, args, kwargs)
+    if call.name == "to_numpy":
+        return sharing.constant(function(*args, **kwargs), receiver)
+    result = call_foreign(function, args, kwargs)
+    if type(result) is Array and result._memory.step is None:
+        return sharing.constant(result._value, receiver)
+    return result
+
+
+def _with_variables(pattern: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """pandas looks for an expression's variables in its caller's frame, which isn't the user's here."""
+    frame: Any = sys._getframe()
+    while frame.f_back is not None and not USER_FILES[frame.f_code.co_filename]:
+        frame = frame.f_back
+    scope = {**(kwargs.get("global_dict") or frame.f_globals), **(kwargs.get("local_dict") or frame.f_locals)}
+    names = re.findall(pattern, str(args[0] if args else kwargs.get("expr")))
+    return kwargs | {"local_dict": {name: adopt(scope[name]) for name in names if name in scope}}
+
+
+@rule("eval")
+def _text(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    raise Unsupported("pandas computes the text on plain values; write the expression in Python")
+
+
+@implements(pd.eval, always=True)
+def _eval(*args: Any, **kwargs: Any) -> Any:
+    return Call("eval", pd.eval, args, _with_variables(r"\w+", args, kwargs)).run(_text, eager=False)
+
+
+def operate(func: Any, *operands: Any) -> Any:
+    """An operator or a ufunc."""
+    call = Call(name_of(func).strip("_"), func, operands, {})
+    if state.tape is None or not _moving(operands):
+        return adopt(call.on(steering))
+    if func is operator.matmul or func is np.matmul:
+        return call.run(arithmetic.dot)
+    return call.run(arithmetic.elementwise)
+
+
+def update(table: Any, name: str, other: Any) -> Any:
+    """`table += other` and its like."""
+    call = Call(name, getattr(operator, f"__i{name}__"), (table, other), {})
+    if state.tape is None or not _moving(call.args):
+        call.on(steering)
+    else:
+        call.run(writes.overwrite(operate(getattr(operator, f"__{name}__"), table, other)), eager=False)
+    return table
+
+
+def _function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """One of pandas's own functions or constructors."""
+    args, kwargs = tuple(map(moves.as_nest, args)), {key: moves.as_nest(arg) for key, arg in kwargs.items()}
+    call = Call(name_of(func), func, args, kwargs)
+    if _moving((args, kwargs)):
+        result = call.run(moves.flat if func in _FLAT else moves.construct)
+    else:
+        result = call_foreign(func, *steering((args, kwargs)))
+    if isinstance(result, TABLES):
+        for array in nested_items((args, kwargs)):
+            if type(array) is Array and array._tape is state.tape and sharing.shares(plain(result), array._value):
+                expose(array)
+                array._memory.foreign = True
+    return result
+
+
+def _numerical(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A function of NumPy or SciPy."""
+    key, receiver = identify(func)
+    if isinstance(func, np.ufunc) and func.nout == 1 and list(kwargs) == ["out"]:
+        out = kwargs["out"][0] if type(kwargs["out"]) is tuple else kwargs["out"]
+        if type(out) is Array and isinstance(result := operate(func, *args), TABLES):
+            store(func, out, holders.array_of(result))
+            return result
+    handler = HANDLERS.get(key) if isinstance(key, Hashable) else None
+    always = handler is not None and handler.always and name_of(func) != "shuffle"
+    if not always and not _moving((receiver, args, kwargs)):
+        if any(map(is_active, nested_items((args, kwargs)))):
+            return dispatch(func, *steering((args, kwargs)))
+        if func in (np.asarray, np.asanyarray) and args and isinstance(args[0], TABLES):
+            return sharing.constant(func(*plain(args), **plain(kwargs)), plain(args[0]))
+        return NotImplemented
+    if isinstance(func, np.ufunc) and len(args) == func.nin and not kwargs:
+        return operate(func, *args)
+    if name_of(func) in _DELEGATING and getattr(np, name_of(func)) is func and args and isinstance(args[0], TABLES):
+        return func._implementation(moves.as_holder(args[0]), *args[1:], **kwargs)
+    sequences = (list,) if always else (list, tuple)  # a solver's tuple is for the user's function
+
+    def bare(value: Any) -> Any:
+        if type(value) in sequences:
+            items = list(map(bare, value))
+            return value if all(map(operator.is_, items, value)) else type(value)(items)
+        return moves.as_nest(holders.array_of(value)) if is_held(value) else holders.array_of(value)
+
+    def on_arrays() -> Any:
+        arrays, options = tuple(map(bare, args)), {name: bare(arg) for name, arg in kwargs.items()}
+        same = all(map(operator.is_, (*arrays, *options.values()), (*args, *kwargs.values())))
+        return NotImplemented if same else dispatch(func, arrays, options)
+
+    call = Call(name_of(func), func, args, kwargs)
+    if always or "out" in kwargs or isinstance(func, np.ufunc) or not is_candidate(func, *plain((args, kwargs))):
+        return call.run(lambda *_, **__: on_arrays(), eager=False)  # it may not be run twice
+    return call.run(lambda *_, **__: arithmetic.by_arrays(call, on_arrays()))
+
+
+def interpose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Any call that passes the hook with a pandas object in it."""
+    receiver = identify(func)[1]
+    if type(receiver) in INDEXERS:
+        indexer = Indexer(receiver.obj, INDEXERS[type(receiver)], getattr(receiver, "axis", None))
+        return getattr(indexer, func.__name__)(*args, **kwargs)
+    if type(receiver) in TABLES or isinstance(receiver, (Table, *GROUPS, *WINDOWS)):
+        if not isinstance(receiver, TABLES) and isinstance(receiver.obj, Table):  # grouped before it held any
+            table = receiver.obj
+            receiver = holders.hold(
+                holders.over(receiver, plain(table)), holders.over(receiver, holders.twin_of(table))
+            )
+        if getattr(getattr(type(plain(receiver)), func.__name__, None), "__name__", None) == func.__name__:
+            return method(func.__name__, invoker(func.__name__), receiver, args, kwargs)
+    if not isinstance(func, Hashable):
+        return NotImplemented
+    if func is pd.pivot_table and args:
+        return method("pivot_table", invoker("pivot_table"), args[0], args[1:], kwargs)
+    if func in OPERATORS:
+        return operate(func, *args)
+    if func in _FUNCTIONS or func in _FLAT:
+        return _function(func, args, kwargs)
+    if isinstance(func, np.ufunc) or home(func).partition(".")[0] in ("numpy", "scipy", "math", "statistics"):
+        return _numerical(func, args, kwargs)
+    return NotImplemented
+
+
+class Indexer(Counterpart):
+    """`table.loc` and its like."""
+
+    def __init__(self, table: Any, name: str, axis: Any = None) -> None:
+        self._table, self._name, self._axis = table, name, axis
+
+    def _of(self, table: Any) -> Any:
+        indexer = getattr(table, self._name)
+        return indexer if self._axis is None else indexer(self._axis)
+
+    def _plain(self) -> Any:
+        return self._of(plain(self._table))
+
+    def _parts(self) -> Any:
+        return self._table
+
+    def __call__(self, axis: Any = None) -> "Indexer":
+        return Indexer(self._table, self._name, axis)
+
+    def __getitem__(self, key: Any) -> Any:
+        return method("__getitem__", lambda table, key: self._of(table)[key], self._table, (key,), {})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        method("__setitem__", lambda table, *args: self._of(table).__setitem__(*args), self._table, (key, value), {})
+
+
+for _func in _FUNCTIONS | _FLAT:
+    implements(_func, always=True)(lambda *args, _func=_func, **kwargs: _function(_func, args, kwargs))

@@ -1,0 +1,1 @@
+"""Making the user's calls pass the hooks."""

@@ -1,0 +1,1 @@
+"""Swapping what a run can reach for traced values, and putting it back."""

@@ -1,0 +1,110 @@
+"""Giving parameters other values, in such a way that their aliases follow."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from diffmagic.capture.programs import Program
+from diffmagic.capture.state.parameters import Leaf, Parameters
+from diffmagic.capture.state.walk import Walk
+from diffmagic.core import device
+from diffmagic.core.interrupts import uninterrupted
+from diffmagic.core.values import is_array
+from diffmagic.model import tree
+from diffmagic.model.findings import DiffmagicError
+
+
+class Assignment:
+    """Sets leaves, and can set them back. A float array is written in place, and any other leaf is rebound."""
+
+    def __init__(self, program: Program, parameters: Parameters) -> None:
+        self._program, self._namespace = program, parameters.namespace
+        self._leaves = {leaf.name: leaf for leaf in parameters.leaves}
+        self._now, self._tree = parameters.values(), parameters.tree
+        self._entries: dict[str, Any] = {}  # of the arrays that were written in place, from before
+
+    def set(self, values: Mapping[str, Any]) -> None:
+        arrays = [leaf.value for leaf in self._leaves.values() if is_array(leaf.value)]
+        owners = {id(device.owner(array)) for array in arrays}
+        values = {k: v.copy() if is_array(v) and id(device.owner(v)) in owners else v for k, v in values.items()}
+        with uninterrupted():
+            for name, value in values.items():
+                leaf = self._leaves[name]
+                if _fits(leaf.value, value):
+                    if name not in self._entries:
+                        self._entries[name] = leaf.value.copy()
+                    leaf.value[...] = device.module_of(leaf.value).asarray(value) if is_array(value) else value
+                    value = leaf.value
+                self._rebind(leaf, value)
+
+    def _rebind(self, leaf: Leaf, value: Any) -> None:
+        old = self._now[leaf.name]
+        if value is old:
+            return
+        if is_array(old):
+            self._program.walk(_Substitution(leaf.name, old, value, dry=True))
+            self._program.walk(_Substitution(leaf.name, old, value))
+        for path in (leaf.path, *leaf.aliases):
+            tree.replace(self._namespace, path, value)
+        self._now[leaf.name] = value
+
+    def undo(self) -> None:
+        with uninterrupted():
+            for name, entries in self._entries.items():
+                self._leaves[name].value[...] = entries
+            for leaf in self._leaves.values():
+                self._rebind(leaf, leaf.value)
+
+    def reclaim(self, names: Collection[str] | None = None) -> None:
+        """Undo, and also put back whatever other code has rebound on the way to these leaves, or to all."""
+        with uninterrupted():
+            self.undo()
+            stored: dict[int, dict[Any, Any]] = {}
+            for leaf in (leaf for leaf in self._leaves.values() if names is None or leaf.name in names):
+                for path in (leaf.path, *leaf.aliases):
+                    holder, node = self._namespace, self._tree
+                    for key in path:
+                        if (child := node.child(key)) is None or is_array(holder):
+                            break
+                        if id(holder) not in stored:
+                            stored[id(holder)] = dict(tree.slots(holder))
+                        if stored[id(holder)].get(tree.hashable(key), child.value) is not child.value:
+                            tree.put(holder, key, child.value)
+                        holder, node = child.value, child
+
+
+def _fits(target: Any, value: Any) -> bool:
+    if not is_array(target) or not device.writeable(target) or target.shape != np.shape(value):
+        return False
+    kinds = np.result_type(value).kind, target.dtype.kind
+    return kinds[1] == "c" or (kinds[1] == "f" and kinds[0] != "c") or np.can_cast(np.result_type(value), target.dtype)
+
+
+class _Substitution(Walk):
+    """Puts one array in the place of another, wherever that is reached. A `dry` walk only checks that it can."""
+
+    def __init__(self, name: str, old: Any, new: Any, dry: bool = False) -> None:
+        super().__init__()
+        self._name, self._old, self._new = name, old, old if dry else new
+
+    def convert(self, value: Any) -> Any:
+        if value is self._old:
+            return self._new
+        if is_array(value) and device.overlap(value, self._old):
+            raise DiffmagicError(
+                f"The new value of {self._name} doesn't fit into its array, and the cell also reads a view of that "
+                f"array. Make {self._name} a writable float array of the same shape, and make the view again."
+            )
+        return value
+
+
+@contextlib.contextmanager
+def assigned(program: Program, parameters: Parameters, values: Mapping[str, Any]) -> Iterator[None]:
+    assignment = Assignment(program, parameters)
+    try:
+        assignment.set(values)
+        yield
+    finally:
+        assignment.undo()

@@ -1,0 +1,156 @@
+"""Telling whether anything that a recording took for granted has changed."""
+
+import dis
+import functools
+import itertools
+import pickle
+from collections.abc import Iterator
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from diffmagic.capture.code.recompile import nested
+from diffmagic.capture.programs import Cell
+from diffmagic.capture.state.parameters import Parameters
+from diffmagic.capture.state.walk import INDIRECT, Walk
+from diffmagic.compiler.threads import share
+from diffmagic.core import device
+from diffmagic.core.positions import is_user_class, is_user_module
+from diffmagic.core.randomness import is_generator, shared_generators
+from diffmagic.core.values import ATOMS, is_array
+from diffmagic.dispatch.whole import NotReplayable
+from diffmagic.model import tree
+
+_PIECE = 2**18  # entries that one thread compares at a time
+
+
+class Surroundings(Walk):
+    """All that a cell can reach but the parameters' values, as a list of facts that can be compared."""
+
+    def __init__(self, cell: Cell, parameters: Parameters, inputs: tuple[str, ...]) -> None:
+        super().__init__()
+        self.facts: list[Any] = []
+        self.arrays: dict[int, Any] = {}
+        self.generators = shared_generators()
+        self._numbers: dict[int, int] = {}
+        self._own = {id(leaf.value): leaf.name for leaf in parameters.leaves if is_array(leaf.value)}
+        self._blocks = {id(device.owner(leaf.value)): leaf.value for leaf in parameters.leaves if is_array(leaf.value)}
+        self._skipped = {(id(cell.namespace), name) for name in inputs}
+        for leaf in parameters.leaves:
+            self.facts.append((leaf.name, type(leaf.value), np.shape(leaf.value), np.result_type(leaf.value)))
+            for path in (leaf.path, *leaf.aliases) if not is_array(leaf.value) else ():
+                holder = cell.namespace if len(path) == 1 else parameters.tree.find(path[:-1]).value  # type: ignore[union-attr]
+                self._skipped.add((id(holder), tree.hashable(path[-1])))
+        for code in cell.codes:
+            _require_no_except(code)
+        self.reach_names(cell.namespace, tuple(name for name in cell.names if name not in cell.outputs))
+
+    def _fact(self, value: Any) -> Any:
+        """Containers and arrays have facts of their own. Here they count by the order in which they are met."""
+        if type(value) in ATOMS:
+            return type(value), value, isinstance(value, float | np.floating) and not value and repr(value)
+        if issubclass(type(value), tuple):
+            facts: list[Any] = []
+            pending = [value]  # in one flat list, since tuples may be nested deeply
+            while pending:
+                slots = tree.slots(holder := pending.pop())
+                facts.append(len(slots))
+                for key, part in slots:
+                    inner = issubclass(type(part), tuple)
+                    pending += [part] if inner else []
+                    facts.append(inner or (None if (id(holder), key) in self._skipped else [self._fact(part)]))
+            return facts
+        return self._own.get(id(value)) or self._numbers.setdefault(id(value), len(self._numbers))
+
+    def _names(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
+        if not INDIRECT.isdisjoint(names) or (
+            "getattr" in names
+            and any(isinstance(namespace.get(n), ModuleType) and is_user_module(namespace[n]) for n in names)
+        ):
+            raise NotReplayable("it reaches variables by names in text", ())
+        done = self.scopes.get(id(namespace), (None, ()))[1]
+        names = tuple(name for name in names if name not in done and (id(namespace), name) not in self._skipped)
+        self.facts += [(name, self._fact(namespace[name])) for name in names if name in namespace]
+        super()._names(namespace, names)
+
+    def convert(self, value: Any) -> Any:
+        if not is_array(value):
+            raise NotReplayable(f"it reads a {type(value).__name__}", ())
+        base = self._blocks.get(id(device.owner(value)))
+        offset = None if base is None else device.address(value) - device.address(base)
+        self.facts.append((self._fact(value), value.shape, value.strides, value.dtype, offset))
+        if id(value) not in self._own and not (base is not None and base.size == device.owner(value).size):
+            self.arrays[id(value)] = value
+        return value
+
+    def holder(self, holder: Any) -> None:
+        slots = [(None, holder.cell_contents)] if type(holder) is CellType else tree.slots(holder)
+        self.facts.append(type(holder))
+        self.facts += [(k, self._fact(v)) for k, v in slots if (id(holder), tree.hashable(k)) not in self._skipped]
+
+    def function(self, function: FunctionType) -> None:
+        _require_no_except(function.__code__)
+        self.facts += [id(function.__code__), function.__code__, self._fact(function.__defaults__)]
+
+    def _expand(self, value: Any) -> None:
+        if isinstance(value, type):
+            self.facts += [(name, self._fact(part)) for name, part in vars(value).items() if is_user_class(value)]
+        if (callable(value) and hasattr(value, "__name__")) or isinstance(value, ModuleType):
+            self.facts += [getattr(value, "__func__", value), self._fact(getattr(value, "__self__", None))]
+        if type(value) is np.ndarray or hasattr(value, "func"):
+            self.facts.append(
+                self._fact(tuple(value.flat) if type(value) is np.ndarray else getattr(value, "args", ()))
+            )
+        super()._expand(value)
+
+    def other(self, value: Any) -> None:
+        if is_generator(value):
+            self.generators += [] if any(value is known for known in self.generators) else [value]
+            self.facts.append(value)
+        elif isinstance(value, Iterator):
+            raise NotReplayable(f"it reads a {type(value).__name__}", ())
+        elif isinstance(value, property | staticmethod | classmethod) or (
+            callable(value) and hasattr(value, "__name__")
+        ):
+            self.facts.append(value)
+        else:
+            try:
+                self.facts.append(pickle.dumps(value))
+            except Exception:
+                raise NotReplayable(f"changes to the {type(value).__name__} that it reads can't be seen", ()) from None
+
+    def keep(self) -> None:
+        """Hold on to the arrays' present entries, to compare with later."""
+        self.arrays = {key: array.copy("K") for key, array in self.arrays.items()}
+        self.seen, self.tuples = {}, {}
+
+    def matches(self, now: "Surroundings") -> bool:
+        return self.facts == now.facts and all(map(_same_bits, self.arrays.values(), now.arrays.values()))
+
+
+@functools.lru_cache(256)
+def _require_no_except(code: CodeType) -> None:
+    """An exception is a branch that leaves no step to guard."""
+    for inner in nested(code):
+        if "suppress" in inner.co_names:
+            raise NotReplayable("it catches exceptions", ())
+        for a, b in itertools.pairwise(each.opname for each in dis.get_instructions(inner)):
+            if a == "CHECK_EXC_MATCH" or (a, b) == ("PUSH_EXC_INFO", "POP_TOP"):
+                raise NotReplayable("it catches exceptions", ())
+
+
+def _same_bits(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray) and a.size > _PIECE and len(a) > 1:
+        a, b = (a.T, b.T) if a.flags.f_contiguous else (a, b)
+        rows = max(_PIECE * len(a) // a.size, 1)
+        return all(share(lambda at: _same_piece(a[at : at + rows], b[at : at + rows]), range(0, len(a), rows)))
+    return _same_piece(a, b)
+
+
+def _same_piece(a: Any, b: Any) -> bool:
+    if a.dtype.kind == "c":
+        return _same_piece(a.real, b.real) and _same_piece(a.imag, b.imag)
+    if a.itemsize > 8:
+        return bool(np.array_equal(a, b, equal_nan=True))
+    return bool((a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}")).all())

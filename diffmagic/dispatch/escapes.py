@@ -1,0 +1,183 @@
+"""Traced values that leave the tape: as plain values, in text, in files or in figures; and finding them again."""
+
+import functools
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+from diffmagic.core import device
+from diffmagic.core.device import MODULES
+from diffmagic.core.op import Op, step_of
+from diffmagic.core.positions import USER_FILES
+from diffmagic.core.tape import Kind, Step, Tape, state
+from diffmagic.core.values import (
+    Array,
+    Counterpart,
+    adopt,
+    expose,
+    is_traced,
+    nested_items,
+)
+from diffmagic.dispatch.registry import words
+from diffmagic.model.tree import own_dict
+
+# Libraries that show or log values. What they keep doesn't come back into a loss, except from a figure.
+DISPLAYS = words("""
+    IPython altair bokeh ipykernel ipywidgets logging matplotlib mlflow mpl_toolkits plotly pprint pylab rich seaborn
+    tabulate tensorboardX tqdm traceback wandb warnings
+""")
+FIGURES = words("matplotlib mpl_toolkits pylab seaborn")
+_COMPUTING = tuple(f"matplotlib.{name}" for name in ("bezier", "colors", "mlab", "path", "transforms", "tri"))
+_NUMBER = re.compile(r"(?<![\w.])(?:\d+\.\d*(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)")
+SEARCH_DEPTH = 2
+TEXT = Op("text", str)
+
+
+@functools.lru_cache(256)
+def opaque(name: str, kind: Kind) -> Op:
+    return Op(name, _unrepeatable, kind=kind)
+
+
+def _unrepeatable(*args: Any) -> None:
+    """Foreign code is never run a second time."""
+
+
+def escape(tape: Tape, name: str, sources: Sequence[Step], out: Any = None, why: str = "") -> Step:
+    """Record that the values of `sources` went into `name`, which gave `out`."""
+    return tape.add(opaque(name, Kind.ESCAPE), (why,), sources, out, any(step.live for step in sources))
+
+
+def let_loose(tape: Tape, step: Step) -> None:
+    """Note an escape whose result can't be watched, so that it counts as having reached the loss."""
+    (tape.loose if step.live else tape.decisions).append(step)
+
+
+def leak(value: Any, how: str) -> Any:
+    """The plain value, for code that took it without passing the call hook."""
+    step, tape = step_of(value), state.tape
+    if step is not None:
+        if state.leaks is not None:
+            state.leaks.append(step)
+        elif (library := _displaying()) in FIGURES:
+            show(tape, [step])
+        elif not library:
+            let_loose(tape, escape(tape, how, [step]))
+    return expose(value) if type(value) is Array and value._tape is tape else value._value
+
+
+def overhear(value: Any, shipped: bool = False) -> None:
+    """Note that a thread outside the run has used a traced value, as a plain one."""
+    step = value._memory.step if type(value) is Array else value._step
+    if value._tape.running and step is not None and step.live:
+        value._tape.overheard[step] = shipped or value._tape.overheard.get(step, False)
+
+
+def _displaying() -> str:
+    """The display library that is running, if any."""
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame is not state.tape.base and not USER_FILES[frame.f_code.co_filename]:
+        if (library := frame.f_globals.get("__name__", "").partition(".")[0]) in DISPLAYS:
+            return str(library)
+        frame = frame.f_back
+    return ""
+
+
+def show(tape: Tape, sources: Sequence[Step | None] = ()) -> list[Step]:
+    """Note that `sources` went into a figure. Gives a step for all that has, if anything has.
+
+    Artists share their data through limits, layouts and colour scales, so any number read back may depend on it all.
+    """
+    shown = [tape.marked["figures"][1]] if "figures" in tape.marked else []
+    if live := [step for step in sources if step is not None and step.live]:
+        shown = [tape.add(TEXT, (), [*shown, *live], None, True)]
+        tape.marked["figures"] = (None, shown[0])
+    return shown
+
+
+def is_figures(tape: Tape, module: str, holder: Any) -> bool:
+    """Whether code or an object from `module` can see figures. A box or a transform can if it came from one."""
+    if module.startswith(_COMPUTING):
+        return id(holder) in tape.marked and tape.marked[id(holder)][1] is None
+    return module.partition(".")[0] in FIGURES
+
+
+def as_text(text: str, values: Any) -> str:
+    """Remember the numbers in text made from traced values, in case they are parsed back."""
+    tape = state.tape
+    sources = [
+        step for step in map(step_of, nested_items(values)) if step is not None and (step.live or tape.compiling)
+    ]
+    if sources:
+        remember_numbers(tape, text, sources)
+        if tape.compiling and not _displaying():
+            tape.texts.append((text, tape.steps[-1]))
+    return text
+
+
+def note_shown(tape: Tape, values: Any) -> None:
+    """Text that is part of what is printed or plotted is taken to steer nothing."""
+    if tape.texts:
+        shown = [each for each in _strings(values) if isinstance(each, str)]
+        tape.texts = [(text, step) for text, step in tape.texts if not any(text in each for each in shown)]
+
+
+def remember_numbers(tape: Tape, text: str, sources: Sequence[Step]) -> None:
+    step = tape.add(TEXT, (), sources, None, any(source.live for source in sources))
+    for number in _NUMBER.findall(text + " " + text.replace(",", "")):
+        tape.marked["number", number] = (None, step)
+
+
+def marks_on(tape: Tape, value: Any) -> list[Step]:
+    """The steps that a foreign object, a piece of text or a file was made from."""
+    if not tape.marked:
+        return []
+    keys: list[Any] = [id(value)]
+    if id(value) in tape.marked and tape.marked[id(value)][1] is None:  # part of a figure
+        keys = ["figures"] if hasattr(type(value), "__array__") else []
+    if issubclass(type(value), str | os.PathLike):
+        text = os.fspath(value)
+        keys = [("file", os.path.abspath(text)), *(("number", number) for number in _NUMBER.findall(str(text)))]
+    return list({tape.marked[key][1]: None for key in keys if key in tape.marked})
+
+
+def contents(value: Any, depth: int) -> Iterator[Any]:
+    """The items in a nest, and in the attributes of the objects among them."""
+    for item in nested_items(value):
+        yield item
+        if depth and not is_traced(item) and not issubclass(type(item), ModuleType | FunctionType | Counterpart | type):
+            attributes = own_dict(item)
+            if type(item).__module__.partition(".")[0] not in DISPLAYS:
+                yield from contents(attributes, depth - 1)
+
+
+def _strings(value: Any) -> Iterator[Any]:
+    pending, seen = [value], set()
+    while pending:
+        item = pending.pop()
+        if issubclass(type(item), str | bytes):
+            yield item
+        elif issubclass(type(item), list | tuple | dict) and id(item) not in seen:
+            seen.add(id(item))
+            pending += item.values() if isinstance(item, dict) else item
+
+
+def gather(tape: Tape, values: Any, depth: int = SEARCH_DEPTH) -> tuple[list[Step], list[Array]]:
+    """The steps that foreign code could read from `values`, and the arrays that it could write to."""
+    sources: list[Any] = []
+    arrays: list[Array] = []
+    for item in contents(values, depth):
+        if type(item) in MODULES and id(device.owner(item)) in tape.owners:
+            item = adopt(item)
+        if not is_traced(item):
+            sources += marks_on(tape, item)
+            continue
+        sources.append(step_of(item))
+        if type(item) is Array and item._tape is tape:
+            arrays.append(item)
+    if tape.marked:
+        for text in _strings(values):
+            sources += marks_on(tape, text)
+    return [step for step in dict.fromkeys(sources) if step is not None], arrays

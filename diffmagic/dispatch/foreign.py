@@ -1,0 +1,295 @@
+"""Calls into code that has no rule: it gets plain values, and what it returns is marked as escaped."""
+
+import contextlib
+import functools
+import io
+import operator
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core import device
+from diffmagic.core.device import MODULES
+from diffmagic.core.indexing import setitem
+from diffmagic.core.op import decide, fresh, step_of
+from diffmagic.core.positions import USER_FILES, is_user_class
+from diffmagic.core.tape import SCALAR_LIKES, Kind, Step, Tape, state
+from diffmagic.core.values import (
+    Array,
+    Counterpart,
+    adopt,
+    expose,
+    is_array,
+    is_traced,
+    nested_items,
+    nested_map,
+    plain,
+    rebuild,
+    same_entries,
+    subview,
+    wrap,
+)
+from diffmagic.dispatch.escapes import (
+    DISPLAYS,
+    FIGURES,
+    SEARCH_DEPTH,
+    contents,
+    escape,
+    gather,
+    is_figures,
+    leak,
+    let_loose,
+    marks_on,
+    note_shown,
+    opaque,
+    remember_numbers,
+    show,
+)
+from diffmagic.dispatch.registry import home, identify, name_of
+from diffmagic.dispatch.traits import NUMERICAL, is_pure
+
+
+def call_foreign(
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str = "", also: Sequence[Step] = ()
+) -> Any:
+    """Call `func` on plain values. A view of an argument stays traced; anything else that it returns is marked.
+
+    `why` explains the lack of a rule, and `also` are steps that the call depends on besides its arguments.
+    """
+    tape = state.tape
+    receiver, library = identify(func)[1], home(func).partition(".")[0]
+    figure = is_figures(tape, home(func), receiver)
+    display = figure or (library in DISPLAYS and library not in FIGURES)
+    if display:
+        note_shown(tape, (args, kwargs))
+    pure = display or is_pure(func, kwargs)
+    sources, arrays = gather(
+        tape, (args, kwargs, func if receiver is None else receiver), 0 if display else SEARCH_DEPTH
+    )
+    sources += also
+    watched = []
+    if not pure:
+        for array in arrays:
+            expose(array)
+            memory = array._memory
+            if device.writeable(array._value) and (sources or memory.used or tape.backups is not None):
+                watched.append((array, array._value.copy()))
+    given, keywords = nested_map(_hand_over, (tuple(args), kwargs))
+    outer, state.leaks = state.leaks, []
+    try:
+        with _overrides_handed_over(receiver):
+            result = func(*given, **keywords)
+    finally:
+        leaks, state.leaks = state.leaks, outer
+        sources += leaks
+        _mirror_lists(args, given)
+        for array, before in watched:
+            _log_change(tape, array, before, name_of(func), sources)
+    if figure:
+        sources += show(tape, sources)
+    if leaks and any(map(is_traced, nested_items(result))):  # marking leaves a traced result as it is
+        let_loose(tape, escape(tape, name_of(func), leaks))
+    if sources and not display and (result is None or library not in NUMERICAL):
+        holders = [receiver, *args, *kwargs.values()] if result is None else [receiver]
+        _mark_holders(tape, name_of(func), sources, holders, result is None)
+    shared = hasattr(type(receiver), "__array__") and not is_array(receiver)
+    return _Marker(tape, name_of(func), sources, arrays, why, pure, display, shared).mark(result)
+
+
+def answering(func: Any, result: Any) -> Any:
+    """A stand-in for `func`, for a call that has been made already."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return result
+
+    call.__name__, call.__module__ = name_of(func), home(func)
+    return call
+
+
+def mark_result(result: Any, name: str, holder: Any) -> Any:
+    """Mark an attribute or an item that was read from a foreign object."""
+    tape = state.tape
+    sources, shared = marks_on(tape, holder), hasattr(type(holder), "__array__")
+    if figure := "figures" in tape.marked and is_figures(tape, type(holder).__module__, holder):
+        sources += show(tape)
+    if not sources:
+        return adopt(result, shared)
+    return _Marker(tape, name, sources, [], "", False, figure, shared).mark(result)
+
+
+def _hand_over(item: Any) -> Any:
+    if (
+        type(item) in (FunctionType, MethodType)
+        and USER_FILES[getattr(item, "__code__", _hand_over.__code__).co_filename]
+    ):
+
+        @functools.wraps(item)
+        def callback(*args: Any, **kwargs: Any) -> Any:
+            return nested_map(_returned, item(*args, **kwargs))
+
+        return callback
+    return plain(item)
+
+
+@contextlib.contextmanager
+def _overrides_handed_over(receiver: Any) -> Iterator[None]:
+    """In a subclass of one of SciPy's classes, the user's private methods are callbacks, and must give plain values."""
+    items = contents(receiver, 1) if _is_scipys(receiver) else ()  # a frozen distribution holds its own
+    classes = {base for item in items if _is_scipys(item) for base in type(item).__mro__}
+    overrides = [
+        (cls, name, method)
+        for cls in filter(is_user_class, classes)
+        for name, method in vars(cls).items()
+        if type(method) is FunctionType and name.startswith("_") and not name.endswith("__")
+    ]
+    try:
+        for cls, name, method in overrides:
+            setattr(cls, name, _hand_over(method))
+        yield
+    finally:
+        for cls, name, method in overrides:
+            setattr(cls, name, method)
+
+
+def _is_scipys(value: Any) -> bool:
+    return any(base.__module__.startswith("scipy.") for base in type(value).__mro__)
+
+
+def _returned(part: Any) -> Any:
+    """A callback's array goes out as a copy. If it came back as itself, it would lack the arguments' gradient."""
+    if not is_traced(part):
+        return part
+    value = leak(part, "a callback")
+    return value.copy("K") if type(part) is Array and step_of(part) is not None else value
+
+
+def _mirror_lists(originals: Sequence[Any], copies: Sequence[Any]) -> None:
+    """A list that held traced values went in as a copy. If that was changed, change the list too."""
+    for original, copy in zip(originals, copies, strict=True):
+        if type(original) is list and copy is not original:
+            items = {id(item._value if is_traced(item) else item): item for item in original}
+            same = len(copy) == len(original) and all(
+                a._value is b for a, b in zip(original, copy, strict=True) if is_traced(a)
+            )
+            if not same:
+                original[:] = [items.get(id(item), item) for item in copy]
+
+
+def _log_change(tape: Tape, array: Array, before: Any, name: str, sources: list[Step]) -> None:
+    """If foreign code wrote to an array, take that back and do it again as a write that the tape knows of."""
+    now = array._value
+    changed = (now != before) & ((now == now) | (before == before))
+    if changed.any():
+        after = now[changed]
+        now[...] = before
+        setitem(array, changed, wrap(tape, after, escape(tape, name, sources, after) if sources else None))
+
+
+def _mark_holders(tape: Tape, name: str, sources: list[Step], holders: list[Any], silent: bool) -> None:
+    """A call that returns nothing may have stored its input: in its object, in an argument or in a file."""
+    step = escape(tape, name, sources)
+    for holder in holders:
+        path = holder if isinstance(holder, str | os.PathLike) else getattr(holder, "name", None)
+        if isinstance(path, str | os.PathLike):
+            for file in (os.fspath(path), f"{os.fspath(path)}.npy", f"{os.fspath(path)}.npz"):
+                if os.path.isfile(file):
+                    tape.marked["file", os.path.abspath(file)] = (None, step)
+        for item in nested_items(holder):
+            if not (is_traced(item) or is_array(item) or isinstance(item, Counterpart) or _is_console(item)):
+                tape.marked[id(item)] = (item, step)
+                if silent and item is holders[0] and _unwatchable(item):
+                    let_loose(tape, step)
+
+
+def _unwatchable(value: Any) -> bool:
+    """Whether numbers can be had from an object by operators or iteration, which don't pass the hooks."""
+    names = ("__add__", "__mul__", "__float__", "__array__", "__iter__")
+    return not isinstance(value, bytes | dict | io.IOBase) and any(
+        n in vars(c) for c in type(value).__mro__ for n in names
+    )
+
+
+def _is_console(value: Any) -> bool:
+    return value is sys.stdout or value is sys.stderr
+
+
+class _Marker:
+    """Turns what foreign code returned into values that the tape can follow."""
+
+    def __init__(
+        self,
+        tape: Tape,
+        name: str,
+        sources: list[Step],
+        arrays: list[Array],
+        why: str,
+        pure: bool,
+        display: bool,
+        shared: bool,
+    ) -> None:
+        self.tape, self.name, self.sources, self.arrays, self.why = tape, name, sources, arrays, why
+        self.pure, self.display, self.shared = pure, display, shared
+
+    def mark(self, result: Any) -> Any:
+        if not self.sources:
+            return nested_map(self._array_or_self, result)
+        kind = type(result)
+        if kind in SCALAR_LIKES or is_array(result):
+            known = self._view(result) if kind in MODULES else None
+            return self._number(result) if known is None else known
+        if kind is list or kind is dict or isinstance(result, tuple):
+            return self._container(result)
+        if kind is str:
+            remember_numbers(self.tape, result, self.sources)
+        elif self.display and not isinstance(result, np.ma.MaskedArray):
+            if kind.__module__.partition(".")[0] in FIGURES:  # without a step: this only has its attributes watched
+                self.tape.marked.setdefault(id(result), (result, None))  # type: ignore[arg-type]
+        elif not (result is None or is_traced(result) or isinstance(result, np.dtype | type | MethodType)):
+            step = escape(self.tape, self.name, self.sources, None, self.why)
+            self.tape.marked[id(result)] = (result, step)
+            if _unwatchable(result):
+                let_loose(self.tape, step)
+        return result
+
+    def _container(self, result: Any) -> Any:
+        """The container itself if it holds no numbers, as the library may still be using it."""
+        parts, fields = list(result.values() if type(result) is dict else result), getattr(result, "__dict__", {})
+        marked = [self.mark(part) for part in parts]
+        if all(map(operator.is_, parts, marked)) and (self.display or not fields):
+            return result
+        if not isinstance(result, tuple):
+            return marked if type(result) is list else dict(zip(result, marked, strict=True))
+        copy = rebuild(result, marked)
+        getattr(copy, "__dict__", {}).update(self.mark(fields))
+        return copy
+
+    def _array_or_self(self, result: Any) -> Any:
+        if not is_array(result):
+            return adopt(result)
+        known = self._view(result)
+        if known is not None:
+            return known
+        return fresh(result) if self.pure and result.base is None else adopt(result, self.shared)
+
+    def _view(self, result: Any) -> Array | None:
+        """`result` as a view of memory that the tape knows, if it is one."""
+        owner, whole = device.owner(result), not any(stride % result.itemsize for stride in result.strides)
+        for array in self.arrays:
+            if result is array._value:
+                return array
+            if device.owner(array._value) is owner and same_entries(array._memory.root, result) and whole:
+                return subview(array, result)
+        known = self.tape.owners.get(id(owner))
+        return adopt(result) if known is not None and same_entries(known.root, result) else None
+
+    def _number(self, result: Any) -> Any:
+        if np.result_type(result).kind in "fc":
+            return wrap(self.tape, result, escape(self.tape, self.name, self.sources, result, self.why))
+        kind = Kind.DRAW if self.name in ("rvs", "sample", "resample") else Kind.FLAT
+        step = self.tape.add(opaque(self.name, kind), (), self.sources, result, False)
+        whole = wrap(self.tape, result, step)
+        return whole if type(result) in MODULES else decide(whole)

@@ -1,0 +1,157 @@
+"""The fallback for a pure function without a rule: finite differences at that one step."""
+
+import functools
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core.device import MODULES, module_of, to_host
+from diffmagic.core.op import Op, Unsupported, decide, is_live, lift
+from diffmagic.core.op import moved as moved_to
+from diffmagic.core.tape import LIMITS, like, using
+from diffmagic.core.values import Counterpart, is_traced, nested_items, plain
+from diffmagic.dispatch.registry import home, identify, name_of, wraps_callback
+from diffmagic.dispatch.traits import is_pure
+
+_STEP = 1e-5
+_AGREEMENT = 1e-3  # between the slopes over one step and over two
+_ACTS = re.compile(r"save|load|dump|tofile|print|info|sample|permut|bootstrap|monte|kmeans|\.qmc|\.testing|\.ma\.")
+
+
+def is_candidate(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a library call may be run again and again on other values."""
+    if not (isinstance(func, np.ufunc) or is_pure(func, kwargs)) or _ACTS.search(f"{home(func)}.{name_of(func)}"):
+        return False
+    receiver = identify(func)[1]
+    items = list(nested_items((args, kwargs, getattr(receiver, "__dict__", None))))
+    if wraps_callback(receiver):
+        return False
+    opaque = (item for item in items if not is_traced(item) and type(item) not in MODULES)
+    return not any(isinstance(item, Counterpart | np.random.Generator) or _is_users(item) for item in opaque)
+
+
+def _is_users(item: Any) -> bool:
+    """Whether `item` may be a callback, which could read parameters that aren't among the arguments."""
+    if isinstance(item, np.vectorize):
+        return _is_users(item.pyfunc)
+    if not callable(item) or isinstance(item, type):
+        return False
+    return wraps_callback(item) or not (isinstance(item, np.ufunc) or home(item).startswith(("numpy", "scipy")))
+
+
+def call_numeric(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+    """`result`, which is what the call gives, with a gradient by finite differences."""
+    if any(isinstance(item, Counterpart) and is_live(item) for item in nested_items((args, kwargs))):
+        raise Unsupported("finite differences need arrays, such as a Series's .values")
+    parts = result if isinstance(result, tuple | list) else [result]
+    if any(like(part) is None for part in parts) or getattr(result, "__dict__", None):
+        raise Unsupported
+    function, inputs = lift(func, args, kwargs)
+    if not any(np.result_type(part).kind in "fc" for part in parts):
+        raise Unsupported
+    inputs = [decide(x) if is_live(x) and _only_whole(function, inputs, i) else x for i, x in enumerate(inputs)]
+    pointwise = isinstance(func, np.ufunc) and func.signature is None and not kwargs and len(inputs) <= func.nin
+    pointwise = pointwise and all(type(arg) not in (list, tuple) for arg in args)
+    size = sum(np.size(plain(x)) for x in inputs if is_live(x))
+    if size > LIMITS.numeric and not pointwise:
+        raise Unsupported(f"its {size:,} inputs are more than the {LIMITS.numeric:,} allowed for finite differences")
+    return numeric_op(name_of(func), function, pointwise).run(lambda *_: result, inputs)
+
+
+def _only_whole(function: Callable[..., Any], inputs: list[Any], i: int) -> bool:
+    """Whether input `i` is a whole number that the function won't take as a real one."""
+    values = plain(inputs)
+    if np.result_type(values[i]).kind in "fc":
+        return False
+    try:
+        with using(None), warnings.catch_warnings():
+            warnings.simplefilter("error")
+            moved = function(*values[:i], values[i] + _STEP, *values[i + 1 :])
+            return not np.all(np.isfinite(_joined(moved)))
+    except Exception:
+        return True
+
+
+def numeric_op(name: str, function: Callable[..., Any], pointwise: bool) -> Op:
+    def rule(g: Any, out: Any, args: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
+        gradients = []
+        for i in wanted:
+            total = 0
+            for unit in (1, 1j) if np.iscomplexobj(plain(args[i])) else (1,):
+                for k, part in enumerate(g if type(g) is tuple else [g]):
+                    if part is not None:
+                        picked = function if type(g) is not tuple else lambda *x, k=k: function(*x)[k]
+                        slopes = numeric_op(name, _slopes(picked, i, unit, pointwise), pointwise)(*args)
+                        part = moved_to(part, module_of(slopes))
+                        change = part * slopes if pointwise else np.tensordot(slopes, part, np.ndim(part))
+                        total = total + np.real(change) / unit
+            gradients.append(total)
+        return gradients
+
+    return Op(name, function, joint=rule, numeric=True, elementwise=pointwise)
+
+
+def _joined(result: Any) -> Any:
+    return np.concatenate([np.ravel(part) for part in result]) if isinstance(result, tuple | list) else result
+
+
+def _slopes(function: Callable[..., Any], i: int, unit: complex, pointwise: bool) -> Callable[..., Any]:
+    """The derivatives by input `i`: one for each entry if `pointwise`, else an array of inputs by outputs."""
+
+    def slopes(*values: Any) -> Any:
+        module = module_of(*values)
+        values = tuple(_widened(value) for value in values)
+        x = module.asarray(values[i]) * 1.0
+
+        def moved(direction: Any, h: Any) -> Any:
+            point = x + unit * h * direction
+            point = to_host(point) if module_of(values[i]) is np else point
+            try:
+                return module.asarray(function(*values[:i], point if x.ndim else point[()], *values[i + 1 :]))
+            except (ValueError, ArithmeticError, np.linalg.LinAlgError):  # off the function's domain
+                return module.asarray(function(*values)) * np.nan
+
+        with using(None), warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore")
+            if pointwise:
+                return _derivative(functools.partial(moved, 1), abs(x))
+            rows = []
+            for index in np.ndindex(x.shape):
+                direction = module.zeros(x.shape)
+                direction[index] = 1
+                rows.append(_derivative(functools.partial(moved, direction), abs(x[index]), True))
+            return module.stack(rows).reshape(x.shape + rows[0].shape)
+
+    return slopes
+
+
+def _widened(value: Any) -> Any:
+    dtype = getattr(value, "dtype", None)
+    return value.astype(np.result_type(dtype, float)) if dtype is not None and dtype.kind in "fc" else value
+
+
+def _derivative(moved: Callable[[Any], Any], size: Any, together: bool = False) -> Any:
+    """The slope of `moved` at zero, or NaN where there is none to be seen, as at a jump.
+
+    The step is relative to `size`, unless that drowns in rounding and an absolute one does better.
+    """
+    best: Any = None
+    best_error = level = best
+    for scale in (np.where(size > 0, size, 1.0), np.maximum(size, 1.0), np.where(size > 0, size, 1.0) / 100):
+        h = _STEP * scale
+        ahead, behind = moved(h), moved(-h)
+        near, far = (ahead - behind) / (2 * h), (moved(2 * h) - moved(-2 * h)) / (4 * h)
+        rounding = 1e-15 * abs(ahead) / h
+        error = np.nan_to_num(abs(near - far) + rounding, nan=np.inf)
+        slope = near + (near - far) / 3
+        if best is None:
+            best, best_error, level = slope, error, 1e-6 * abs(ahead) / np.maximum(size, 1.0)
+        else:
+            best, best_error = np.where(error < best_error, slope, best), np.minimum(error, best_error)
+        if np.all(best_error <= 1e-7 * abs(best) + 1e-3 * level):
+            break
+    magnitude = np.nanmax(abs(best), initial=0) if together and type(best) is np.ndarray else abs(best)
+    return np.where(best_error <= _AGREEMENT * (magnitude + level), best, np.nan)[()]

@@ -1,0 +1,66 @@
+"""For replay: a library call as one step, whose gradient is taken afresh each time.
+
+Many rules look at the values that they are given, to pick a branch or a mask. A recording of such a rule would keep
+those choices, so only the rules that make none are recorded step by step.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from diffmagic.core import device
+from diffmagic.core.backward import Backward
+from diffmagic.core.leaves import argument
+from diffmagic.core.op import Op, lift, step_of
+from diffmagic.core.tape import Kind, Tape, like, state, using
+from diffmagic.core.values import Counterpart, is_array, is_traced, nested_items, plain
+from diffmagic.dispatch.registry import name_of
+from diffmagic.dispatch.traits import is_pure
+
+
+class NotReplayable(BaseException):
+    """Ends a recording: why, and the place to blame."""
+
+
+def refuse(why: str) -> NotReplayable:
+    return NotReplayable(why, state.tape.here() if state.tape is not None else ())
+
+
+def call_whole(route: Callable[..., Any], func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    others = [item for item in nested_items((args, kwargs)) if not is_traced(item) and like(item) is None]
+    if any(isinstance(item, Counterpart) or callable(item) for item in others) or (
+        kwargs and not is_pure(func, kwargs)
+    ):
+        raise refuse(f"{name_of(func)} is given a function or an object that can't be recorded")
+    function, inputs = lift(func, args, kwargs)
+    rebuilt = lift(lambda *a, **k: route(func, a, k), args, kwargs)[0]
+    with using(None):
+        result = function(*plain(inputs))
+    parts = result if isinstance(result, tuple | list) else [result]
+    if any(like(part) is None for part in parts) or getattr(result, "__dict__", None):
+        raise refuse(f"{name_of(func)} gives an object that can't be recorded")
+    owners = {id(device.owner(x)) for x in plain(inputs) if is_array(x)}
+    if any(is_array(part) and id(device.owner(part)) in owners for part in parts):
+        raise refuse(f"{name_of(func)} gives a view of its argument")
+
+    def rule(g: Any, out: Any, values: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
+        return pulled(rebuilt, name_of(func), g, values, wanted)
+
+    return Op(name_of(func), function, joint=rule).run(lambda *_: result, inputs)
+
+
+def pulled(function: Callable[..., Any], name: str, g: Any, values: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
+    """The gradients of a function's arguments at `wanted`, from a tape of its own."""
+    tape = Tape()
+    try:
+        with using(tape):
+            leaves = {i: argument("", values[i]) for i in wanted}
+            found = function(*(leaves[i][1] if i in leaves else value for i, value in enumerate(values)))
+            pairs = zip(found, g, strict=True) if type(g) is tuple else [(found, g)]
+            seeds = [(step_of(part), seed) for part, seed in pairs if seed is not None]
+        tape.finish()
+        if any(step.op.kind is Kind.ESCAPE and step.live for step in tape.events):
+            raise FloatingPointError(f"{name} has no gradient here")
+        gradients = Backward(tape).run((step, seed) for step, seed in seeds if step is not None and step.live)
+        return [gradients.get(leaf, leaf.like[2].zeros(*leaf.like[:2])) for leaf, _ in leaves.values()]
+    finally:
+        tape.release()

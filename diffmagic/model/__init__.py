@@ -1,0 +1,1 @@
+"""Plain data: results, findings, paths and trees."""

@@ -1,5 +1,0 @@
-"""`--compile`: a run and its backward pass as one flat program, which later runs replay without Python."""
-
-from diffmagic.replay.replayed import Replayed
-
-__all__ = ["Replayed"]

@@ -1,0 +1,155 @@
+"""Making arrays from traced values, and converting between types."""
+
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core import device
+from diffmagic.core.indexing import getitem
+from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, fresh, is_live
+from diffmagic.core.tape import Kind
+from diffmagic.core.values import Array, is_active, is_array, is_traced, nested_items, plain, same_entries, subview
+from diffmagic.dispatch.formulas import tie
+from diffmagic.dispatch.registry import blind, defines, implements, method
+
+_TRUNCATE = Op("a cast to whole numbers", lambda x, dtype: device.module_of(x).asarray(x).astype(dtype), kind=Kind.FLAT)
+
+
+def converted(source: Any, result: Any) -> Any:
+    """`result`, which a conversion made from the plain form of `source`, traced."""
+    if type(source) is Array and is_array(result) and device.owner(result) is device.owner(source._value):
+        if not same_entries(source._memory.root, result):
+            raise Unsupported("it reads the bytes as another type")
+        return subview(source, result)
+    if is_array(result) or (np.isscalar(result) and not isinstance(result, str | bytes)):
+        source, dtype = asarray(source), np.result_type(result)
+        if np.shape(source) != np.shape(result):
+            source = np.broadcast_to(source, np.shape(result)) if np.ndim(result) else np.reshape(source, ())
+        if dtype.kind == "b" or (dtype.kind in "iu" and np.result_type(source).kind in "fc"):
+            return _TRUNCATE.run(lambda *_, **__: result, (source,), {"dtype": dtype})
+        return tie(source, result)
+    if type(result) is np.ndarray and result.dtype == object:
+        return _objects(source, result)
+    raise Unsupported
+
+
+def _objects(source: Any, result: Any) -> Any:
+    """An object array holds the traced values themselves."""
+    for index in np.ndindex(result.shape):
+        item = source
+        for i in index:
+            item = item[i]
+        result[index] = item
+    return result
+
+
+def _conversion(func: Any, name: str) -> None:
+    @implements(func)
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        source, rest = (args[0], args[1:]) if args else (kwargs.pop(name), ())
+        if type(source) is np.ndarray and source.dtype == object:
+            kwargs = kwargs if rest or "dtype" in kwargs or func is np.float64 else kwargs | {"dtype": object}
+            source = source.tolist()
+        return converted(source, func(plain(source), *constant(rest), **constant(kwargs)))
+
+
+_func: Any
+for _func in (
+    np.asarray,
+    np.asanyarray,
+    np.ascontiguousarray,
+    np.asfortranarray,
+    np.asarray_chkfinite,
+    np.copy,
+    np.require,
+):
+    _conversion(_func, "a")
+_conversion(np.array, "object")
+for _func in (getattr(np, "astype", None), method("astype"), method("copy"), method("view")):
+    _conversion(_func, "x")
+for _code in np.typecodes["AllFloat"] + np.typecodes["AllInteger"] + "?":
+    _conversion(np.dtype(_code).type, "value")
+
+
+@implements(method("item"))
+def item(a: Any, *index: Any) -> Any:
+    value = plain(a).item(*constant(index))
+    if type(a) is Array:
+        index = index[0] if len(index) == 1 and type(index[0]) is tuple else index
+        a = getitem(a, index) if len(index) > 1 else a.flat[index[0] if index else 0] if a.ndim else a[()]
+    return converted(a, value)
+
+
+@implements(method("tolist"))
+def tolist(a: Any) -> Any:
+    return [tolist(part) for part in a] if np.ndim(a) else item(a) if is_traced(a) else a.item()
+
+
+@implements(np.fromiter, always=True)
+def fromiter(iter: Any, dtype: Any, count: int = -1) -> Any:
+    items = [value for value, _ in zip(iter, range(count), strict=False)] if count >= 0 else list(iter)
+    result = np.fromiter(plain(items), dtype, count)
+    return converted(items, result) if any(map(is_active, nested_items(items))) else fresh(result)
+
+
+@implements(np.ndenumerate)
+def ndenumerate(arr: Any) -> Any:
+    arr = asarray(arr)
+    return ((index, arr[index]) for index in np.ndindex(arr.shape))
+
+
+@implements(np.full)
+def full(shape: Any, fill_value: Any, *args: Any, **kwargs: Any) -> Any:
+    return _filled(np.full(constant(shape), plain(fill_value), *args, **plain(kwargs)), fill_value)
+
+
+@implements(np.full_like)
+def full_like(a: Any, fill_value: Any, *args: Any, **kwargs: Any) -> Any:
+    return _filled(np.full_like(plain(a), plain(fill_value), *args, **constant(kwargs)), fill_value)
+
+
+def _filled(result: Any, value: Any) -> Any:
+    result = fresh(result)
+    result[...] = value  # as a write, so that truncation is refused
+    return result
+
+
+@defines(np.linspace)
+def linspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None, axis: int = 0
+) -> Any:
+    num, start, stop = constant(num), asarray(start), asarray(stop)
+    if dtype is not None and np.dtype(dtype).kind not in "fc":
+        raise Unsupported
+    step = (stop - start) / max(num - bool(endpoint), 1)
+    counts = device.module_of(start, stop).arange(num).reshape((-1,) + (1,) * np.ndim(step))
+    points = np.moveaxis(start + counts * step, 0, axis)
+    return (points, step) if retstep else points
+
+
+@defines(np.logspace)
+def logspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None, axis: int = 0
+) -> Any:
+    if np.ndim(base):
+        raise Unsupported
+    return base ** linspace(start, stop, num, endpoint, False, dtype, axis)
+
+
+@defines(np.geomspace)
+def geomspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0) -> Any:
+    start, stop = asarray(start), asarray(stop)
+    return np.moveaxis(start * np.exp(linspace(0, np.log(stop / start), num, endpoint, False, dtype)), 0, axis)
+
+
+@implements(np.arange)
+def arange(*bounds: Any, **kwargs: Any) -> Any:
+    if is_live(kwargs) or len(bounds) > 3:
+        raise Unsupported
+    result = np.arange(*plain(bounds), **plain(kwargs))
+    start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, kwargs.get("step", 1))[:3]
+    decide(stop)  # it only sets the length
+    return tie(start + step * np.arange(len(result)), result)
+
+
+blind(__name__, but=(arange,))

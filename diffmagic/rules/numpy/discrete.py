@@ -1,0 +1,43 @@
+"""Functions that are constant between jumps, and those that only look at an array's shape."""
+
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core.op import decide, fresh
+from diffmagic.core.values import nested_map, plain
+from diffmagic.dispatch.registry import blind, flat, implements, method
+
+PIECEWISE = """
+    all allclose any argmax argmin argpartition argsort argwhere around array_equal array_equiv bitwise_and
+    bitwise_count bitwise_or bitwise_xor ceil count_nonzero digitize equal fix flatnonzero floor floor_divide gcd
+    greater greater_equal invert isclose iscomplex isfinite isin isinf isnan isneginf isposinf isreal lcm left_shift
+    less less_equal lexsort logical_and logical_not logical_or logical_xor nanargmax nanargmin nonzero not_equal
+    packbits ravel_multi_index right_shift rint round searchsorted signbit spacing trunc unpackbits unravel_index
+"""
+SHAPE_ONLY = """
+    can_cast common_type diag_indices_from empty_like iscomplexobj isrealobj isscalar iterable may_share_memory
+    min_scalar_type ndim ones_like result_type shape shares_memory size tril_indices_from triu_indices_from zeros_like
+"""
+
+flat(*(getattr(np, name) for name in PIECEWISE.split()), np.linalg.matrix_rank, method("is_integer"))
+
+
+def _option(value: Any) -> Any:
+    """A whole number that the run has computed may be a shape or an offset."""
+    return nested_map(lambda item: decide(item) if isinstance(item, int | np.integer) else plain(item), value)
+
+
+def _shape_only(func: Any) -> None:
+    @implements(func, always=True)
+    def look(*args: Any, **kwargs: Any) -> Any:
+        return nested_map(
+            fresh, func(*plain(args[:1]), *map(_option, args[1:]), **{k: _option(v) for k, v in kwargs.items()})
+        )
+
+
+for _name in SHAPE_ONLY.split():
+    _shape_only(getattr(np, _name))
+
+
+blind(__name__)

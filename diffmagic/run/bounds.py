@@ -1,0 +1,35 @@
+"""`--bounds` in the flat layout."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from diffmagic.capture.state.parameters import Parameters
+from diffmagic.model import paths
+from diffmagic.model.findings import DiffmagicError, listed
+from diffmagic.model.paths import Path
+from diffmagic.run.flattening import Flattening
+
+Bounds = Sequence[tuple[Path, float, float]]
+
+
+def limits(bounds: Bounds, parameters: Parameters, layout: Flattening) -> tuple[np.ndarray, np.ndarray]:
+    """The low and the high end for each entry. A path may name a container, a leaf, or entries of an array."""
+    lows, highs = np.full(layout.size, -np.inf), np.full(layout.size, np.inf)
+    for path, low, high in bounds:
+        node, key = parameters.tree.find(path), ...
+        if node is None and (node := parameters.tree.find(path[:-1])) is not None:
+            node, key = node if node.leaf else None, path[-1]
+        if node is None:
+            known = listed(list(parameters.values()), 8)
+            raise DiffmagicError(f"--bounds names {paths.spell(path)}, which is not a parameter. They are {known}.")
+        for name in (each.leaf for each in node.nodes() if each.leaf in layout.spans):
+            value, span = layout.values[str(name)], layout.spans[str(name)]
+            try:
+                entries = np.arange(span.start, span.stop).reshape(*np.shape(value), -1)[
+                    (*np.index_exp[key], slice(None))
+                ]
+            except (IndexError, TypeError) as error:
+                raise DiffmagicError(f"--bounds names {paths.spell(path)}, which can't be read: {error}") from None
+            lows[entries], highs[entries] = low, high
+    return lows, highs

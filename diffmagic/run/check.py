@@ -1,0 +1,140 @@
+"""`--check`: comparing gradients with finite differences of the untraced cell."""
+
+from typing import Any
+
+import numpy as np
+
+from diffmagic.capture.state.assign import Assignment
+from diffmagic.core import device
+from diffmagic.model.findings import Finding, listed
+from diffmagic.model.results import Gradients
+from diffmagic.run.flattening import Flattening
+from diffmagic.run.objective import Objective
+from diffmagic.run.repeats import Start
+
+_MOST_ENTRIES = 6  # a larger leaf is checked along random directions
+_DIRECTIONS = 3
+
+
+def checked(objective: Objective, as_jacobian: bool) -> Gradients:
+    """The gradients of a real run, with a finding for each that finite differences don't confirm."""
+    with objective.exclusive():
+        start = Start(objective.cell)
+        gradients = objective.gradients(real=True, as_jacobian=as_jacobian)
+        if start.snapshot.iterators:
+            findings = [
+                _unrepeatable(
+                    gradients, f"it reads a {type(start.snapshot.iterators[0]).__name__}, which can't be rewound"
+                )
+            ]
+        else:
+            with start.revisited():
+                findings = _Check(objective, start, gradients).findings()
+                findings += _on_host(objective, start, gradients, as_jacobian)
+    return gradients._with(findings)
+
+
+def _unrepeatable(gradients: Gradients, why: str) -> Finding:
+    hint = "seed the generators that the cell creates, and keep clocks, files and iterators out of the loss"
+    return Finding(
+        "mismatch", "warning", tuple(gradients), "the cell isn't repeatable, so it can't be checked", hint, why
+    )
+
+
+class _Check:
+    def __init__(self, objective: Objective, start: Start, gradients: Gradients) -> None:
+        self.objective, self.start, self.gradients = objective, start, gradients
+        self.value = np.asarray(device.to_host(gradients.value), float)
+        kinds = [np.result_type(x) for x in (gradients.value, *gradients._details.values.values())]
+        self.eps = max(np.finfo(kind if kind.kind in "fc" else float).eps for kind in kinds)
+
+    def loss(self, values: dict[str, Any]) -> np.ndarray:
+        assignment = Assignment(self.objective.cell, self.objective.parameters())
+        try:
+            assignment.set(values)
+            return np.array(device.to_host(self.objective.untraced()), float)
+        finally:
+            assignment.undo()
+            self.start.rewind()
+
+    def findings(self) -> list[Finding]:
+        again = self.loss({})
+        if again.shape != self.value.shape or not np.allclose(again, self.value, self.eps**0.6, 0, equal_nan=True):
+            why = f"its value was {np.ravel(self.value)[0]:.9g}, and {np.ravel(again)[0]:.9g} in a second run"
+            return [_unrepeatable(self.gradients, why)]
+        found = []
+        known = {name for f in self.gradients.findings if f.kind in ("escaped", "nonfinite") for name in f.params}
+        for name, value in self.gradients._details.values.items():
+            if (
+                name not in known
+                and self.gradients[name] is not None
+                and np.size(value)
+                and (fault := self.compare(name, value))
+            ):
+                hint = (
+                    "if the loss has a jump or a corner at these values, check at others; if it calls a solver, "
+                    "tighten the tolerances; otherwise put diffmagic.showgrad(...) around values to see where the "
+                    "gradient goes astray, and look at custom rules and stop_gradient first"
+                )
+                found.append(
+                    Finding("mismatch", "warning", (name,), f"the gradient for {name} is not confirmed", hint, fault)
+                )
+        return found
+
+    def compare(self, name: str, value: Any) -> str | None:
+        layout = Flattening({name: value})
+        x = layout.join({name: value})
+        leading = np.shape(self.gradients[name])[: np.ndim(self.gradients[name]) - np.ndim(value)]
+        slopes = layout.join(self.gradients, leading)
+        rng, worst = np.random.default_rng(0), 0.0
+        ways = np.eye(x.size) if x.size <= _MOST_ENTRIES else rng.standard_normal((_DIRECTIONS, x.size))
+        for way in ways:
+            got = np.reshape(slopes @ way, self.value.shape)
+            size = np.max(abs(x * way)) / np.max(abs(way)) or 1.0
+            best, seen = np.inf, None
+            for step in self.eps ** (1 / 3) * np.array([size, max(size, 1.0), size / 100, size * 30]):
+                try:
+                    ahead, behind = (self.loss(layout.split(x + sign * step * way)) for sign in (1, -1))
+                except Exception as error:
+                    seen = seen or f"the cell fails at nearby values: {type(error).__name__}: {error}"
+                    continue
+                want = (ahead - behind) / (2 * step)
+                rounding = 10 * self.eps * np.max(abs(self.value), initial=0) / step
+                scale = max(np.max(abs(want), initial=0), np.max(abs(got), initial=0)) + rounding / self.eps**0.3
+                difference = np.max(abs(got - want), initial=0) / scale if scale else 0.0
+                if difference < best or (np.isnan(difference) and seen is None):
+                    at = np.argmax(abs(got - want))
+                    best, seen = (
+                        min(best, difference),
+                        f"a slope of {got.flat[at]:.6g}, where finite differences give {want.flat[at]:.6g}",
+                    )
+                if best < self.eps**0.3:
+                    break
+            else:
+                return seen
+            worst = max(worst, best)
+        self.gradients._details.checked[name] = worst
+        return None
+
+
+def _on_host(objective: Objective, start: Start, gradients: Gradients, as_jacobian: bool) -> list[Finding]:
+    """If the run used a GPU, compare it with one on the CPU."""
+    if objective.device != "gpu" and device.module_of(*gradients._details.values.values()) is np:
+        return []
+    before, objective.device = objective.device, "cpu"
+    try:
+        start.rewind()
+        host = objective.gradients(as_jacobian=as_jacobian)
+    finally:
+        objective.device = before
+
+    def differs(a: Any, b: Any) -> bool:
+        if a is None or b is None:
+            return a is not b
+        a, b = np.asarray(device.to_host(a)), np.asarray(device.to_host(b))
+        return not np.allclose(a, b, 0, np.finfo(a.dtype).eps ** 0.4 * np.max(abs(b), initial=0), equal_nan=True)
+
+    names = tuple(name for name in gradients if differs(gradients[name], host.get(name)))
+    message = f"the gradient for {listed(names)} differs between the GPU and the CPU"
+    hint = "look for a matrix that is singular or not positive definite, or for random draws made on the device"
+    return [Finding("mismatch", "warning", names, message, hint)] if names else []

@@ -1,0 +1,147 @@
+"""A cell with its declared parameters: the thing that can be evaluated and differentiated again and again."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from diffmagic.capture.programs import Cell
+from diffmagic.capture.state.assign import assigned
+from diffmagic.capture.state.parameters import Parameters
+from diffmagic.capture.state.snapshot import Snapshot
+from diffmagic.core.op import asarray, step_of
+from diffmagic.core.values import copied, plain
+from diffmagic.diagnose.analysis import Analysis
+from diffmagic.diagnose.graph import Graph
+from diffmagic.diagnose.jacobian import jacobian
+from diffmagic.model.findings import DiffmagicError, Finding
+from diffmagic.model.paths import Path
+from diffmagic.model.results import Gradients, Progress
+from diffmagic.run.evaluate import Run, gradients_of, pull_all, require_scalar, traced_run
+from diffmagic.run.flattening import Flattening
+from diffmagic.run.recording import turn
+
+
+class _Rows(Analysis):
+    """Reports each pass for a row of a Hessian."""
+
+    def __init__(self, graph: Graph, value: Any, objective: "Objective") -> None:
+        super().__init__(graph, value, set())
+        self._objective, self._done = objective, 0
+
+    def pull(self, seed: Any) -> dict[str, Any]:
+        self._done += 1
+        self._objective.report("Hessian row", self._done, np.size(self.value))
+        return super().pull(seed)
+
+
+class Objective:
+    """Runs the cell once for each answer. Subclasses run it over batches or samples, or replay it.
+
+    Only a `real` run leaves its mark on the notebook. Any other is taken back, but for its random draws.
+    """
+
+    estimated = False  # the gradient is an estimate, with a standard error
+    inputs: tuple[str, ...] = ()  # names that are bound anew for each batch
+    stream = 0  # the number of that batch
+    steady = False  # the caller vouches that only the parameters change between runs
+    meter: Callable[[Progress], None] | None = None
+
+    def __init__(self, cell: Cell, declared: Sequence[Path] | None, device: str | None = None) -> None:
+        self.cell, self.declared, self.device = cell, declared, device
+        self.skipped: dict[str, str] = {}  # leaves that a run has shown to be working storage
+
+    def exclusive(self) -> contextlib.AbstractContextManager[None]:
+        """A span in which no other thread sees the parameters at trial values."""
+        return turn()
+
+    def hold(self, steady: bool) -> None:
+        self.steady = steady
+
+    def report(self, label: str, done: int, total: int | None) -> None:
+        if self.meter is not None:
+            self.meter(Progress(label, done, total))
+
+    def single(self) -> "Objective":
+        """The objective of one batch."""
+        return self
+
+    def parameters(self, afresh: bool = False) -> Parameters:
+        """Without the leaves that the latest run showed to be working storage, unless `afresh`."""
+        namespace = self.cell.namespace
+        if self.declared is not None:
+            found = Parameters(namespace, self.declared)
+        else:
+            found = Parameters(
+                namespace, [(name,) for name in self.cell.inputs() if name not in self.inputs], automatic=True
+            )
+        for leaf in [leaf for leaf in found.leaves if leaf.name in self.skipped and not afresh]:
+            found.skip(leaf, self.skipped[leaf.name])
+        if not found.leaves:
+            raise DiffmagicError(
+                "There are no parameters: the cell reads no float variable from an earlier cell. "
+                "Define the parameters there, and name them with %params."
+            )
+        return found
+
+    @contextlib.contextmanager
+    def run(self, real: bool = False, parameters: Parameters | None = None, **hooks: Any) -> Iterator[Run]:
+        """One traced run, which can be differentiated inside the block."""
+        with turn():
+            parameters, snapshot = parameters or self.parameters(), Snapshot()
+            if not real:
+                self.cell.walk(snapshot)
+            try:
+                with traced_run(self.cell, parameters, not real, self.device, **hooks) as run:
+                    yield run
+                if not self.inputs:  # one batch doesn't speak for the others
+                    self.skipped |= run.storage
+            finally:
+                snapshot.restore()
+
+    def gradients(self, real: bool = False, as_jacobian: bool = False) -> Gradients:
+        afresh = bool(self.skipped) and not self.steady  # other values may take another branch
+        with self.run(real, self.parameters(afresh)) as run:
+            gradients = gradients_of(run, as_jacobian, self.cell)
+        self.skipped = run.storage if afresh else self.skipped
+        return gradients
+
+    def gradients_at(self, parameters: Parameters, given: Mapping[str, Any], as_jacobian: bool = False) -> Gradients:
+        """The gradients with some leaves at other values. The caller is `exclusive`."""
+        with assigned(self.cell, parameters, given):
+            return self.gradients(as_jacobian=as_jacobian)
+
+    def value(self) -> Any:
+        return self.one_value()
+
+    def one_value(self) -> Any:
+        """The result of a single run."""
+        with self.run(parameters=Parameters(self.cell.namespace, [])) as run:
+            value = plain(run.result)
+            return copied(value)
+
+    def untraced(self) -> Any:
+        """The result of a plain run, which is not taken back."""
+        return self.cell.run(traced=False)
+
+    def second(self, direction: Any = None) -> tuple[np.ndarray, list[Finding]]:
+        """The Hessian in the flat layout, or its product with a flat `direction`; and the findings."""
+        found: dict[str, Any] = {}
+
+        def first(run: Run) -> None:
+            require_scalar(plain(run.result), "since a Hessian is that of a scalar")
+            analysis = run.analysis()
+            gradients = pull_all(analysis, False)
+            found["findings"] = analysis.conclude(gradients)
+            found["layout"] = layout = Flattening(run.parameters.values())
+            flat = layout.join(gradients, traced=True)
+            found["value"] = flat if direction is None else flat @ layout.check(direction)
+            found["step"] = step_of(asarray(found["value"]))
+
+        with self.run(after=first) as run:
+            analysis = _Rows(Graph(run.tape, 0, run.leaves, found["step"]), plain(found["value"]), self)
+            rows = {name: np.conj(block) for name, block in jacobian(analysis).items()}
+            findings = [x for x in analysis.conclude(rows) if x.kind in ("nonfinite", "escaped", "kink", "numeric")]
+            matrix = found["layout"].join(rows, np.shape(plain(found["value"])))
+        return matrix, list(dict.fromkeys(found["findings"] + findings))

@@ -1,0 +1,161 @@
+"""The span of one traced run: whatever ends it, the user's references and functions are put back."""
+
+import gc
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from diffmagic.capture.code import builtins  # noqa: F401  (it registers its stand-ins)
+from diffmagic.capture.code.rewrite import deep
+from diffmagic.capture.code.spawning import threads_join
+from diffmagic.capture.state.swap import Swap
+from diffmagic.core.interrupts import deliver, uninterrupted
+from diffmagic.core.positions import PACKAGE, USER_FILES
+from diffmagic.core.tape import Kind, Tape, state
+from diffmagic.core.threads import Lock, dismiss, step_turn
+from diffmagic.dispatch import protocols  # noqa: F401  (gives traced values their behaviour)
+from diffmagic.dispatch.bridge import boxes
+from diffmagic.dispatch.escapes import escape, let_loose, opaque
+from diffmagic.dispatch.registry import load_families
+from diffmagic.model.findings import DiffmagicError
+
+_MARGIN = 250  # frames of ours that may lie on top of the user's
+_PATIENCE = 5.0  # seconds
+_runs: list[Tape] = []  # the tapes that are being written
+# A tape frees its arrays all at once, and glibc would return them to the system only to fault them in again on the next
+# run. It keeps twice the largest block that has been freed, up to 32 MB, so free one. Its pages are never touched.
+np.empty(4_100_000)
+
+
+def running() -> Tape | None:
+    """The tape that this thread is recording."""
+    tape: Tape | None = state.tape
+    return tape
+
+
+@contextmanager
+def alone(patient: bool = False) -> Iterator[None]:
+    """Wait until no other thread is differentiating. Threads that are started in the block take turns among
+    themselves.
+
+    A run that has filled a queue may be waiting for this very thread, so only a `patient` one waits for long.
+    """
+    since, own = time.monotonic(), vars(state)
+
+    def waiting() -> None:
+        deliver()
+        if not patient and time.monotonic() - since > _PATIENCE and any(tape.queued for tape in _runs):
+            raise DiffmagicError(
+                "A gradient can't be taken in a thread that differentiated code feeds through a queue. "
+                "Start the thread in that code, or hand the work to a ThreadPoolExecutor."
+            )
+
+    with ExitStack() as stack:
+        with uninterrupted(1):
+            if state.tape is not None:  # a gradient inside a gradient is one long step
+                stack.enter_context(step_turn())
+            else:
+                inner, outer = Lock(), own.get("run_lock")
+                held = state.run_lock.acquire(waiting)
+                stack.callback(held.release, inner)
+                stack.callback(lambda: own.update(run_lock=outer) if outer else own.pop("run_lock"))
+                state.run_lock = inner
+                if held.outermost:
+                    stack.enter_context(threads_join())
+        yield
+
+
+@contextmanager
+def turn() -> Iterator[None]:
+    """Be `alone`, and hold back a first interrupt."""
+    with uninterrupted(1):
+        deliver()
+        with alone():
+            yield
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Pause the garbage collector, which would go over a growing program again and again and find nothing."""
+    was_on = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@contextmanager
+def recording(base: Any) -> Iterator[tuple[Tape, Swap]]:
+    """Record on a new tape. Frames from `base` outwards are not the run's."""
+    load_families()
+    tape, swap = Tape(base), Swap()
+    tape.reacher = swap
+    outer, show = (state.tape, state.member, state.step_lock, state.leaks), warnings.showwarning
+    with boxes(), deep(sum(1 for _ in traceback.walk_stack(base)) + _MARGIN):
+        try:
+            _runs.append(tape)
+            state.tape, state.member, state.step_lock, state.leaks = tape, True, None, None
+            warnings.showwarning = _Relocating(show)
+            yield tape, swap
+            _report_overheard(tape)
+        except Exception:
+            if tape.refusal is None:
+                raise
+        finally:
+            with uninterrupted():
+                with step_turn():
+                    state.tape = None
+                    tape.finish()
+                    dismiss(tape)
+                _runs.remove(tape)
+                if isinstance(warnings.showwarning, _Relocating):
+                    warnings.showwarning = show
+                try:
+                    swap.restore()
+                    for cleanup in reversed(tape.cleanups):
+                        cleanup()
+                finally:
+                    state.tape, state.member, state.step_lock, state.leaks = outer
+    if tape.refusal is not None:
+        raise tape.refusal
+
+
+def _report_overheard(tape: Tape) -> None:
+    """What another thread computes is a constant. It is likely to come back if the run has sent it work."""
+    heard = dict(tape.overheard)
+    sources = [step for step in heard if step is not None]
+    if sources and (tape.queued or any(heard.values())):
+        why = "the run didn't start it\nstart the thread in the differentiated code, or use a ThreadPoolExecutor"
+        let_loose(tape, escape(tape, "another thread", sources, why=why))
+    elif sources:
+        tape.add(opaque("another thread", Kind.SHARED), (), sources, None, False)
+
+
+class _Relocating:
+    """Shows a library's warning at the user's line, as it would be without the layers in between."""
+
+    def __init__(self, show: Any) -> None:
+        self.show = show
+
+    def __call__(self, message: Any, category: Any, filename: str, lineno: int, *rest: Any, **more: Any) -> None:
+        if not filename.startswith(PACKAGE):
+            return self.show(message, category, filename, lineno, *rest, **more)
+        frame: Any = sys._getframe()
+        while frame is not None and not USER_FILES[frame.f_code.co_filename]:
+            if frame.f_code.co_filename == filename:  # or the next line to raise it would go unheard
+                frame.f_globals.get("__warningregistry__", {}).clear()
+            frame = frame.f_back
+        if frame is None:
+            return self.show(message, category, filename, lineno, *rest, **more)
+        scope = frame.f_globals
+        registry = scope.setdefault("__warningregistry__", {})
+        where = frame.f_code.co_filename, frame.f_lineno
+        return warnings.warn_explicit(message, category, *where, scope.get("__name__", "<cell>"), registry)

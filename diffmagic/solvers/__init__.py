@@ -1,0 +1,1 @@
+"""Derivatives of implicit functions, ODEs and integrals."""

@@ -1,0 +1,229 @@
+"""What solvers' rules share: SciPy solves, and then the callback is traced near the solution for a formula."""
+
+import contextlib
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core.op import Unsupported, asarray, decide, fresh, step_of
+from diffmagic.core.tape import Kind, Step, like, state, using
+from diffmagic.core.threads import muted
+from diffmagic.core.values import (
+    adopt,
+    copied,
+    is_active,
+    is_array,
+    is_traced,
+    nested_items,
+    nested_map,
+    plain,
+    rebuild,
+    wrap,
+)
+from diffmagic.dispatch.escapes import escape
+from diffmagic.dispatch.formulas import tie
+from diffmagic.dispatch.registry import implements
+from diffmagic.dispatch.routing import callback
+
+Function = Callable[..., Any]
+
+
+class Solve:
+    """One call of a solver: its arguments by name, and what is learnt about its callbacks."""
+
+    def __init__(self, name: str, given: dict[str, Any]) -> None:
+        self.name, self.given = name, given
+        self.tape = state.tape
+        self.start = len(self.tape.steps)
+        self.sources = [step for step in map(step_of, nested_items(given)) if step is not None]
+        self.moving = bool(self.sources)
+        self.exact = False  # whether the result takes its value from the formula too
+        self.again: Function = lambda **changes: None  # SciPy's result with some arguments changed
+        self.calls: list[tuple[Any, ...]] = []  # the numbers among the first two arguments of SciPy's own calls
+
+    def __getitem__(self, name: str) -> Any:
+        return self.given.get(name)
+
+    def watched(self, func: Any) -> Any:
+        """`func` for SciPy. It is traced only until it touches something active: no more is to be learnt."""
+        if type(func) in (list, tuple):
+            return type(func)(map(self.watched, func))
+        if not callable(func):
+            return plain(func)
+
+        @functools.wraps(func, updated=())
+        def watcher(*args: Any, **kwargs: Any) -> Any:
+            self.calls.append(tuple(arg for arg in args[:2] if isinstance(arg, float)))
+            if self.moving:
+                with using(None):
+                    return plain(func(*args, **kwargs))
+            before = len(self.tape.steps)
+            copies = [fresh(arg.copy()) if is_array(arg) else arg for arg in args]  # SciPy may free its own
+            result = callback(func)(*copies, **kwargs)
+            for arg, copy in zip(args, copies, strict=True):
+                if copy is not arg and arg.flags.writeable:
+                    arg[...] = plain(copy)
+            self.moving = any(map(is_active, nested_items(result))) or any(
+                step.live or step.op.kind is not Kind.SMOOTH for step in self.tape.steps[before:]
+            )
+            return plain(result)
+
+        vars(watcher).update({name: getattr(func, name) for name in ("terminal", "direction") if hasattr(func, name)})
+        return watcher
+
+    def bound(self, func: Any) -> Function:
+        """A callback with the call's `args` filled in, whose result is one number or array."""
+        call, extra = callback(func), self["args"] or ()
+        return lambda *args: asarray(call(*args, *extra))
+
+    def lost(self, value: Any, why: str, sources: Sequence[Step] = ()) -> Any:
+        """A nest with its plain reals marked as escaped from `sources`, or else from all that the call has read."""
+
+        def mark(item: Any) -> Any:
+            if like(item) is None or np.result_type(item).kind not in "fc":
+                return item if type(item) is not np.ndarray else adopt(item)
+            item = copied(item)
+            return wrap(self.tape, item, escape(self.tape, self.name, sources or self.sources, item, why))
+
+        return _everywhere(mark, value)
+
+    def note_sources(self) -> None:
+        """Find the steps from before the call that the callbacks have read."""
+        steps = self.tape.steps[self.start :]
+        inside = set(steps)
+        read = (parent for step in steps for parent in step.parents if parent is not None and parent not in inside)
+        self.sources = list(dict.fromkeys([*self.sources, *read]))
+
+    def attach(self, formula: Any, value: Any, why: str) -> Any:
+        """SciPy's `value` with the gradients of `formula`, which mirrors it. A real that it leaves out has escaped."""
+        if formula is None:
+            return self._unfollowed(value, why)
+        if type(formula) is dict:
+            return self._fill(value, formula, why)
+        if type(formula) in (tuple, list):
+            formula = [*formula, *[None] * (len(value) - len(formula))]
+            parts = [self.attach(a, b, why) for a, b in zip(formula, value, strict=True)]
+            return parts if type(value) is list else rebuild(value, parts)
+        if like(value) is None:
+            return formula
+        decide(formula)  # it holds only at these values, so a recording of it can't be reused at others
+        formula = formula if np.shape(formula) == np.shape(value) else np.reshape(formula, np.shape(value))
+        return formula if self.exact else tie(formula, value)
+
+    def _unfollowed(self, value: Any, why: str) -> Any:
+        if isinstance(value, dict):
+            return self._fill(value, {}, why)
+        if isinstance(value, tuple):
+            return self.attach((), value, why)
+        if like(value) is None and type(value).__module__.startswith("scipy"):
+            self.tape.marked[id(value)] = (value, escape(self.tape, self.name, self.sources, None, why))
+        return self.lost(value, why)
+
+    def _fill(self, result: Any, formulas: dict[str, Any], why: str) -> Any:
+        """Put traced values into a result object, until the run ends."""
+        fields = result if isinstance(result, dict) else vars(result)
+        fields.update({name: self.attach(formulas.get(name), part, why) for name, part in fields.items()})
+        self.tape.cleanups.append(lambda: fields.update(plain(dict(fields))))
+        return result
+
+
+def _everywhere(convert: Function, value: Any) -> Any:
+    """Like `nested_map`, but numbers are converted too."""
+    if type(value) is list or isinstance(value, tuple):
+        parts = [_everywhere(convert, part) for part in value]
+        return parts if type(value) is list else rebuild(value, parts)
+    return {key: _everywhere(convert, part) for key, part in value.items()} if type(value) is dict else convert(value)
+
+
+def solver(func: Any, *callbacks: str, spread: bool = False) -> Callable[[Function], Function]:
+    """Register `rule(solve, result)`, which gives a formula for `result` or raises `Unsupported`.
+
+    `callbacks` names the arguments that are functions. With `spread`, SciPy takes any iterable for `args`.
+    """
+    signature = inspect.signature(func)
+
+    def register(rule: Function) -> Function:
+        @implements(func, always=True)
+        def handler(*args: Any, **kwargs: Any) -> Any:
+            call = signature.bind(*args, **kwargs)
+            given = call.arguments
+            extra = given.get("args")
+            if not (extra is None or isinstance(extra, tuple)) and (not spread or np.iterable(plain(extra))):
+                given["args"] = extra if func.__name__ == "odeint" else tuple(extra) if spread else (extra,)
+            defaults = {name: p.default for name, p in signature.parameters.items() if p.default is not p.empty}
+            solve = Solve(func.__name__, defaults | given)
+            for name, value in given.items():
+                if name in callbacks:
+                    given[name] = solve.watched(value)
+                elif name == "args" and type(value) is tuple:  # a container stays the user's own
+                    given[name] = tuple(plain(item) if is_active(item) else item for item in value)
+                else:
+                    given[name] = _others(solve, name, value)
+
+            def again(**changes: Any) -> Any:
+                count = len(solve.calls)
+                given.update(changes)
+                try:
+                    return func(*call.args, **call.kwargs)
+                finally:
+                    del solve.calls[count:]
+
+            solve.again = again
+            result = func(*call.args, **call.kwargs)
+            return _followed(solve, rule, result) if solve.moving else nested_map(adopt, result)
+
+        return rule
+
+    return register
+
+
+def _others(solve: Solve, name: str, value: Any) -> Any:
+    """An argument that has no part in the formula. A function among these, such as a Jacobian, runs untraced."""
+    if name == "constraints":
+        parts = value if type(value) in (list, tuple) else [value]
+        solve.moving = solve.moving or bool(parts)  # they aren't watched, so the rule has to look
+    if type(value) is dict:
+        return {key: _others(solve, key, part) for key, part in value.items()}
+    if name == "constraints" and type(value) in (list, tuple):
+        return [_others(solve, "", part) for part in value]
+    if not inspect.isroutine(value) and not isinstance(value, functools.partial):
+        return plain(value).copy() if is_traced(value) and is_array(plain(value)) else plain(value)
+
+    @functools.wraps(value, updated=())
+    def untraced(*args: Any, **kwargs: Any) -> Any:
+        with using(None):
+            return plain(value(*args, **kwargs))
+
+    return untraced
+
+
+def _followed(solve: Solve, rule: Function, result: Any) -> Any:
+    formula, why = None, "only its solution has a gradient"
+
+    def stored(value: Any) -> Any:
+        return solve.lost(value, "its callback stored this value while SciPy ran; compute it again from the solution")
+
+    with solve.tape.reacher.aside(list(solve.given.values()), stored), _quietly():
+        try:
+            formula = rule(solve, result)
+        except Unsupported as reason:
+            why = str(reason)
+        except (ArithmeticError, ValueError) as error:  # at a point that SciPy didn't try
+            why = f"close to the solution, its callback raised {error!r}"
+        solve.note_sources()
+    return solve.attach(formula, result, why)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The callback has had its say while SciPy ran."""
+    with (
+        muted(),
+        warnings.catch_warnings(action="ignore"),
+        np.errstate(all="ignore"),
+    ):
+        yield

@@ -1,0 +1,173 @@
+"""Derivatives that a rule takes for its own use, and the implicit function theorem."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from diffmagic.core.backward import Backward, Buffer
+from diffmagic.core.leaves import argument, demote
+from diffmagic.core.op import COPY, Op, is_live, step_of
+from diffmagic.core.tape import Step, Tape, ancestors, state, using
+from diffmagic.core.values import nested_items, plain
+from diffmagic.dispatch.bridge import boxes
+from diffmagic.dispatch.formulas import tie
+
+Function = Callable[..., Any]
+_FEW_ROWS = 8
+
+
+def _unknown_after(order: int) -> Op:
+    """Zero, as are its first `order` derivatives. The next one is NaN."""
+    name = "a solver, to this order of derivative,"
+    inner = _unknown_after(order - 1) if order else None
+    rule = (lambda g, out, x: g * inner(x)) if inner else (lambda g, out, x: g * np.nan * x)
+    return Op(name, lambda x: np.zeros_like(x)[()], [rule], elementwise=True)
+
+
+_UNKNOWN_AFTER = {order: _unknown_after(order) for order in (1, 2)}
+
+
+def right_to_order(x: Any, order: int) -> Any:
+    """`x`, from a formula whose derivatives past `order` would be wrong. Those become NaN, and so are reported."""
+    return x + _UNKNOWN_AFTER[order](x) if is_live(x) else x
+
+
+class _Inputs(Backward):
+    """A pass over the end of the tape that keeps what arrives at earlier steps, or at those before `earlier`."""
+
+    earlier: Sequence[Step] = ()
+
+    def _sweep(self, steps: list[Step]) -> None:
+        super()._sweep([*self.earlier, *steps])
+        for step in steps:
+            for parent in step.parents:
+                if parent is not None and parent.grad is not None and parent.like is not None:
+                    self.leaves[parent] = parent.grad.array if type(parent.grad) is Buffer else parent.grad
+
+
+def _typical(step: Step) -> Any:
+    """How far an input may be thought to move: by its own size, or by one if it is zero."""
+    size = abs(step.out) if np.shape(step.out) == step.like[0] and step.out is not None else np.ones(step.like[0])
+    return np.where((size > 0) & np.isfinite(size), size, 1.0)
+
+
+def history(values: Any) -> list[Step]:
+    """The steps that `values` were computed from, in order."""
+    found = ancestors(map(step_of, nested_items(values)))
+    return [step for step in state.tape.steps if step in found] if found else []
+
+
+def sway(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[Step] = ()) -> float:
+    """How much the sum of `value * weights` moves when each thing that the steps from `start` on have read moves.
+
+    Where those things move together and cancel, give their `history` as `earlier`.
+    """
+    tape = state.tape
+    pairs = [(step_of(value), weights) for value, weights in seeds if is_live(value)]
+    with using(None):
+        sweep = _Inputs(tape, start)
+        sweep.earlier = earlier
+        found = sweep.run(pairs)  # type: ignore[arg-type]
+    sizes = (abs(g) * _typical(step) for step, g in found.items())
+    return float(sum(np.sum(size, where=np.isfinite(size)) for size in sizes))
+
+
+class Tangents:
+    """Carries one arbitrary direction of all the inputs forward, over one stretch of the tape after another."""
+
+    def __init__(self) -> None:
+        self.known: dict[Step | None, Any] = {}
+        self._rng = np.random.default_rng(0)
+
+    def of(self, step: Step) -> Any:
+        if step not in self.known:
+            shape = step.like[0]
+            self.known[step] = _typical(step) * self._rng.uniform(0.5, 1.5, shape) * self._rng.choice([-1, 1], shape)
+        return self.known[step]
+
+    def push(self, start: int, value: Any) -> Any:
+        """The tangent of `value`. The backward pass is linear in its seed, so a pass over that pass goes forward."""
+        if not is_live(value):
+            return np.zeros(value.shape)
+        tape, linear, result = state.tape, Tape(), step_of(value)
+        try:
+            with using(linear), boxes():
+                source, seed = argument("seed", np.ones(value.shape, value.dtype))
+                found = _Inputs(tape, start).run([(result, seed)])  # type: ignore[list-item]
+                seeds = [(step_of(g), self.of(step)) for step, g in found.items() if is_live(g)]
+            with using(None):
+                tangent = Backward(linear).run(seeds).get(source)  # type: ignore[arg-type]
+        finally:
+            linear.release()
+        return np.zeros(value.shape) if tangent is None else np.nan_to_num(tangent, posinf=0, neginf=0)
+
+
+def linearise(func: Function, x: Any, seeds: Any = None) -> tuple[Any, Any]:
+    """`func` at a constant `x`, traced, and its plain Jacobian, or `seeds` times that."""
+    tape = state.tape
+    start = len(tape.steps)
+    leaf, point = argument("unknown", x)
+    value = COPY(func(COPY(point)))
+    result: Any = step_of(value)
+    shape, dtype = np.shape(value), np.result_type(plain(value), 1.0)
+    units = np.eye(np.size(value)) if seeds is None else seeds
+    rows = np.zeros((len(units), np.size(x)), dtype)
+    with using(None):
+        for row, unit in zip(rows, units, strict=True) if result is not None and result.live else ():
+            row[:] = np.ravel(Backward(tape, start).run([(result, unit.reshape(shape))]).get(leaf, 0))
+    demote(tape, start)
+    return value, rows
+
+
+class SparseJacobians:
+    """Jacobians of one function at many points. Rows that have shared no column so far share a backward pass."""
+
+    def __init__(self, size: int) -> None:
+        self._pattern: Any = False
+        self._probe = np.random.default_rng(0).uniform(1, 2, size)
+        self._seeds: Any = None
+
+    def __call__(self, func: Function, x: Any) -> Any:
+        if self._seeds is not None:
+            found = np.nan_to_num(linearise(func, x, self._seeds)[1], posinf=0, neginf=0)
+            rows, columns = self._places
+            jacobian = sparse.coo_array((found[self._groups[rows], columns], self._places), self._pattern.shape)
+            if np.all(abs(self._probe @ jacobian - found[-1]) <= 1e-9 * (self._probe @ abs(jacobian))):
+                return jacobian
+        full = np.nan_to_num(linearise(func, x)[1], posinf=0, neginf=0)
+        if len(full) > _FEW_ROWS:
+            self._regroup(full != 0)
+        return sparse.coo_array(full)
+
+    def _regroup(self, pattern: Any) -> None:
+        self._pattern = pattern | self._pattern
+        self._places, self._groups = np.nonzero(self._pattern), np.zeros(len(pattern), int)
+        taken = np.zeros_like(pattern)  # the columns of each group
+        for i, row in enumerate(self._pattern):
+            group = self._groups[i] = np.argmin(taken[: i + 1, row].any(axis=1))
+            taken[group] |= row
+        self._seeds = np.vstack([np.arange(self._groups.max() + 1)[:, None] == self._groups, self._probe])
+
+
+def gradient_of(func: Function, x: Any) -> Any:
+    """The traced gradient of the scalar `func` at `x`."""
+    tape = state.tape
+    start = len(tape.steps)
+    leaf, point = argument("unknown", x)
+    result = step_of(np.sum(func(COPY(point))))
+    found = Backward(tape, start).run([(result, np.float64(1))] if result is not None and result.live else [])
+    demote(tape, start)
+    return found.get(leaf, np.zeros(np.shape(x)))
+
+
+def corrected(residual: Function, x: Any, first: Any, solve: Function) -> Any:
+    """The root `x` of `residual`, moving as the root does. `first` is `residual(x)`, and `solve` inverts the Jacobian.
+
+    Each Newton step with the Jacobian held fixed makes one more order of derivative right.
+    """
+    moving = tie(x - solve(first), x)
+    if not is_live(moving):
+        return x
+    return right_to_order(tie(moving - solve(residual(COPY(moving))), x), 2)

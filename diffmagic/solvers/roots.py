@@ -1,0 +1,111 @@
+"""Judging a solver's answer, and giving it the derivatives of the exact solution.
+
+Every test compares two quantities of one unknown, so that none depends on the problem's units.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core.op import Unsupported, asarray
+from diffmagic.core.tape import state
+from diffmagic.core.values import plain
+from diffmagic.dispatch.formulas import tie
+from diffmagic.solvers.implicit import corrected, gradient_of, linearise, sway
+
+Function = Callable[..., Any]
+_MOST_STEPS = 4
+# Shares of an unknown's size:
+_EXACT = 1e-9  # a Newton step that isn't worth taking
+_NOISE = 1e-3  # one that may be left for good, as when the equations hold another solver
+_NEAR = 1e-2  # how far an answer may lie from the exact solution
+_NEAR_ANYWAY = 1e-5  # the same, where the solver says that it failed, as it often does when rounding stops it
+_UNSOLVED = (
+    "it stopped at a point that doesn't solve the equations\n"
+    "tighten the solver's tolerances, or choose units in which the problem's numbers are near 1"
+)
+
+
+class Newton:
+    """`residual` near the constant `x`, and the step from there to its root. `separate` entries don't interact."""
+
+    def __init__(self, residual: Function, x: Any, separate: bool = False) -> None:
+        self.residual, self.x, self._start = residual, x, len(state.tape.steps)
+        self._first, jacobian = linearise(residual, x, np.ones((1, np.size(x))) if separate else None)
+        if np.size(self._first) != np.size(x):
+            raise Unsupported("there are more equations than unknowns")
+        try:
+            self._inverse = 1 / jacobian[0] if separate or np.ndim(x) == 0 else np.linalg.inv(jacobian)
+        except np.linalg.LinAlgError:
+            self._inverse = jacobian * np.nan
+        if not np.all(np.isfinite(self._inverse)):
+            raise Unsupported("the slope at its solution is singular, or can't be followed")
+        self.step = self._solve(plain(self._first))
+        self.sizes = np.abs(np.ravel(x))
+        if self._inverse.ndim == 2:  # an unknown that is a difference of others is as large as they are
+            self.sizes = abs(self._inverse) @ (abs(jacobian) @ self.sizes)
+
+    def _solve(self, r: Any) -> Any:
+        inverse = self._inverse
+        if np.ndim(self.x) == 0:
+            return inverse[0] * (r if np.ndim(r) == 0 else np.ravel(r)[0])
+        return np.reshape(inverse * np.ravel(r) if inverse.ndim == 1 else inverse @ np.ravel(r), np.shape(self.x))
+
+    def reach(self, i: int) -> float:
+        """How far unknown `i` moves when what the equations read moves by its own size."""
+        row = self._inverse[i] if self._inverse.ndim == 2 else self._inverse * (np.arange(len(self._inverse)) == i)
+        return sway(self._start, [(self._first, row.reshape(np.shape(self._first)))])
+
+    def root(self) -> Any:
+        """`x`, moving as the root does."""
+        return corrected(self.residual, self.x, self._first, self._solve)
+
+
+def follow_root(residual: Function, x: Any, failure: str = "", separate: bool = False) -> Any:
+    """`x`, with the derivatives of the root of `residual` beside it. `failure` is the solver's complaint, if any."""
+    try:
+        newton = Newton(residual, x, separate)
+        for _ in range(_MOST_STEPS):
+            if np.all(np.abs(np.ravel(newton.step)) <= _EXACT * newton.sizes):
+                break
+            newton = Newton(residual, newton.x - newton.step, separate)
+        _require_near(x, newton, _NEAR_ANYWAY if failure else _NEAR)
+    except Unsupported as reason:
+        raise Unsupported(f"it didn't converge: {failure}" if failure else str(reason)) from None
+    return tie(newton.root(), x)
+
+
+def _require_near(x: Any, newton: Newton, share: float) -> None:
+    gaps = np.ravel(np.abs(x - newton.x + newton.step))
+    needed = np.maximum(gaps / share, np.ravel(np.abs(newton.step)) / _NOISE)  # the size that would excuse them
+    for i in np.flatnonzero(~(needed <= newton.sizes)).tolist():
+        reach = newton.reach(i)
+        # An unknown that is zero whatever the parameters are has no size, and no gradient to get wrong.
+        still = abs(np.ravel(newton.x)[i]) + abs(np.ravel(newton.step)[i]) + 1e4 * reach <= _NEAR * gaps[i]
+        if not (needed[i] <= reach or still):
+            raise Unsupported(_UNSOLVED)
+
+
+def follow_minimum(objective: Function, x: Any, failure: str, lower: Any = -np.inf, upper: Any = np.inf) -> Any:
+    """The minimum `x`, with its derivatives. An entry that the slope presses against a bound moves with that bound."""
+    lower, upper = asarray(lower), asarray(upper)
+    low, high = _pressed(objective, x, plain(lower), plain(upper))
+    if not np.any(low | high):
+        return follow_root(lambda point: gradient_of(objective, point), x, failure)
+    bound = np.where(low, lower, np.where(high, upper, 0.0))
+    place = x + (bound - plain(bound))  # not the bound itself, where the objective may have no value
+    return follow_root(lambda point: np.where(low | high, point - place, gradient_of(objective, point)), x, failure)
+
+
+def _pressed(objective: Function, x: Any, lower: Any, upper: Any) -> tuple[Any, Any]:
+    """The entries at each bound: those that are close to it, with a slope that wouldn't level out before it."""
+    if not np.any(np.isfinite(lower) | np.isfinite(upper)):
+        return False, False
+    slope = plain(gradient_of(objective, x))
+    distance = np.where(slope > 0, x - lower, upper - x)
+    held = np.isfinite(distance) & (distance <= _NEAR * (upper - lower))
+    if np.any(held & (distance > 0)):
+        curvature = np.diagonal(linearise(lambda point: gradient_of(objective, point), x)[1]).reshape(np.shape(x))
+        held &= (distance <= 0) | (distance * abs(curvature) < abs(slope))
+    return held & (slope > 0), held & (slope < 0)

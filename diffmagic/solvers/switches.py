@@ -1,0 +1,74 @@
+"""Jumps of a callback at a place that moves."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core.tape import Kind, Step, state
+from diffmagic.core.values import plain
+from diffmagic.solvers.callbacks import Solve
+
+Function = Callable[..., Any]
+_BISECTIONS = 60
+_SMALLEST_JUMP = 1e-6
+_WRAPPING = (np.remainder, np.fmod)
+_JUMP = "its callback jumps at a point that moves; integrate up to that point and on from it in two calls"
+
+
+def jump(solve: Solve, sources: list[Step]) -> Any:
+    """A zero that stands for the term that a moving jump adds to the gradient."""
+    return solve.lost(0.0, _JUMP, sources) if any(step.live for step in sources) else 0.0
+
+
+def _answer(step: Step) -> Any:
+    """What a comparison or a rounding gave, or how many times a remainder has wrapped."""
+    if step.op.kind is Kind.FLAT:
+        return np.array(step.out)
+    return None if any(arg is None for arg in step.args) else np.floor_divide(*step.args)
+
+
+class Switches:
+    """Finds where a callback jumps because a comparison with a moving value changes its answer.
+
+    Such a jump adds a term to the derivative of an integral that tracing the callback doesn't see.
+    """
+
+    def __init__(self, func: Function) -> None:
+        self.func = func
+        self.seen: dict[float, tuple[list[tuple[Step, Any]], Any]] = {}
+
+    def __call__(self, place: float, *args: Any) -> Any:
+        """Call the function, noting its comparisons under `place`."""
+        steps = state.tape.steps
+        start = len(steps)
+        result = self.func(*args)
+        tests = [step for step in steps[start:] if step.op.kind is Kind.FLAT or step.op.forward in _WRAPPING]
+        answers = [(step, _answer(step)) for step in tests if any(parent and parent.live for parent in step.parents)]
+        self.seen[place] = answers, np.array(plain(result), complex)
+        return result
+
+    def jumps(self, places: Sequence[float], arguments: Function) -> list[Step]:
+        """The moving values that place a jump between neighbours among `places`."""
+        found: list[Step] = []
+        scale = np.max([np.nan_to_num(abs(self.seen[place][1]), posinf=0) for place in places], axis=0)
+        pending = [(a, b, 0) for a, b in itertools.pairwise(places)]
+        while pending:
+            a, b, depth = pending.pop()
+            (left, before), (right, after) = self.seen[a], self.seen[b]
+            pairs = itertools.takewhile(
+                lambda pair: pair[0][0].offset == pair[1][0].offset, zip(left, right, strict=False)
+            )
+            changed = [step for (step, one), (_, other) in pairs if not np.array_equal(one, other)]
+            if not changed or (depth and not np.any(abs(after - before) > _SMALLEST_JUMP * scale)):
+                continue
+            middle = (a + b) / 2
+            if depth == _BISECTIONS or middle in (a, b):
+                found += [parent for step in changed[:1] for parent in step.parents if parent is not None]
+                if len(found) > 50:
+                    break
+            else:
+                self(middle, *arguments(middle))
+                pending += [(a, middle, depth + 1), (middle, b, depth + 1)]
+        return found
