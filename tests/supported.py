@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 import diffmagic  # noqa: F401  (it announces the families of rules)
-from diffmagic.dispatch.registry import HANDLERS, UFUNCS, load_families
+from diffmagic.dispatch.registry import RULES, load_families
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs" / "supported.md"
 MODULES = """
@@ -38,7 +38,7 @@ There are rules as well for:
 def page():
     modules = [np.emath if name == "numpy.emath" else importlib.import_module(name) for name in MODULES.split()]
     load_families()
-    known = {id(func) for func in (*HANDLERS, *UFUNCS)}
+    known = {id(func) for func in RULES if RULES[func].function}
     sections = [HEAD]
     for name, module in zip(MODULES.split(), modules, strict=True):
         found = sorted(key for key, value in vars(module).items() if key[0] != "_" and id(value) in known)

@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.core.adoption import adapt, adopt
+from diffmagic.core.nests import Counterpart, nested_items, plain
 from diffmagic.core.op import Unsupported, asarray, constant, decide
-from diffmagic.core.tape import state
-from diffmagic.core.values import Counterpart, adopt, is_active, nested_items, plain
+from diffmagic.core.tape import open_tape
+from diffmagic.core.values import is_active
 from diffmagic.dispatch.escapes import gather
 from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.dispatch.formulas import tie
-from diffmagic.dispatch.registry import INTERPOSERS, identify, implements
+from diffmagic.dispatch.registry import identify, implements
 from diffmagic.model.findings import DiffmagicError
 from diffmagic.rules.numpy.fft import resized
 from diffmagic.rules.numpy.polynomials import BASES, POWERS, shortened, vector
@@ -65,7 +67,7 @@ class Series(Counterpart):
             return self._roots(found) if self._old else lambda: self._roots(found())
         if not callable(found) or name == "degree":
             return found
-        return lambda *args, **kwargs: call_foreign(found, args, kwargs, "", gather(state.tape, self)[0])
+        return lambda *args, **kwargs: call_foreign(found, args, kwargs, "", gather(open_tape(), self)[0])
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_"):
@@ -87,7 +89,7 @@ class Series(Counterpart):
 
     def __call__(self, x: Any) -> Any:
         if isinstance(x, (Series, *_KINDS)):
-            return call_foreign(self._plain(), (x,), {}, "", gather(state.tape, self)[0])
+            return call_foreign(self._plain(), (x,), {}, "", gather(open_tape(), self)[0])
         value = self._plain()(plain(x))
         return tie(self._basis.val(_mapped(asarray(x), *self._ends), self._terms), value)
 
@@ -238,7 +240,7 @@ def _interposed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     key, receiver = identify(func)
     objects = [item for item in (receiver, *args) if type(item) in _KINDS]
     held = (args, kwargs, [adopt(item.coef) for item in objects])
-    if not any(map(is_active, nested_items(held))) or any(id(item) in state.tape.marked for item in objects):
+    if not any(map(is_active, nested_items(held))) or any(id(item) in open_tape().escapes.marked for item in objects):
         return NotImplemented
     if type(receiver) in _KINDS and key.__name__ in _METHODS:
         return getattr(series(receiver), key.__name__)(*args, **kwargs)
@@ -252,4 +254,4 @@ def _interposed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return NotImplemented
 
 
-INTERPOSERS.update(dict.fromkeys((Series, *_KINDS), _interposed))
+adapt((Series, *_KINDS), intercept=_interposed)

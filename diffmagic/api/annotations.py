@@ -7,9 +7,10 @@ from typing import Any
 
 from diffmagic.capture.code import hooks
 from diffmagic.core.marks import watch
+from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain
 from diffmagic.core.op import STOP, Unsupported, is_live
-from diffmagic.core.tape import state
-from diffmagic.core.values import Counterpart, copied, is_active, is_array, nested_items, nested_map, plain
+from diffmagic.core.tape import current_tape
+from diffmagic.core.values import copied, is_active, is_array
 from diffmagic.dispatch.foreign import answering, call_foreign
 from diffmagic.dispatch.numeric import call_numeric
 from diffmagic.dispatch.whole import refuse
@@ -32,7 +33,7 @@ def _stopped(item: Any) -> Any:
 
 def showgrad(x: Any, label: str | None = None) -> Any:
     """Return `x`, and show the gradient that arrives at it from all that follows."""
-    tape = state.tape
+    tape = current_tape()
     if tape is not None:
         spans = tape.here()
         text = spans[0].source[spans[0].start : spans[0].end] if spans else ""
@@ -45,15 +46,15 @@ def blackbox(f: Function) -> Function:
 
     @functools.wraps(f)
     def boxed(*args: Any, **kwargs: Any) -> Any:
-        tape = state.tape
+        tape = current_tape()
         if tape is None:
             return f(*plain(args), **plain(kwargs))
-        start = len(tape.steps)
+        start = tape.size
         copies = nested_map(lambda item: plain(item).copy() if is_array(plain(item)) else plain(item), (args, kwargs))
         result = hooks.call(f)(*copies[0], **copies[1])
-        if tape.compiling and (len(tape.steps) > start or any(map(is_active, nested_items(result)))):
+        if tape.policy.compiling and (tape.size > start or any(map(is_active, nested_items(result)))):
             raise refuse("a blackbox reads a value that isn't one of its arguments")
-        hidden = [step for step in tape.steps[start:] if step.live]
+        hidden = [step for step in tape.steps(start) if step.live]
         why = "it reads a parameter that isn't one of its arguments"
         if not hidden and not is_live(result):
             try:

@@ -17,12 +17,15 @@ from diffmagic.capture.code.relevance import is_idle
 from diffmagic.capture.programs import Cell, Thunk
 from diffmagic.capture.state.parameters import Parameters, number_kind
 from diffmagic.compiler.replayed import Replayed, require_numba
+from diffmagic.core.forms import Kind, like
+from diffmagic.core.graph import demote
 from diffmagic.core.interrupts import interruptibly
-from diffmagic.core.leaves import argument, demote
+from diffmagic.core.leaves import argument
+from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, fresh, step_of
 from diffmagic.core.positions import PACKAGE
-from diffmagic.core.tape import Kind, Step, Tape, like, state
-from diffmagic.core.values import is_active, is_traced, plain
+from diffmagic.core.tape import Step, Tape, current_tape, open_tape
+from diffmagic.core.values import is_active, is_traced
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.jacobian import require_room
@@ -30,7 +33,7 @@ from diffmagic.dispatch.whole import refuse
 from diffmagic.model.findings import ABSENCES, DiffmagicError, Finding, MutationError, merged, warn
 from diffmagic.model.results import Gradients
 from diffmagic.run.evaluate import as_result, finished, gradients_of, pull_all, require_scalar, traced_run
-from diffmagic.run.recording import recording, running, turn
+from diffmagic.run.recording import recording, turn
 
 Function = Callable[..., Any]
 ArgNum = int | Sequence[int]
@@ -111,18 +114,20 @@ def _differentiate(
     inputs = Parameters(
         {name: args[n] for name, n in zip(names, numbers, strict=True)}, [(n,) for n in names], separate=True
     )
-    nested = running() is not None
-    if nested and state.tape.compiling:
+    nested = current_tape() is not None
+    if nested and open_tape().policy.compiling:
         raise refuse("a gradient inside the cell can't be recorded")
     with contextlib.ExitStack() as stack:
         stack.enter_context(turn())
         with (
-            contextlib.nullcontext((state.tape, state.tape.reacher)) if nested else recording(sys._getframe()) as opened
+            contextlib.nullcontext((open_tape(), open_tape().workspace.capture))
+            if nested
+            else recording(sys._getframe()) as opened
         ):
             tape, swap = opened
             if not nested:
                 stack.callback(tape.release)
-            start = len(tape.steps)
+            start = tape.size
             made = {leaf.name: argument(leaf.name, leaf.value) for leaf in inputs.leaves}
             given = list(args)
             for name, n in zip(names, numbers, strict=True):
@@ -133,7 +138,9 @@ def _differentiate(
                 hooks.caught()
             except MutationError as error:
                 if nested and set(error.finding.params) <= set(made):
-                    tape.refusal = None  # it would be raised without the outer gradient too, so that may catch it
+                    tape.workspace.refusal = (
+                        None  # it would be raised without the outer gradient too, so that may catch it
+                    )
                 raise
             outputs = _outputs(result, as_jacobian)
             steps = [(as_result(leaf.value), leaf.name) for leaf in outputs.leaves]
@@ -161,7 +168,7 @@ class _Compiled:
         require_numba()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        if running() is None and not self.several:  # inside another gradient, the steps belong on its tape
+        if current_tape() is None and not self.several:  # inside another gradient, the steps belong on its tape
             try:
                 return self._replayed(args, kwargs)
             except _Several:
@@ -254,13 +261,15 @@ def _pull(
         require_room(*(sum(map(np.size, values)) for values in sizes))
     for output, (value, _) in results.items():
         analysis = Analysis(graphs[output], value, whole)
-        analysis.idle = lambda step: is_idle(step.context, step.offset, ())
+        analysis.idle = lambda step: is_idle(*step.position, ())
         gradients = pull_all(analysis, as_jacobian)
         concluded = analysis.conclude(gradients)
         findings += concluded
-        if state.tape is tape and any(x.kind == "escaped" for x in concluded):  # the outer gradient lacks it too
+        if current_tape() is tape and any(x.kind == "escaped" for x in concluded):  # the outer gradient lacks it too
             graph = graphs[output]
-            tape.loose += [step for step in graph.events if step.op.kind is Kind.ESCAPE and step in graph.feeding]
+            tape.escapes.unwatched += [
+                step for step in graph.events if step.op.kind is Kind.ESCAPE and step in graph.feeding
+            ]
         moved |= set(leaves).difference(*(x.params for x in concluded if x.kind in ABSENCES))
         found[output] = {}
         for leaf in inputs.leaves:

@@ -14,8 +14,9 @@ from distributed import Future, KilledWorker
 
 from diffmagic.batches.shipping import pack, unpack
 from diffmagic.capture.state.assign import assigned
+from diffmagic.core.nests import nested_items
 from diffmagic.core.positions import raised_at
-from diffmagic.core.values import copied, nested_items
+from diffmagic.core.values import copied
 from diffmagic.model.findings import DiffmagicError, Finding
 from diffmagic.run.objective import Objective
 from diffmagic.run.recording import turn

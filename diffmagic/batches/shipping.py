@@ -14,8 +14,8 @@ import numpy as np
 from diffmagic.capture.programs import Cell
 from diffmagic.capture.state.walk import Walk
 from diffmagic.core import device
+from diffmagic.core.limits import LIMITS
 from diffmagic.core.positions import NAMERS
-from diffmagic.core.tape import LIMITS
 from diffmagic.model.findings import DiffmagicError
 from diffmagic.run.objective import Objective
 

@@ -16,9 +16,10 @@ from diffmagic.capture.state.parameters import Parameters
 from diffmagic.capture.state.walk import INDIRECT, Walk
 from diffmagic.compiler.threads import share
 from diffmagic.core import device
+from diffmagic.core.nests import ATOMS
 from diffmagic.core.positions import is_user_class, is_user_module
 from diffmagic.core.randomness import is_generator, shared_generators
-from diffmagic.core.values import ATOMS, is_array
+from diffmagic.core.values import is_array
 from diffmagic.dispatch.whole import NotReplayable
 from diffmagic.model import tree
 

@@ -15,7 +15,7 @@ from diffmagic.compiler.places import Place, fresh
 from diffmagic.compiler.statements import TINY, Statements, suits
 from diffmagic.core import device
 from diffmagic.core.indexing import is_basic
-from diffmagic.core.values import nested_map
+from diffmagic.core.nests import nested_map
 from diffmagic.dispatch.whole import NotReplayable
 
 _SMALL_PRODUCT = 4096  # multiplications; beyond that BLAS is worth its call

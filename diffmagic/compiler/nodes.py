@@ -9,14 +9,16 @@ import numpy as np
 
 from diffmagic.compiler.operations import FORMULAS
 from diffmagic.core import device
-from diffmagic.core.indexing import WRITE, entries, is_basic
-from diffmagic.core.op import ASSEMBLE, COPY, DECIDE, LEAF, PICK, READ, STOP
-from diffmagic.core.tape import REAL, Kind, Step, Tape, like
-from diffmagic.core.values import copied, nested_map, plain
+from diffmagic.core.forms import REAL, Kind, like
+from diffmagic.core.indexing import entries, is_basic
+from diffmagic.core.nests import nested_map, plain
+from diffmagic.core.op import ASSEMBLE, COPY, DECIDE, LEAF, PICK, READ, STOP, WRITE
+from diffmagic.core.tape import Step, Tape
+from diffmagic.core.values import copied
 from diffmagic.diagnose.recompute import revisit
 from diffmagic.dispatch.formulas import CAST
 from diffmagic.dispatch.protocols import OPERATORS
-from diffmagic.dispatch.registry import UFUNCS
+from diffmagic.dispatch.registry import op_of
 from diffmagic.dispatch.whole import NotReplayable
 
 _PYTHONS = {ufunc: operator for operator, ufunc in OPERATORS.items()}
@@ -54,18 +56,21 @@ class Translation:
 
     def __init__(self, tape: Tape, redraw: bool, forward: int) -> None:
         self.nodes: list[Node] = []
-        self.of: dict[Step | None, Node] = {}
-        self._redraw, self._decisions = redraw, set(tape.decisions)
-        self._written = {id(device.owner(s.options.target)) for s in tape.steps if s.op is WRITE and s.options}
+        self._of: dict[int, Node] = {}  # by row
+        self._redraw = redraw
+        self._written = {id(device.owner(s.options.target)) for s in tape.general() if s.op is WRITE and s.options}
         self._constants: dict[Any, Node] = {}
         self._watched = {  # an equality of the cell's own that comes true needs a finding
             step
-            for step in tape.steps[:forward]
+            for step in tape.flat(0, forward)
             if step.op.forward in (np.equal, np.not_equal) and any(p and p.live for p in step.parents)
         }
-        self._arithmetic = {UFUNCS[f]: (f.__name__, f) for f in (np.add, np.subtract, np.multiply, np.divide)}
+        self._arithmetic = {op_of(f): (f.__name__, f) for f in (np.add, np.subtract, np.multiply, np.divide)}
         self._same: dict[Any, Node] = {}
         revisit(tape, self._visit)
+
+    def of(self, step: Step | None) -> Node:
+        return self._of[-1 if step is None else step.index]
 
     def constant(self, value: Any) -> Node:
         if type(value) is int and abs(value) >= 2**63:
@@ -89,9 +94,9 @@ class Translation:
     def _visit(self, step: Step) -> None:
         op = step.op
         if step.like is REAL and op in self._arithmetic and isinstance(step.out, float):  # the bulk of a long loop
-            (x, y), (left, right), of = step.args, step.parents, self.of
-            inputs = self.constant(x) if left is None else of[left], self.constant(y) if right is None else of[right]
-            of[step] = node = Node("map", inputs, step.out, self._arithmetic[op])
+            (x, y), left, right, of = step.args, step.parent(0), step.parent(1), self._of
+            inputs = self.constant(x) if left < 0 else of[left], self.constant(y) if right < 0 else of[right]
+            of[step.index] = node = Node("map", inputs, step.out, self._arithmetic[op])
             self.nodes.append(node)
             return
         if op.kind is Kind.MARK:
@@ -99,36 +104,36 @@ class Translation:
         if op.name == "text" or op.kind is Kind.SHARED or (op is WRITE and not any(step.parents)):
             return
         if op.kind is Kind.ESCAPE or op.kind is Kind.HOST or (op.kind is Kind.FLAT and not step.args):
-            if step.live or step in self._decisions or step.like is not None:
+            if step.live or step.decides or step.like is not None:
                 raise NotReplayable(f"{op.name} can't be recorded", step.spans())
             return
         if op is DECIDE:
             parent: Any = step.parents[0]
-            self._guard(self.of[parent], parent.out, step)
+            self._guard(self.of(parent), parent.out, step)
             return
-        self.of[step] = node = self._node(step)
-        if step in self._decisions or step in self._watched:
+        self._of[step.index] = node = self._node(step)
+        if step.decides or step in self._watched:
             self._guard(node, step.out, step)
 
     def _guard(self, node: Node, value: Any, step: Step) -> None:
         expected = self.constant(copied(value))
-        self._add(Node("guard", (node, expected), True, (step.context, step.offset)))
+        self._add(Node("guard", (node, expected), True, step.position))
 
     def _node(self, step: Step) -> Node:
         op, out, of = step.op, step.out, self.of
         if op is LEAF:
-            return of[step.parents[0]] if any(step.parents) else self._add(Node("input", (), out))
+            return of(step.parents[0]) if any(step.parents) else self._add(Node("input", (), out))
         if op is PICK:
-            return self._add(Node("part", (of[step.parents[0]],), out, step.args[0]))
+            return self._add(Node("part", (of(step.parents[0]),), out, step.args[0]))
         if op is READ:
-            return self._add(Node("read", (of[step.parents[0]],), out, step.args))
+            return self._add(Node("read", (of(step.parents[0]),), out, step.args))
         if op is WRITE:
             return self._write(step)
         if op.kind in (Kind.NOISE, Kind.DRAW):
             if any(step.parents):
                 raise NotReplayable("the odds of a discrete draw depend on a parameter", step.spans())
             return self._add(Node("call", (), out, op.forward)) if self._redraw else self.constant(out)
-        inputs = [self.constant(a) if p is None else of[p] for a, p in zip(step.args, step.parents, strict=True)]
+        inputs = [self.constant(a) if p is None else of(p) for a, p in zip(step.args, step.parents, strict=True)]
         name, options = op.name, step.options or {}
         if op is CAST or op is COPY or op is STOP:
             if inputs[0].dtype == np.result_type(out) and inputs[0].type is type(out) and not inputs[0].shape:
@@ -139,9 +144,9 @@ class Translation:
             function = _PYTHONS.get(function, function)
         if name in FORMULAS and op.joint is None and (name == "copy" or (op.elementwise and not options)):
             return self._map(name, inputs, out, function)
-        if op.blind and name in ("sum", "mean", "max", "min") and set(options) <= _REDUCING:
+        if op.replayable and name in ("sum", "mean", "max", "min") and set(options) <= _REDUCING:
             return self._add(Node("reduction", inputs, out, (function, name, options["axis"])))
-        if op.blind and name in ("matmul", "einsum"):
+        if op.replayable and name in ("matmul", "einsum"):
             letters = (options["terms"], options["result"]) if options else _matmul_letters(*inputs)
             return self._add(Node("product", inputs, out, (function, *letters)))
         if op.forward is np.linalg.solve or op.forward is np.linalg.inv:
@@ -203,9 +208,9 @@ class Translation:
 
     def _write(self, step: Step) -> Node:
         (path, key), (before, value), record = step.args, step.parents, step.options
-        inputs = [self.constant(record.value) if value is None else self.of[value]]
+        inputs = [self.constant(record.value) if value is None else self.of(value)]
         if before is not None:
-            inputs.append(self.of[before])
+            inputs.append(self.of(before))
         elif record is None:
             inputs.append(self.constant(step.out.copy("K")))
         elif record.add or not is_basic(key) or record.old.size != step.out.size or record.old.dtype != step.out.dtype:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.backward import Backward
-from diffmagic.core.op import Op, lift
+from diffmagic.core.lifting import lift
+from diffmagic.core.nests import plain
+from diffmagic.core.op import Op
 from diffmagic.core.tape import Step, using
-from diffmagic.core.values import plain
 from diffmagic.dispatch.bridge import boxes
 from diffmagic.dispatch.whole import pulled
 
@@ -16,14 +17,12 @@ from diffmagic.dispatch.whole import pulled
 class Recorded(Backward):
     """A traced backward pass in which a rule that might look at values is one step."""
 
-    watchful = False
-
     def run(self, seeds: Iterable[tuple[Step, Any]]) -> dict[Step, Any]:
-        self.tape.in_rules = True
+        self.tape.policy.in_rules = True
         return super().run(seeds)
 
     def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
-        if step.op.blind:
+        if step.op.replayable:
             return super().pull(step, g, wanted)
         op, options = step.op, step.options
         likes = [step.parents[i].like for i in wanted]  # type: ignore[union-attr]

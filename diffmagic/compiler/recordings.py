@@ -9,10 +9,13 @@ from diffmagic.compiler.nodes import Translation
 from diffmagic.compiler.passes import Recorded
 from diffmagic.compiler.program import Program
 from diffmagic.core import device
+from diffmagic.core.forms import FLOAT64
+from diffmagic.core.graph import demote
 from diffmagic.core.leaves import argument
+from diffmagic.core.nests import plain
 from diffmagic.core.op import step_of
-from diffmagic.core.tape import FLOAT64, Step, Tape
-from diffmagic.core.values import Array, plain
+from diffmagic.core.tape import Step, Tape
+from diffmagic.core.values import Array
 from diffmagic.diagnose.jacobian import has_few_columns
 from diffmagic.dispatch.whole import NotReplayable
 from diffmagic.run.evaluate import Run
@@ -36,7 +39,7 @@ class Recording:
         forward = 0
 
         def before(tape: Tape) -> None:
-            tape.compiling = True
+            tape.policy.compiling = True
             for name, value in batch.items():
                 step, traced = argument(name, value)
                 step.live, objective.cell.namespace[name] = False, traced
@@ -46,19 +49,19 @@ class Recording:
 
         def after(run: Run) -> None:
             nonlocal forward
-            if not all(run.tape.seeded) or (redraw and run.tape.seeded):
+            if not all(run.tape.policy.seeded) or (redraw and run.tape.policy.seeded):
                 raise NotReplayable("it seeds a shared generator, or makes one without a seed", ())
-            if run.tape.texts:
+            if run.tape.escapes.texts:
                 raise NotReplayable(
-                    "it makes text from a value, and doesn't just print it", run.tape.texts[0][1].spans()
+                    "it makes text from a value, and doesn't just print it", run.tape.escapes.texts[0][1].spans()
                 )
-            forward = len(run.tape.steps)
+            forward = run.tape.size
             ends.extend((step_of(value), plain(value)) for value in (run.result, *self._derivatives(run)))
 
         with objective.run(before=before, after=after) as run:
             nodes = Translation(run.tape, redraw, forward)
-            outputs = [nodes.constant(value) if step is None else nodes.of[step] for step, value in ends]
-            inputs = [nodes.of[step] for step in (*run.leaves.values(), *data, *self._units)]
+            outputs = [nodes.constant(value) if step is None else nodes.of(step) for step, value in ends]
+            inputs = [nodes.of(step) for step in (*run.leaves.values(), *data, *self._units)]
             self._program = Program(nodes.nodes, inputs, outputs)  # before the run's writes are taken back
         self._leaves = list(run.leaves)
         kinds: set[Any] = {FLOAT64, *(node.dtype for node in nodes.nodes)}
@@ -69,7 +72,7 @@ class Recording:
         if self._answer == "value" or run.step is None or not run.step.live:
             return []
         shape, dtype, module = run.step.like
-        seed, start = module.ones(shape, dtype)[()], len(run.tape.steps)
+        seed, start = module.ones(shape, dtype)[()], run.tape.size
         if self._answer == "jacobian":
             if any(0 in step.like[0] for step in (run.step, *run.leaves.values())):
                 raise NotReplayable("its result or a parameter is empty", ())
@@ -84,15 +87,13 @@ class Recording:
 
     def _column(self, tape: Tape, start: int, gradients: list[Any]) -> Any:
         """The backward pass is linear in its seed, so going back over it towards the seed alone gives a column."""
-        ends, source, were = list(map(step_of, gradients)), self._units[0], [step.live for step in tape.steps]
-        for step in tape.steps:
-            step.live = step is source or (step.live and any(parent and parent.live for parent in step.parents))
+        ends, source, were = list(map(step_of, gradients)), self._units[0], tape.column("flags").copy()
+        demote(tape, 0, source.index)
         units = [argument("unit", leaf.like[2].ones(*leaf.like[:2])[()]) for leaf in self._reached.values()]
         self._units = [step for step, _ in units]
         seeds = [(end, unit) for end, (_, unit) in zip(ends, units, strict=True) if end is not None and end.live]
         found = Recorded(tape, start).run(seeds)
-        for step, live in zip(tape.steps, were, strict=False):
-            step.live = live
+        tape.column("flags")[: len(were)] = were
         return found.get(source, source.like[2].zeros(*source.like[:2]))
 
     def __call__(self, values: Mapping[str, Any], batch: Mapping[str, Any], rewind: Callable[[], None]) -> Any:

@@ -17,9 +17,9 @@ from diffmagic.compiler.freshness import Surroundings
 from diffmagic.compiler.lowering import Stale
 from diffmagic.compiler.recordings import Answer, Recording
 from diffmagic.core import device
+from diffmagic.core.forms import like
 from diffmagic.core.positions import spans
 from diffmagic.core.randomness import Bookmark
-from diffmagic.core.tape import like
 from diffmagic.core.values import copied, is_array
 from diffmagic.diagnose.analysis import squared_norms
 from diffmagic.diagnose.careful import finite

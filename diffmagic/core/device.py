@@ -1,17 +1,15 @@
 """What differs between arrays on the host and on a device."""
 
-import contextlib
 import importlib
 import math
-import pathlib
 import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import psutil
 
+from diffmagic.core.machine import address as address
 from diffmagic.model.findings import DiffmagicError
 
 # Each kind of array that can be traced, and the module that makes more of it.
@@ -118,10 +116,6 @@ def _device_owner(array: Any) -> Any:
     return array if known is None else known
 
 
-def address(array: Any) -> int:
-    return int(array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else array.data.ptr)
-
-
 def extent(array: Any) -> tuple[int, int]:
     """The address of an array's first byte, and of the one after its last."""
     start, reaches = address(array), [stride * (n - 1) for stride, n in zip(array.strides, array.shape, strict=True)]
@@ -178,16 +172,6 @@ def fetch_all(arrays: Sequence[Any]) -> list[np.ndarray]:
         for i, array in zip(remote, np.split(to_host(np.concatenate([arrays[i] for i in remote])), ends), strict=True):
             fetched[i] = array
     return fetched
-
-
-def free_memory() -> int:
-    """The bytes that the host, and a container that the process runs in, can still give."""
-    free = int(psutil.virtual_memory().available)
-    with contextlib.suppress(OSError, ValueError):  # there is no control group, or it has no limit
-        group = pathlib.Path("/sys/fs/cgroup")
-        held = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())["anon"]
-        free = min(free, int((group / "memory.max").read_text()) - int(held))
-    return free
 
 
 def explain(error: BaseException) -> str | None:

@@ -1,52 +1,34 @@
 """Reading and writing entries of traced arrays. A write goes into the real memory and logs what it overwrote."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from diffmagic.core import device
+from diffmagic.core import device, machine
+from diffmagic.core.adoption import adopt
 from diffmagic.core.device import MODULES, module_of
+from diffmagic.core.forms import Value, like
 from diffmagic.core.layout import path_of
-from diffmagic.core.op import (
-    KEEP_BELOW,
-    LEAF,
-    READ,
-    Op,
-    asarray,
-    decide,
-    fresh,
-    is_live,
-    placed,
-    size_of,
-    source,
-    step_of,
-)
-from diffmagic.core.tape import Step, Tape, ancestors, state
-from diffmagic.core.threads import in_turn
-from diffmagic.core.values import STALE, UNREAD, Array, Counterpart, Memory, adopt, copied, is_active, plain, view, wrap
-from diffmagic.model.findings import Finding, MutationError, listed
+from diffmagic.core.nests import Counterpart, plain
+from diffmagic.core.op import WRITE, asarray, decide, fresh, is_large, is_live, placed, read, row_of, size_of, source
+from diffmagic.core.refusals import check_fit, protect, refuse_unfollowed
+from diffmagic.core.tape import Tape, Write, current_tape, type_of_number
+from diffmagic.core.threads import in_turn, is_member, with_turn
+from diffmagic.core.values import STALE, Array, Memory, Scalar, copied, number, view, wrap_row
 
-_BASIC = frozenset(
-    [int, slice, type(None), type(Ellipsis), *(np.dtype(code).type for code in np.typecodes["AllInteger"])]
-)
+_BASIC = {int, slice, type(None), type(Ellipsis), *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
 _LONGEST_PATH = 3
-
-WRITE = Op("write", lambda *_: None, structural=True)
-
-
-class Write:
-    """What a write replaced. Its step has `args` (path, key) and `parents` (the memory before, the value)."""
-
-    __slots__ = ("add", "key", "old", "target", "value", "won")
-
-    def __init__(self, target: Any, key: Any, old: Any, value: Any = None, add: bool = False, won: Any = None) -> None:
-        self.target, self.key, self.old, self.value, self.add = target, key, old, value, add
-        self.won = won  # where an index appears twice: the entries of the value that survive
+_MODULES, _NUMPY = MODULES, type_of_number(np.float64(0))
 
 
 def is_basic(key: Any) -> bool:
     """Whether indexing with `key` gives a view or one entry."""
-    return type(key) in _BASIC or (type(key) is tuple and _BASIC.issuperset(map(type, key)))
+    if type(key) is not tuple:
+        return type(key) in _BASIC
+    for part in key:  # noqa: SIM110
+        if type(part) not in _BASIC:
+            return False
+    return True
 
 
 def settle(key: Any) -> Any:
@@ -66,42 +48,93 @@ def entries(target: Any, key: Any) -> Any:
 
 
 @in_turn
-def getitem(array: Array, key: Any) -> Any:
-    tape = array._tape
-    if tape is not state.tape:
-        return array._value[plain(key)] if state.tape is None else adopt(array)[key]
-    basic = type(key) in _BASIC or is_basic(key)
+def _entry(array: Array, key: Any) -> int:
+    """The number of the one entry that `key` picks, if a bare row can stand for it. Otherwise -1."""
+    tape, memory = array._tape, array._memory
+    if tape.policy.compiling or tape.policy.device is not None:
+        return -1
+    found = machine.entry_number(array._value, memory.root, key)
+    if found >= 0 and memory.slot < 0:
+        memory.slot = len(tape.table)
+        tape.table.append(memory.root)
+        memory.count(tape)
+    return found
+
+
+def getitem(array: Array, key: Any) -> Value:
+    tape, memory = array._tape, array._memory
+    if tape is not current_tape():
+        return array._value[plain(key)] if current_tape() is None else adopt(array)[key]
+    if tape.waits():
+        return with_turn(getitem, array, key)
+    if array._version == -1:
+        array._version = STALE
+    entry = _entry(array, key) if memory.row >= 0 and not memory.mixed else -1
+    if entry >= 0:
+        value = machine.load(memory.root, entry)
+        return number(tape, tape.entry_row(False, memory.row, -1, value, memory.slot, entry), value, _NUMPY)
+    basic = is_basic(key)
     if not basic:
         key = settle(key)
         basic = is_basic(key)
-    out, memory = array._value[key], array._memory
-    if array._version == UNREAD:
-        array._version = STALE
-    if tape.device is not None and basic and np.ndim(out) == 0 and key is not ...:
+    out = array._value[key]
+    if tape.policy.device is not None and basic and np.ndim(out) == 0 and key is not ...:
         out, basic = out.copy(), False  # CuPy's one entry is a view, where the NumPy cell expects a number
-    if basic and type(out) in MODULES:
+    if basic and type(out) in _MODULES:
         path = array._path
-        return view(tape, memory, out, None if path is None or len(path) >= _LONGEST_PATH else (*path, key))
-    step = source(array) if memory.guards else memory.step
-    if step is None:
+        return view(tape, memory, out, None if path is None or len(path) >= _LONGEST_PATH else path + (key,))
+    row = source(array)
+    if row < 0:
         return fresh(out)
-    step = tape.add(READ, (path_of(array), key), (step,), out, step.live)
-    if out.size >= KEEP_BELOW:
-        step.out = None
     if not basic:
-        tape.bytes += size_of((key, step.out))
-    return wrap(tape, out, step)
+        tape.bytes += size_of(key) + (0 if is_large(out) else out.nbytes)
+    return wrap_row(tape, out, read(array, row, key, out))
 
 
-@in_turn
-def setitem(array: Any, key: Any, value: Any, add: bool = False) -> None:
-    """`array[key] = value`, or with `add`, `np.add.at(array, key, value)`."""
-    if type(value) is not Array and isinstance(value, list | tuple | Counterpart):
+def _write_entry(array: Array, key: Any, value: Value) -> bool:
+    """Write one double as a bare row, unless there is anything to check first."""
+    tape, memory = array._tape, array._memory
+    if memory.guards is not None or memory.foreign:
+        return False
+    if not memory.fresh and not (memory.used and tape.workspace.backups is None):
+        return False
+    written, new = -1, 0.0
+    if type(value) is Scalar:
+        scalar = value
+        if scalar._tape is not tape or not scalar._type:
+            return False
+        written, new = scalar._row, scalar._number
+    elif memory.used and type_of_number(value):
+        new = float(value)
+    else:
+        return False
+    entry = _entry(array, key) if machine.is_writeable(array._value) and machine.size(memory.root) > 1 else -1
+    if entry < 0:
+        return False
+    row = tape.entry_row(True, memory.row, written, machine.load(memory.root, entry), memory.slot, entry)
+    machine.store(memory.root, entry, new)
+    memory.row, memory.used = row if memory.row >= 0 or written >= 0 else -1, True
+    memory.version += 1
+    return True
+
+
+def setitem(destination: Value, key: Any, value: Value, add: bool = False) -> None:
+    """`destination[key] = value`, or with `add`, `np.add.at(destination, key, value)`."""
+    tape = current_tape()
+    if tape is not None and tape.waits():
+        return with_turn(setitem, destination, key, value, add)
+    if type(value) is not Array and type(value) is not Scalar and isinstance(value, (list, tuple, Counterpart)):
         value = asarray(value)
-    if type(array) is not Array or array._tape is not state.tape:
-        array = _joined(array, value)
-        if type(array) is not Array:
-            return _store(array, plain(key), plain(value), add)
+    if type(destination) is not Array or destination._tape is not tape:
+        destination = _joined(destination, value)
+        if type(destination) is not Array:
+            return _store(destination, plain(key), plain(value), add)
+    if add or destination._tape is not tape or not _write_entry(destination, key, value):
+        _write(destination, key, value, add)
+    return None
+
+
+def _write(array: Array, key: Any, value: Value, add: bool) -> None:
     tape, memory, target = array._tape, array._memory, array._value
     basic = is_basic(key)
     if not basic:
@@ -109,33 +142,36 @@ def setitem(array: Any, key: Any, value: Any, add: bool = False) -> None:
     shared = basic and not add and type(value) is Array and value._memory is memory
     if shared and ((array._path == () and value._path == (key,)) or _same_view(target[key], value._value)):
         return None  # the second half of `a[i:j] += b`
-    if tape.device is not None:
+    if tape.policy.device is not None:
         value = placed(value)
-        tape.relocation.note_write(target)
-    parent, raw = step_of(value), plain(value)
-    if memory.guards:
-        _protect(array, target[key] if basic and type(target[key]) in MODULES else target, key)
-    if parent is not None and parent.live:
-        _check_fit(array, value)
-    back_up(tape, memory)
+        tape.policy.relocation.note_write(target)
+    parent, raw = row_of(value, current_tape()), plain(value)
+    if memory.guards is not None:
+        protect(array, target[key] if basic and type(target[key]) in _MODULES else target, key)
+    moving = tape.is_live(parent)
+    if moving and (memory.foreign or getattr(raw, "dtype", None) is not target.dtype):
+        check_fit(array, value)
+    if not memory.fresh:
+        back_up(tape, memory)
     won = None
-    if not (basic or add) and (tape.device is not None or (parent is not None and parent.live)):
+    if not (basic or add) and (tape.policy.device is not None or moving):
         raw, won = _winners(target, key, raw)
-    if parent is None and not memory.used:
+    if parent < 0 and not memory.used:
         return _store(target, key, raw, add)
     old = entries(target, key)
     _store(target, key, raw, add)
-    whole = basic and not add and old.size == memory.root.size and old.dtype == memory.root.dtype
-    before = None if whole else memory.step
-    live = (before is not None and before.live) or (parent is not None and parent.live)
-    record = Write(target, key, old, module_of(raw).array(raw) if tape.compiling and parent is None else None, add, won)
-    step = tape.add(WRITE, (path_of(array), key), (before, parent), memory.root, live, record)
+    whole = basic and not add and machine.size(old) == machine.size(memory.root) and old.dtype == memory.root.dtype
+    before = -1 if whole else memory.row
+    constant = module_of(raw).array(raw) if tape.policy.compiling and parent < 0 else None
+    record = Write(target, key, old, constant, add, won)
+    form = tape.like_at(memory.row) if memory.row >= 0 else like(memory.root)
+    path = array._path if array._path is not None else path_of(array)
+    step = tape.record(WRITE, (path, key), [before, parent], memory.root, form, moving or tape.is_live(before), record)
     tape.bytes += old.nbytes if basic else size_of((old, key, won))
     memory.count(tape)
     if not memory.used and not memory.fresh:
-        tape.pinned.add(memory)
-    memory.step = None if before is None and parent is None else step
-    memory.used = True
+        tape.workspace.pinned.add(memory)
+    memory.row, memory.used = -1 if before < 0 and parent < 0 else step.index, True
     memory.version += 1
     return None
 
@@ -151,21 +187,21 @@ def _store(target: Any, key: Any, value: Any, add: bool) -> None:
 
 def _joined(array: Any, value: Any) -> Any:
     """The wrapped form of a target that isn't on the present tape, if a write to it has to be logged."""
-    tape = state.tape
+    tape = current_tape()
     if type(array) is Array:
-        return array if tape is None and state.member and array._tape.running else adopt(array._value)
-    if tape is None or type(array) not in MODULES or id(device.owner(array)) in tape.owners:
+        return array if tape is None and is_member(array._tape) else adopt(array._value)
+    if tape is None or type(array) not in MODULES or id(device.owner(array)) in tape.workspace.owners:
         return adopt(array)
     if is_live(value) and array.dtype != object:
-        _refuse_unfollowed(tape, value)
+        refuse_unfollowed(tape, value)
     return array
 
 
 def back_up(tape: Tape, memory: Memory) -> None:
     """Before the first write to memory from outside the run, keep a copy if the run is to be taken back."""
-    if tape.backups is not None and not memory.fresh and device.writeable(memory.root):
-        tape.backups.append((memory.root, memory.root.copy()))
-        tape.pinned.add(memory)
+    if tape.workspace.backups is not None and not memory.fresh and device.writeable(memory.root):
+        tape.workspace.backups.append((memory.root, memory.root.copy()))
+        tape.workspace.pinned.add(memory)
         memory.fresh = True
 
 
@@ -177,7 +213,7 @@ def log_overwrite(tape: Tape, target: Any, key: Any) -> None:
 def _same_view(a: Any, b: Any) -> bool:
     if type(a) is not type(b) or a.shape != b.shape or a.strides != b.strides or a.dtype != b.dtype:
         return False
-    return device.address(a) == device.address(b)
+    return machine.address(a) == machine.address(b)
 
 
 def _winners(target: Any, key: Any, value: Any) -> tuple[Any, Any]:
@@ -198,64 +234,3 @@ def _winners(target: Any, key: Any, value: Any) -> tuple[Any, Any]:
         winners = scratch[key].astype(np.intp)
         value = module.broadcast_to(module.asarray(value), shape).ravel()[winners]
     return value, winners == numbers
-
-
-def _protect(array: Array, region: Any, key: Any) -> None:
-    """Refuse a write that would change a parameter."""
-    for guard in array._memory.guards.near(region) if array._memory.guards else ():
-        if guard.written or not device.overlap(guard.array, region):
-            continue
-        if region is array._value and not _touches(guard.array, region, key):
-            continue
-        if guard.tentative:
-            guard.written = True
-            continue
-        alias = "" if array._value is guard.array else " through a view"
-        hint = (
-            f"work on a copy under a new name, as in work = {guard.name}.copy(), and write to that"
-            f"; to update {guard.name} itself, do so outside the differentiated code"
-        )
-        message = f"this write would change the parameter {guard.name}{alias}"
-        _refuse(array._tape, (guard.name,), message, "not written", hint)
-
-
-def _touches(parameter: Any, target: Any, key: Any) -> bool:
-    """Whether `target[key]` includes an entry of `parameter`."""
-
-    def addresses(array: Any) -> Any:
-        steps = [np.arange(n) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
-        return np.asarray(sum(np.ix_(*steps)) + device.address(array))
-
-    if module_of(target) is not np or parameter.dtype != target.dtype:
-        return True
-    return bool(np.isin(addresses(target)[key], addresses(parameter)).any())
-
-
-def _check_fit(array: Array, value: Any) -> None:
-    """Refuse a write of a moving value that would be cut to fit, or be read where the tape can't see."""
-    have, room = np.result_type(value._value), array._value.dtype
-    if array._memory.foreign:
-        _refuse_unfollowed(array._tape, value)
-    if (have.kind == "c" and room.kind != "c") or (have.kind == "f" and room.kind not in "fc"):
-        lost, dtype = ("imaginary part", "complex") if have.kind == "c" else ("fraction", "float")
-        names = _parameters(value)
-        message = f"this write would cut the {lost} off a value that depends on {listed(names)}"
-        on_purpose = "take .real first" if have.kind == "c" else "apply np.trunc(...).astype(int) first"
-        hint = f"create the array with dtype={dtype}; if the cut is meant, {on_purpose}"
-        _refuse(array._tape, names, message, f"the array holds {room.name}", hint)
-
-
-def _refuse_unfollowed(tape: Tape, value: Any) -> NoReturn:
-    names = _parameters(value)
-    message = f"a value that depends on {listed(names)} would land where it can't be followed"
-    hint = "write into a copy made in the differentiated code: own = np.array(buffer)"
-    _refuse(tape, names, message, "this array belongs to code that isn't traced", hint)
-
-
-def _parameters(value: Any) -> tuple[str, ...]:
-    steps: set[Step] = ancestors([step_of(value) if is_active(value) else step_of(asarray(value))])
-    return tuple(sorted({step.args[0] for step in steps if step.op is LEAF}))
-
-
-def _refuse(tape: Tape, names: tuple[str, ...], message: str, label: str, hint: str) -> NoReturn:
-    tape.refuse(MutationError(Finding("mutation", "error", names, message, hint, label, tape.here())))

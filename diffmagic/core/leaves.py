@@ -2,19 +2,20 @@
 
 from typing import Any
 
+from diffmagic.core.adoption import adopt as adopt_array
 from diffmagic.core.device import MODULES
-from diffmagic.core.indexing import WRITE
+from diffmagic.core.guards import Guard, Guards
 from diffmagic.core.layout import Layout, path_of
-from diffmagic.core.op import LEAF, step_of
-from diffmagic.core.tape import Step, Tape, state
-from diffmagic.core.values import Array, Guard, Guards, plain, wrap
-from diffmagic.core.values import adopt as adopt_array
+from diffmagic.core.nests import plain
+from diffmagic.core.op import LEAF, WRITE, step_of
+from diffmagic.core.tape import Step, open_tape
+from diffmagic.core.values import Array, wrap
 from diffmagic.model.findings import DiffmagicError
 
 
 def argument(name: str, value: Any) -> tuple[Step, Any]:
     """A leaf with a copy of `value`, so that only what is handed the copy depends on it. Returns both."""
-    tape, raw = state.tape, plain(value)
+    tape, raw = open_tape(), plain(value)
     array = type(raw) in MODULES
     if array:
         raw = raw.copy("K")
@@ -27,7 +28,7 @@ def argument(name: str, value: Any) -> tuple[Step, Any]:
 
 def resident(name: str, array: Any, tentative: bool = False) -> Guard:
     """A leaf for an array where it lives, so that every alias and view of it depends on the leaf."""
-    tape = state.tape
+    tape = open_tape()
     traced = adopt_array(array)
     if type(traced) is not Array or Layout(array, array).repeats():
         raise DiffmagicError(
@@ -39,19 +40,13 @@ def resident(name: str, array: Any, tentative: bool = False) -> Guard:
     memory.guards = memory.guards or Guards()
     memory.guards.add(guard)
     memory.used = True
-    tape.pinned.add(memory)
+    tape.workspace.pinned.add(memory)
     if array is memory.root:
-        memory.step = guard.leaf
+        memory.row = guard.leaf.index
         return guard
-    memory.step = tape.add(WRITE, (path_of(traced), ...), (memory.step, guard.leaf), memory.root, True)
+    before, memory.mixed = None if memory.row < 0 else tape.step(memory.row), True
+    memory.row = tape.add(WRITE, (path_of(traced), ...), (before, guard.leaf), memory.root, True).index
     if not tentative:  # it never changes, so it needn't share the block's history
         guard.traced = wrap(tape, array, guard.leaf)
         guard.traced._memory.guards = Guards(guard)
     return guard
-
-
-def demote(tape: Tape, start: int) -> None:
-    """After a gradient inside a gradient: its leaves now count as the values that they were copied from."""
-    for step in tape.steps[start:]:
-        if step.live:
-            step.live = any(parent is not None and parent.live for parent in step.parents)

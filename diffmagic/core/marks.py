@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.device import MODULES
+from diffmagic.core.forms import Kind, like
 from diffmagic.core.layout import path_of
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, step_of
-from diffmagic.core.tape import Kind, like, state
-from diffmagic.core.values import Array, copied, is_active, is_traced, plain
+from diffmagic.core.tape import open_tape
+from diffmagic.core.values import Array, copied, is_active, is_traced
 
 MARK = Op("mark", lambda *_: None, kind=Kind.MARK, structural=True)
 
@@ -25,11 +27,11 @@ def watch(label: Any, value: Any) -> None:
     parent, path = None, ()
     if is_active(value) and type(value) is Array:
         memory = value._memory
-        parent, path = memory.step, path_of(value)
+        parent, path = value._tape.step(memory.row), path_of(value)
         memory.version += not memory.guards  # views that were read before the mark must be read again after it
     elif is_active(value):
         parent = step_of(value)
-    state.tape.add(MARK, (path, label), (parent,), None, False, _outline(raw))
+    open_tape().add(MARK, (path, label), (parent,), None, False, _outline(raw))
 
 
 def _outline(value: Any) -> Any:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from diffmagic.model.findings import Span
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+OWN = (PACKAGE, "diffmagic/", "diffmagic\\")  # a compiled module names its source relative to the project
 _INSTALLED = tuple(
     os.path.join(folder, "")
     for folder in [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
@@ -39,7 +40,7 @@ class _UserFiles(dict[str, bool]):
     def __missing__(self, filename: str) -> bool:
         installed = filename.startswith(_INSTALLED) or "site-packages" in filename or "dist-packages" in filename
         # Cython reports its sources by relative names.
-        library = installed or filename.startswith(("<frozen", PACKAGE)) or filename.endswith((".pyx", ".pxd", ".pxi"))
+        library = installed or filename.startswith(("<frozen", *OWN)) or filename.endswith((".pyx", ".pxd", ".pxi"))
         library = library or _is_recorded(filename)
         self[filename] = answer = not library or filename.startswith(self.followed)
         return answer

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
+from diffmagic.core.adoption import same_entries
 from diffmagic.core.layout import Layout
-from diffmagic.core.values import same_entries
 
 
 class Relocation:

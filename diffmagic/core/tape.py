@@ -1,225 +1,379 @@
-"""The tape: one record for each step of a run, in order."""
+"""The tape: one row for each step of a run, in order, stored in columns.
 
-import sys
-import weakref
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
-from types import FrameType
-from typing import Any, NoReturn
+| Column | Arithmetic on doubles | One entry read or written | Any other step |
+|---|---|---|---|
+| `codes` | from `scalars` | `_READ` or `_WRITE` | 0 |
+| `lefts`, `rights` | the operands' rows | the memory's version, the value's row | the first two parents |
+| `values` | the result | the entry, or what it replaced | the result, if it is a double |
+| `constants` | the operand without a row | the entry's number | |
+| `slots` | | the array's place in `table` | its `Step`'s place in `table` |
+
+A constant has the row -1. A row is *live* if an adjoint that reached it could go on to a parameter.
+"""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
-from autograd.tracer import Node
 
-from diffmagic.core.device import MODULES, free_memory
-from diffmagic.core.positions import USER_FILES, Context, spans
-from diffmagic.core.threads import in_turn, state
+from diffmagic.core import limits, machine, scalars
+from diffmagic.core.forms import FLOAT64, REAL, Kind, Like, Value
+from diffmagic.core.forms import like as like_of
+from diffmagic.core.frames import Locator
+from diffmagic.core.positions import Context, spans
+from diffmagic.core.records import Escapes, Workspace
+from diffmagic.core.threads import state, with_turn
 from diffmagic.model.findings import DiffmagicError, Finding, Span
 
+if TYPE_CHECKING:
+    from diffmagic.core.op import Op
 
-class Kind(Enum):
-    """What a step does to a gradient."""
-
-    SMOOTH = auto()  # passes it on, by a rule
-    LEAF = auto()  # collects it: a parameter
-    FLAT = auto()  # has none to pass: a comparison, a rounding, an index
-    STOP = auto()  # cuts it on purpose
-    ESCAPE = auto()  # loses it: the value went where it can't be followed
-    NOISE = auto()  # a continuous random draw
-    DRAW = auto()  # a discrete random draw
-    MARK = auto()  # only watches
-    SHARED = auto()  # only notes that a thread outside the run read the value
-    HOST = auto()  # only notes that a call left the GPU
+_LIVE, _DECIDES, _TYPE_SHIFT, _CONSTANT_SHIFT = 1, 2, 2, 4  # the bits of `flags`
+_FLOAT, _NUMPY, _INT = 1, 2, 3  # the types that a double in a column can stand for
+_READ, _WRITE, _FLAT = 62, 63, Kind.FLAT
+_COLUMNS = {"codes": "B", "kinds": "B", "flags": "B", "lefts": "i", "rights": "i", "positions": "i", "slots": "i"}
+_COLUMNS |= {"values": "d", "constants": "d"}
+_ROW_BYTES, _STEP_BYTES = 35, 400
+_TAPE: ContextVar["Tape | None"] = ContextVar("tape", default=None)
+_float64, _int64 = np.float64, np.int64
+OPS: list[Any] = [None] * 64  # the operation that each code stands for
 
 
-_SMOOTH = Kind.SMOOTH  # looking a member up is slow
+def declare(op: "Op", code: int) -> None:
+    OPS[code] = op
 
 
-@dataclass
-class Limits:
-    """How far a run may grow before it is refused."""
-
-    steps: int = 10_000_000
-    tape_bytes: int = 8 * 2**30
-    depth: int = 200
-    jacobian: int = 100_000_000
-    numeric: int = 2_000
-    outcomes: int = 4_096
+def declare_entries(read: "Op", write: "Op") -> None:
+    OPS[_READ], OPS[_WRITE] = read, write
 
 
-LIMITS = Limits()
-_SURELY_FREE = 2**27  # bytes that a run may take without asking the machine
-
-# The shape, dtype and array module of a value's gradient.
-Like = tuple[tuple[int, ...], np.dtype, Any]
-FLOAT64 = np.dtype(float)
-REAL: Like = ((), FLOAT64, np)
-SCALAR_LIKES: dict[type, Like] = dict.fromkeys([bool, int, float, np.bool_, np.float64], REAL)
-SCALAR_LIKES |= {np.dtype(code).type: REAL for code in np.typecodes["AllInteger"]}
-SCALAR_LIKES |= {np.dtype(code).type: ((), np.dtype(code), np) for code in "efgFDG"}
-SCALAR_LIKES[complex] = SCALAR_LIKES[np.complex128]
-
-
-def like(value: Any) -> Any:
-    """The `Like` of a plain number or array, and None for anything else."""
-    module = MODULES.get(type(value))
-    if module is None:
-        return SCALAR_LIKES.get(type(value))
-    dtype = value.dtype
-    return value.shape, dtype if dtype.kind in "fc" else FLOAT64, module
+def type_of_number(value: object) -> int:
+    """Which type a double would stand for, or 0 if it can't hold `value` exactly."""
+    kind = type(value)
+    if kind is float:
+        return _FLOAT
+    if kind is _float64:
+        return _NUMPY
+    if (kind is int or kind is bool or kind is _int64) and -1e15 < value < 1e15:  # type: ignore[operator]
+        return _NUMPY if kind is _int64 else _INT
+    return 0
 
 
-class Step(Node):
-    """One operation as it happened.
+def promoted(left: int, right: int) -> int:
+    """The type of the result of arithmetic, or 0 if that isn't on doubles."""
+    return _NUMPY if left == _NUMPY or right == _NUMPY else 0 if left == right == _INT else _FLOAT
 
-    `parents` has the step that made each of `args`, or None for a constant. A step is `live` if a gradient
-    that reached it could go on to a parameter. Large values that no rule reads are dropped from `args` and `out`.
+
+def boxed(number: float, number_type: int) -> Value:
+    if number_type == _NUMPY:
+        return machine.float64(number)
+    if number_type == _INT:
+        return int(number)
+    return number
+
+
+class Policy:
+    """How a run is recorded."""
+
+    def __init__(self) -> None:
+        self.device: ModuleType | None = None  # with --device: the module of the run's arrays
+        self.relocation: Any = None  # and what copies arrays there
+        self.sampler: Any = None  # an estimator that takes charge of draws
+        self.compiling = False  # the run is to be replayed, so what a replay couldn't repeat must be refused
+        self.in_rules = False  # its backward sweep has begun, where comparing two numbers decides nothing yet
+        self.seeded: list[bool] = []  # for each generator that it made or seeded: whether it is new, with a fixed seed
+
+
+class Write:
+    """What a write replaced. Its step has `args` (path, key) and `parents` (the memory before, the value)."""
+
+    def __init__(
+        self, target: Value, key: Any, old: Value, value: Value = None, add: bool = False, won: Value = None
+    ) -> None:
+        self.target, self.key, self.old, self.value, self.add = target, key, old, value, add
+        self.won = won  # where an index appears twice: the entries of the value that survive
+
+
+class Step:
+    """One row as an object. That of a bare row is made when it is asked for, so compare steps with `==`.
+
+    Large values that no rule reads are dropped from `args` and `out`.
     """
 
-    __slots__ = ("args", "context", "grad", "like", "live", "offset", "op", "options", "out", "parents")
-    op: Any
-    args: Sequence[Any]
-    parents: Sequence["Step | None"]
+    __slots__ = ("_more", "args", "count", "index", "like", "op", "options", "out", "tape")
+    tape: "Tape"
+    index: int
+    count: int  # of its parents
+    op: "Op"
+    args: Sequence[Value]
+    out: Value
     options: Any
-    out: Any
     like: Like
-    live: bool
-    grad: Any
-    context: Context | None
-    offset: int
+    _more: list[int]
 
-    __init__ = object.__init__
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Step and other.index == self.index and other.tape is self.tape
+
+    def __hash__(self) -> int:
+        return self.index
+
+    def parent(self, k: int) -> int:
+        """The row that made argument `k`."""
+        self.tape.check(self.index)
+        return self.tape.lefts[self.index] if k == 0 else self.tape.rights[self.index] if k == 1 else self._more[k - 2]
+
+    @property
+    def parents(self) -> list["Step | None"]:
+        """The step that made each argument, or None for a constant."""
+        return [None if self.parent(k) < 0 else self.tape.step(self.parent(k)) for k in range(self.count)]
+
+    @property
+    def live(self) -> bool:
+        return self.tape.is_live(self.index)
+
+    @live.setter
+    def live(self, live: bool) -> None:
+        index = self.tape.check(self.index)
+        self.tape.flags[index] = self.tape.flags[index] & ~_LIVE | (_LIVE if live else 0)
+
+    @property
+    def decides(self) -> bool:
+        """Whether its result left the tape to steer the program."""
+        return bool(self.tape.flags[self.tape.check(self.index)] & _DECIDES)
+
+    def mark_decision(self) -> None:
+        self.tape.flags[self.tape.check(self.index)] |= _DECIDES
+
+    @property
+    def position(self) -> tuple[Context | None, int]:
+        """The call of the user's code in which it was taken, and the offset in that code."""
+        return self.tape.locator.decode(self.tape.positions[self.tape.check(self.index)])
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """The same for all steps of one instruction, whatever called it."""
+        context, offset = self.position
+        return id(context and context.code), offset
 
     def spans(self) -> tuple[Span, ...]:
-        return spans(self.context, self.offset)
+        return spans(*self.position)
 
 
 class Tape:
-    """The steps of one run, and what the run has learnt about memory and foreign objects."""
+    """The steps of one run. Frames from `base` outwards are not the run's."""
+
+    codes: memoryview
+    kinds: memoryview
+    flags: memoryview
+    lefts: memoryview
+    rights: memoryview
+    positions: memoryview
+    slots: memoryview
+    values: "memoryview[float]"
+    constants: "memoryview[float]"
 
     def __init__(self, base: FrameType | None = None) -> None:
-        self.steps: list[Step] = []
-        self.events: list[Step] = []  # the steps that aren't smooth, so that diagnosis needn't search
-        self.decisions: list[Step] = []  # steps whose result left the tape to steer the program
-        self.loose: list[Step] = []  # escapes whose result can't be watched
-        self.marked: dict[Any, tuple[Any, Step]] = {}  # foreign objects, files and digits made from traced values
-        self.owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.pinned: set[Any] = set()
-        self.backups: list[tuple[Any, Any]] | None = None  # if a list: arrays as they were before the run wrote
-        self.cleanups: list[Any] = []  # called when the run ends
-        self.sampler: Any = None  # an estimator that takes charge of discrete draws
-        self.device: Any = None  # with --device: the module of the run's arrays
-        self.relocation: Any = None  # and what copies arrays there
-        self.reacher: Any = None  # from the layer above: it puts what the run newly reaches on the tape
-        self.compiling = False  # the run is to be replayed, so what a replay couldn't repeat must be refused
-        self.texts: list[tuple[str, Step]] = []  # while compiling: text made from traced values, and not yet shown
-        self.in_rules = False  # its backward pass has begun, where comparing two numbers decides nothing yet
-        # For each generator that the run made or seeded: whether it is new, with a fixed seed.
-        self.seeded: list[bool] = []
+        self.size = self.bytes = self._room = 0  # its rows, the bytes that they keep, and the rows until a check
+        self._allowance = min(limits.LIMITS.tape_bytes, limits.SURELY_FREE)
+        self.table: list[Any] = []
+        self.events: list[Step] = []  # the steps in `table` that aren't smooth, so that diagnosis needn't search
+        self.locator, self.policy, self.escapes, self.workspace = Locator(base), Policy(), Escapes(), Workspace()
         self.running = True
-        self.threads: dict[int, dict[str, Any]] = {}  # the state of each other thread that has joined the run
-        self.queued = False  # the run has put something in a queue, which any thread may take
-        self.overheard: dict[Step | None, bool] = {}  # values that other threads read, and whether they shipped them
-        self.refusal: DiffmagicError | None = None  # it ends the run, even if the cell catches it
-        self.allowance = min(LIMITS.tape_bytes, _SURELY_FREE)  # the bytes at which to look at the limit again
-        self.bytes = 0
-        self.frame: FrameType | None = None
-        self.context: Context | None = None
-        self.base = base
-        self._contexts: dict[FrameType, Context] = {}
+        self.shared = False  # other threads have joined the run
+        self._resize(0)
+
+    def _resize(self, capacity: int) -> None:
+        columns = [np.empty(capacity, letter) for letter in _COLUMNS.values()]
+        for name, column in zip(_COLUMNS, columns, strict=True) if self.size else ():
+            column[: self.size] = self.column(name)
+        self.codes, self.kinds, self.flags, self.lefts, self.rights = map(memoryview, columns[:5])  # type: ignore[arg-type]
+        self.positions, self.slots, self.values, self.constants = map(memoryview, columns[5:])  # type: ignore[arg-type]
+
+    def column(self, name: str) -> np.ndarray:
+        return np.asarray(getattr(self, name))[: self.size]
+
+    def make_room(self) -> None:
+        """Refuse a run that has outgrown a limit or the machine. Otherwise allow it to grow for a while."""
+        if found := limits.excess(self.size + 1, self.bytes, self.bytes + self.size * _ROW_BYTES):
+            message = f"the recording grew past {found[0]}"
+            finding = Finding("limit", "error", (), message, found[1], "still running here", self.here())
+            self.refuse(DiffmagicError(finding))
+        if self.size == len(self.codes):
+            self._resize(min(max(8 * self.size, 1024), limits.most_steps()))  # pages are free until they are touched
+        self._room = min(len(self.codes), self.size + 2**20, limits.most_steps())
+        self._allowance = min(limits.LIMITS.tape_bytes, self.bytes + limits.SURELY_FREE)
+
+    def row(
+        self, code: int, left: int, right: int, value: float, number_type: int, constant: float, constant_type: int
+    ) -> int:
+        """Append a row at the user's present position."""
+        position = self.locator.position()
+        while self.size >= self._room:
+            self.make_room()
+        index = self.size
+        flags = number_type << _TYPE_SHIFT | constant_type << _CONSTANT_SHIFT
+        if scalars.is_comparison(code):
+            self.kinds[index], self.flags[index] = _FLAT, flags | _DECIDES
+        else:
+            self.kinds[index], self.flags[index] = 0, flags | (self.is_live(left) or self.is_live(right))
+        self.codes[index], self.lefts[index], self.rights[index] = code, left, right
+        self.values[index], self.constants[index], self.positions[index] = value, constant, position
+        self.size = index + 1
+        return index
+
+    def entry_row(self, write: bool, version: int, written: int, value: float, slot: int, number: int) -> int:
+        index = self.row(_WRITE if write else _READ, version, written, value, _NUMPY, number, 0)
+        self.slots[index] = slot
+        return index
+
+    def record(
+        self, op: "Op", args: Sequence[Value], parents: list[int], out: Value, like: Like, live: bool, options: Any
+    ) -> Step:
+        """Append a step that isn't a bare row."""
+        self.bytes += _STEP_BYTES
+        if self.bytes > self._allowance:
+            self.make_room()
+        step = Step.__new__(Step)
+        step.tape, step.op, step.args, step.out, step.like, step.options = self, op, args, out, like, options
+        step.count = len(parents)
+        if step.count > 2:
+            step._more = parents[2:]
+        left, right, kind = parents[0] if step.count else -1, parents[1] if step.count > 1 else -1, op.kind
+        step.index = index = self.row(0, left, right, 0.0, 0, 0.0, 0)
+        self.slots[index], self.kinds[index], self.flags[index] = len(self.table), kind, live
+        self.table.append(step)
+        if kind or op.numeric:
+            self.events.append(step)
+        return step
 
     def add(
         self,
-        op: Any,
-        args: Sequence[Any],
+        op: "Op",
+        args: Sequence[Value],
         parents: Sequence[Step | None],
-        out: Any,
+        out: Value,
         live: bool,
         options: Any = None,
     ) -> Step:
-        """Record a step at the user's current position."""
-        step = Step()
-        step.op, step.args, step.parents, step.options = op, args, parents, options
-        step.out, step.live, step.grad = out, live, None
-        step.like = (out.shape, FLOAT64, np) if type(out) is np.ndarray and out.dtype is FLOAT64 else like(out)
-        self._append(step)
-        if op.kind is not _SMOOTH or op.numeric:
-            self.events.append(step)
-        if len(self.steps) > LIMITS.steps or self.bytes > self.allowance:
-            self.check_size()
-        return step
+        """`record`, for callers that hold steps."""
+        if self.waits():
+            return with_turn(self.add, op, args, parents, out, live, options)
+        rows = [-1 if parent is None or parent.tape is not self else self.check(parent.index) for parent in parents]
+        return self.record(op, args, rows, out, like_of(out), live, options)
 
-    @in_turn
-    def _append(self, step: Step) -> None:
-        step.offset = self.locate(sys._getframe(3))
-        step.context = self.context
-        self.steps.append(step)
-
-    def locate(self, frame: FrameType | None) -> int:
-        """Make `context` that of the nearest user's frame, and return the offset in it."""
-        known = self.frame
-        while frame is not None and frame is not self.base:
-            if frame is known:
-                return frame.f_lasti
-            if USER_FILES[frame.f_code.co_filename]:
-                self.frame, self.context = frame, self._enter(frame)
-                return frame.f_lasti
-            frame = frame.f_back
-        self.frame = self.context = None
+    def set_number(self, index: int, value: float, number_type: int) -> int:
+        """Let bare rows take a step's result as an operand."""
+        if self.is_general(index):
+            self.values[index] = value
+            self.flags[index] = self.flags[index] & (_LIVE | _DECIDES) | number_type << _TYPE_SHIFT
         return 0
 
-    def _enter(self, innermost: FrameType) -> Context | None:
-        contexts, new = self._contexts, []
-        frame: FrameType | None = innermost
-        while frame is not None and frame is not self.base and frame not in contexts:
-            if USER_FILES[frame.f_code.co_filename]:
-                new.append(frame)
-            frame = frame.f_back
-        while contexts and next(reversed(contexts)) is not frame:
-            contexts.popitem()
-        context = contexts.get(frame) if frame else None
-        for callee in reversed(new):
-            contexts[callee] = context = Context(callee.f_code, context, frame.f_lasti if frame else 0)
-            frame = callee
-        return context
+    def is_live(self, index: int) -> bool:
+        return 0 <= index < self.size and self.flags[index] & _LIVE != 0
 
-    @in_turn
+    def is_general(self, index: int) -> bool:
+        return 0 <= index < self.size and self.codes[index] == 0
+
+    def is_read(self, index: int) -> bool:
+        return 0 <= index < self.size and self.codes[index] == _READ
+
+    def is_write(self, index: int) -> bool:
+        return 0 <= index < self.size and self.codes[index] == _WRITE
+
+    def operand(self, index: int, parent: int) -> float:
+        return self.constants[index] if parent < 0 else self.values[parent]
+
+    def like_at(self, index: int) -> Like:
+        if self.is_general(index):
+            return self.step(index).like
+        return (self.table[self.slots[index]].shape, FLOAT64, np) if self.is_write(index) else REAL
+
+    def check(self, index: int) -> int:
+        if not 0 <= index < self.size:
+            raise IndexError("the step's tape has been released")
+        return index
+
+    def step(self, index: int) -> Step:
+        if self.is_general(index):
+            step: Step = self.table[self.slots[index]]
+            return step
+        code, step = self.codes[self.check(index)], Step.__new__(Step)
+        step.tape, step.index, step.op, step.like, step.options = self, index, OPS[code], REAL, None
+        step.out = boxed(self.values[index], self.flags[index] >> _TYPE_SHIFT & 3)
+        if code >= _READ:
+            root = self.table[self.slots[index]]
+            number = int(self.constants[index])
+            key = number if root.ndim == 1 else tuple(map(int, np.unravel_index(number, root.shape)))
+            step.args, step.count = ((), key), 1
+            if code == _WRITE:
+                step.options, step.out, step.like, step.count = Write(root, key, step.out), root, self.like_at(index), 2
+            return step
+        step.count = step.op.forward.nin
+        step.args = [self._argument(index, step.parent(k)) for k in range(step.count)]
+        if scalars.is_comparison(code):
+            step.out = step.out != 0
+        return step
+
+    def _argument(self, index: int, parent: int) -> Value:
+        flags = self.flags[index] >> _CONSTANT_SHIFT if parent < 0 else self.flags[parent] >> _TYPE_SHIFT
+        return boxed(self.operand(index, parent), flags & 3)
+
+    def steps(self, start: int = 0, end: int | None = None) -> list[Step]:
+        return [self.step(index) for index in range(start, self.size if end is None else end)]
+
+    def general(self) -> list[Step]:
+        """The steps that aren't bare rows."""
+        return [step for step in self.table if type(step) is Step]
+
+    def flat(self, start: int, end: int) -> list[Step]:
+        """The comparisons, roundings and the like, bare rows included."""
+        return list(map(self.step, (start + np.flatnonzero(self.column("kinds")[start:end] == _FLAT)).tolist()))
+
+    def decisions(self) -> np.ndarray:
+        """Which rows steered the program."""
+        return self.column("flags") & _DECIDES != 0
+
+    def waits(self) -> bool:
+        """Whether this thread must take its turn before it adds a step."""
+        return self.shared and state.step_lock is not None
+
     def here(self) -> tuple[Span, ...]:
-        offset = self.locate(sys._getframe(1))
-        return spans(self.context, offset)
+        return with_turn(self.here) if self.waits() else spans(*self.locator.decode(self.locator.position()))
 
     def refuse(self, error: DiffmagicError) -> NoReturn:
-        self.refusal = self.refusal or error
+        self.workspace.refusal = self.workspace.refusal or error
         raise error
-
-    def check_size(self) -> None:
-        """Refuse a run that has outgrown a limit, or is about to outgrow the machine."""
-        hint = "check that the loop ends; if it does, raise the limit with %config DiffMagics.{} = ..."
-        if len(self.steps) > LIMITS.steps:
-            size, hint = f"{LIMITS.steps:,} steps", hint.format("max_steps")
-        elif self.bytes > LIMITS.tape_bytes:
-            size, hint = f"{LIMITS.tape_bytes / 2**30:.3g} GiB of saved values", hint.format("max_tape_bytes")
-        elif free_memory() < 2 * _SURELY_FREE:
-            size = f"{self.bytes / 2**30:.3g} GiB of saved values, and the machine has no more memory"
-            hint = "check that the loop ends; if it does, free some memory, or split the data with --over"
-        else:
-            self.allowance = min(LIMITS.tape_bytes, self.bytes + _SURELY_FREE)
-            return
-        message = f"the recording grew past {size}"
-        self.refuse(DiffmagicError(Finding("limit", "error", (), message, hint, "still running here", self.here())))
 
     def finish(self) -> None:
         """End the forward run, and let go of the user's frames."""
         self.running = False
-        self.frame = self.base = self.reacher = None
-        self._contexts.clear()
+        self.workspace.capture = None  # type: ignore[assignment]
+        self.locator.forget_frames()
 
     def release(self) -> None:
-        """Free the records. A traced value that outlives the run keeps the tape itself alive."""
-        for step in self.steps:
-            step.parents = ()
-        for records in (self.steps, self.events, self.decisions, self.loose, self.marked, self.pinned):
-            records.clear()
+        """Free the steps. A traced value that outlives the run keeps the tape itself alive."""
+        self.finish()
+        self.size = self._room = 0
+        self._resize(0)
+        self.table, self.events, self.escapes = [], [], Escapes()
+        self.workspace.pinned.clear()
+        self.workspace.ready.clear()
+
+
+def current_tape() -> Tape | None:
+    """The tape that this thread is writing. Values of any other tape act as plain ones."""
+    tape: Tape | None = machine.get(_TAPE)
+    return tape if tape is not None and tape.running else None
+
+
+def open_tape() -> Tape:
+    """The same, for code that runs only while there is one."""
+    tape = current_tape()
+    if tape is None:
+        raise RuntimeError("no run is being recorded")
+    return tape
 
 
 class using:
@@ -228,26 +382,12 @@ class using:
     It is no generator, because one that an interrupt has left open would set the tape when it is collected.
     """
 
-    __slots__ = ("_before", "_tape")
-
     def __init__(self, tape: Tape | None) -> None:
         self._tape = tape
 
     def __enter__(self) -> None:
-        self._before, state.tape = state.tape, self._tape
+        self._before = _TAPE.get()
+        _TAPE.set(self._tape)
 
     def __exit__(self, *_: object) -> None:
-        state.tape = self._before
-
-
-def ancestors(steps: Iterable[Step | None], through: Callable[[Step], bool] = bool) -> set[Step]:
-    """The steps and all that they were computed from, going on only from those that `through` accepts."""
-    pending = [step for step in steps if step is not None]
-    seen = set(pending)
-    while pending:
-        step = pending.pop()
-        for parent in step.parents if through(step) else ():
-            if parent is not None and parent not in seen:
-                seen.add(parent)
-                pending.append(parent)
-    return seen
+        _TAPE.set(self._before)

@@ -6,9 +6,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+if TYPE_CHECKING:
+    from diffmagic.core.tape import Step, Tape
 
 F = TypeVar("F", bound=Callable[..., Any])
+R = TypeVar("R")
 
 
 class Lock:
@@ -42,9 +46,8 @@ class Lock:
 
 
 class _State(threading.local):
-    tape: Any = None  # the tape that this thread is writing
-    member = False  # it belongs to a run, even if it is now computing plain values
-    leaks: Any = None  # the steps whose values were made plain during the current foreign call
+    run: "Tape | None" = None  # the run that this thread belongs to, even if it is now computing plain values
+    leaks: "list[Step] | None" = None  # the steps whose values were made plain during the current foreign call
     step_lock: Lock | None = None  # to take before a step. None while it is held, or if the run has one thread
     run_lock = Lock(True)  # to take before a run, since references and code are swapped for the whole process
     silent = False  # what it prints is discarded
@@ -54,6 +57,8 @@ state = _State()
 
 
 def _after_fork() -> None:
+    if state.run is not None:
+        state.run.running = False
     vars(state).clear()
     _State.run_lock = Lock(True)
 
@@ -67,12 +72,19 @@ def in_turn(function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if state.step_lock is None:
-            return function(*args, **kwargs)
-        with step_turn():
-            return function(*args, **kwargs)
+        return function(*args, **kwargs) if state.step_lock is None else with_turn(function, *args, **kwargs)
 
     return cast(F, call)
+
+
+def with_turn(function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    with step_turn():
+        return function(*args, **kwargs)
+
+
+def is_member(tape: "Tape") -> bool:
+    """Whether this thread belongs to a run, and `tape` is still being recorded."""
+    return tape.running and state.run is not None and state.run.running
 
 
 @contextmanager
@@ -88,37 +100,6 @@ def step_turn() -> Iterator[None]:
     finally:
         inner, state.step_lock = state.step_lock, mine
         held.release(inner)
-
-
-def enlisted(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, to be called in another thread as part of what this thread is doing."""
-    tape = state.tape
-    if tape is not None and state.step_lock is None:
-        state.step_lock = Lock()
-    inherited = vars(state) | {"leaks": None}
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        before = dict(vars(state))
-        try:
-            _become(inherited)
-            return function(*args, **kwargs)
-        finally:
-            _become(before)
-
-    return call
-
-
-def _become(values: dict[str, Any]) -> None:
-    own = vars(state)
-    if state.tape is not None:
-        state.tape.threads.pop(id(own), None)
-    own.clear()
-    own.update(values)
-    if (tape := state.tape) is not None:
-        with step_turn():
-            tape.threads[id(own)] = own
-            if not tape.running:
-                dismiss(tape)
 
 
 class _Muted:
@@ -147,9 +128,3 @@ def muted() -> Iterator[None]:
             yield
     finally:
         state.silent = before
-
-
-def dismiss(tape: Any) -> None:
-    """The threads that outlive a run go on with plain values."""
-    for own in list(tape.threads.values()):
-        own.update(tape=None, member=False, silent=False)

@@ -1,155 +1,234 @@
-"""Traced values, and the memory that arrays share. Their behaviour as numbers is in `protocols`."""
+"""Tracers, and the memory that traced arrays share. The rest of their behaviour is in `dispatch/protocols`.
 
-import operator
-from collections.abc import Callable, Iterator
-from typing import Any
+A tracer stands for a number or an array during a run. On any other tape, or none, it acts as its plain value.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from autograd.tracer import Box
 
-from diffmagic.core import device
+from diffmagic.core import machine, scalars
 from diffmagic.core.device import MODULES
-from diffmagic.core.tape import SCALAR_LIKES, Step, Tape, state
-from diffmagic.core.threads import in_turn
+from diffmagic.core.forms import REAL, Value
+from diffmagic.core.tape import Step, Tape, boxed, current_tape, promoted, type_of_number
 
-# Versions that no memory has: nothing has looked at the array yet, or its step has yet to be worked out.
+if TYPE_CHECKING:
+    from diffmagic.core.guards import Guards
+
+# Versions that no memory has: nothing has looked at the array yet, or its row has yet to be worked out.
 UNREAD, STALE = -1, -2
+_MODULES, _int64, _numpy_true, _numpy_false = MODULES, np.int64, np.True_, np.False_
+_FLOAT, _NUMPY, _INT = map(type_of_number, (0.0, np.float64(0), 0))
+_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _POWER, _NEGATIVE, _ABSOLUTE = map(
+    scalars.CODES.__getitem__, (np.add, np.subtract, np.multiply, np.divide, np.power, np.negative, np.absolute)
+)
+_LESS, _LESS_EQUAL, _GREATER, _GREATER_EQUAL, _EQUAL, _NOT_EQUAL = map(
+    scalars.CODES.__getitem__, (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
+)
+# Scalar's operators in their general form, by name, for what `arithmetic` leaves.
+GENERAL: dict[str, Callable[..., Any]] = {}
 
 
-class Traced(Box):
-    """Stands for a number or an array during a run. On any other tape, or none, it acts as its plain value."""
+class Scalar:
+    """The tracer of a Python or NumPy number. If `_type` isn't 0, it is the double `_number` too."""
 
-    __slots__ = ("_step", "_tape")
-    _value: Any
-    _step: Any
+    __slots__ = ("_boxed", "_number", "_row", "_tape", "_type")
     _tape: Tape
+    _row: int
+    _number: float
+    _type: int
+    _boxed: Value
 
-    __init__ = object.__init__
-    # isinstance, abstract base classes and `match` see the plain type.
-    __class__ = property(lambda self: _apparent_type(self))
+    def _unboxed(self) -> Value:
+        if self._boxed is None:
+            self._boxed = boxed(self._number, self._type)
+        return self._boxed
+
+    @property
+    def _value(self) -> Value:
+        return self._unboxed()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance`, abstract base classes and `match` see the plain type."""
+        return type(self._unboxed())
+
+    def __add__(self, other: Value) -> Value:
+        return _or_general(arithmetic(_ADD, self, other), "__add__", self, other)
+
+    def __radd__(self, other: Value) -> Value:
+        return _or_general(arithmetic(_ADD, other, self), "__radd__", self, other)
+
+    def __sub__(self, other: Value) -> Value:
+        return _or_general(arithmetic(_SUBTRACT, self, other), "__sub__", self, other)
+
+    def __rsub__(self, other: Value) -> Value:
+        return _or_general(arithmetic(_SUBTRACT, other, self), "__rsub__", self, other)
+
+    def __mul__(self, other: Value) -> Value:
+        return _or_general(arithmetic(_MULTIPLY, self, other), "__mul__", self, other)
+
+    def __rmul__(self, other: Value) -> Value:
+        return _or_general(arithmetic(_MULTIPLY, other, self), "__rmul__", self, other)
+
+    def __truediv__(self, other: Value) -> Value:
+        return _or_general(arithmetic(_DIVIDE, self, other), "__truediv__", self, other)
+
+    def __rtruediv__(self, other: Value) -> Value:
+        return _or_general(arithmetic(_DIVIDE, other, self), "__rtruediv__", self, other)
+
+    def __pow__(self, other: Value) -> Value:
+        return _or_general(arithmetic(_POWER, self, other), "__pow__", self, other)
+
+    def __rpow__(self, other: Value) -> Value:
+        return _or_general(arithmetic(_POWER, other, self), "__rpow__", self, other)
+
+    def __lt__(self, other: Value) -> Value:
+        return _or_general(arithmetic(_LESS, self, other), "__lt__", self, other)
+
+    def __le__(self, other: Value) -> Value:
+        return _or_general(arithmetic(_LESS_EQUAL, self, other), "__le__", self, other)
+
+    def __gt__(self, other: Value) -> Value:
+        return _or_general(arithmetic(_GREATER, self, other), "__gt__", self, other)
+
+    def __ge__(self, other: Value) -> Value:
+        return _or_general(arithmetic(_GREATER_EQUAL, self, other), "__ge__", self, other)
+
+    def __eq__(self, other: Value) -> Value:
+        return _or_general(arithmetic(_EQUAL, self, other), "__eq__", self, other)
+
+    def __ne__(self, other: Value) -> Value:
+        return _or_general(arithmetic(_NOT_EQUAL, self, other), "__ne__", self, other)
+
+    def __neg__(self) -> Value:
+        return _or_general(arithmetic(_NEGATIVE, self, self), "__neg__", self, self)
+
+    def __abs__(self) -> Value:
+        return _or_general(arithmetic(_ABSOLUTE, self, self), "__abs__", self, self)
 
 
-def _apparent_type(value: Traced) -> type:
-    plain, sent = value._value, value._tape.device
-    if sent is None or sent is np or type(plain) not in MODULES:
-        return type(plain)
-    return np.ndarray if plain.ndim else plain.dtype.type  # a NumPy cell that was sent to the GPU
-
-
-class Scalar(Traced):
-    """A Python or NumPy number that was computed on the tape."""
-
-    __slots__ = ()
-
-
-class Array(Traced):
-    """A view into a `Memory`. It is *passive* while that holds only constants, and wrapped so that writes are seen.
-
-    `_path` leads from the memory's root to this view, or is None until it is needed. `_step` is what the view held
-    at `_version` of the memory.
-    """
-
-    __slots__ = ("_memory", "_path", "_version")
-    _memory: "Memory"
-    _path: tuple[Any, ...] | None
-    _version: int
+def _or_general(result: Value, name: str, scalar: Scalar, other: Value) -> Value:
+    return GENERAL[name](scalar, other) if result is None else result
 
 
 class Memory:
-    """One block of entries. `step` made its present contents, and is None if they are constants."""
+    """One block of entries. The step at `row` made its present contents, which are constants if that is -1."""
 
-    __slots__ = ("__weakref__", "counted", "foreign", "fresh", "guards", "root", "step", "used", "version")
+    root: Value
+    row: int
+    version: int
+    slot: int  # the place of `root` in the tape's table, or -1
+    used: bool  # a step refers to these entries, so overwriting them must be logged
+    fresh: bool  # made by this run, or already backed up
+    foreign: bool  # other code may read or write it unseen
+    counted: bool  # towards the tape's size
+    mixed: bool  # only parts of it are parameters
+    guards: "Guards | None"
 
-    def __init__(self, root: Any, step: Step | None) -> None:
-        self.root = root
-        self.step = step
-        self.version = 0
-        self.used = step is not None  # a step refers to these entries, so overwriting them must be logged
-        self.fresh = True  # made by this run, or already backed up
-        self.foreign = False  # other code may read or write it unseen
-        self.guards: Guards | None = None
-        self.counted = step is not None and step.out is root  # towards the tape's size
-
-    def count(self, tape: Tape) -> None:
+    def count(self, tape: Tape) -> int:
         """Note that the tape keeps this memory alive."""
         if not self.counted:
             self.counted = True
             tape.bytes += self.root.nbytes
+        return 0
 
 
-class Guard:
-    """Protects the entries of a parameter. A `tentative` parameter is given up at the first write instead."""
+class Array:
+    """The tracer of a view into a `Memory`. It is *passive* while that holds only constants, and then just sees writes.
 
-    __slots__ = ("array", "leaf", "name", "tentative", "traced", "written")
+    `_path` leads from the memory's root to this view, or is None until it is needed. `_row` is what the view held
+    at `_version` of the memory.
+    """
 
-    def __init__(self, name: str, array: Any, leaf: Step, tentative: bool) -> None:
-        self.name, self.array, self.leaf, self.tentative = name, array, leaf, tentative
-        self.written = False
-        self.traced: Array | None = None  # the parameter in a memory of its own, if it is part of a larger block
+    __slots__ = ("_memory", "_path", "_row", "_tape", "_value", "_version")
+    _tape: Tape
+    _memory: Memory
+    _value: Value
+    _path: tuple[Any, ...] | None
+    _version: int
+    _row: int
 
-
-class Guards:
-    """The parameters in one memory. There may be thousands, as when each row of an array is one."""
-
-    def __init__(self, *guards: Guard) -> None:
-        self.by_array = {id(guard.array): guard for guard in guards}
-        self._index: tuple[list[Guard], np.ndarray] | None = None
-
-    def add(self, guard: Guard) -> None:
-        self.by_array[id(guard.array)], self._index = guard, None
-
-    def near(self, array: Any) -> list[Guard]:
-        """Those whose range of addresses meets that of `array`."""
-        if len(self.by_array) == 1:
-            shares = device.module_of(array).may_share_memory
-            return [guard for guard in self.by_array.values() if shares(guard.array, array)]
-        if self._index is None:
-            guards = list(self.by_array.values())
-            self._index = guards, np.transpose([device.extent(guard.array) for guard in guards]).copy()
-        (guards, (starts, ends)), (start, end) = self._index, device.extent(array)
-        return [guards[i] for i in np.flatnonzero((starts < end) & (ends > start))]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        if self._tape.policy.device is None or self._tape.policy.device is np:
+            return type(self._value)
+        return np.ndarray if self._value.ndim else self._value.dtype.type  # a NumPy cell that was sent to the GPU
 
 
-class Counterpart:
-    """Stands for a library's object that holds traced values: a spline, a sparse matrix, a frozen distribution."""
-
-    def _plain(self) -> Any:
-        """The library's own object, with the present values."""
-        raise NotImplementedError
-
-    def _parts(self) -> Any:
-        """The traced values inside, in any nest of lists, tuples and dicts."""
-        raise NotImplementedError
-
-    def _array(self) -> Any:
-        """The object as NumPy would read it, as a plain or traced array."""
-        return np.asarray(self)
+def number(tape: Tape, row: int, value: float, number_type: int) -> Scalar:
+    scalar = Scalar.__new__(Scalar)
+    scalar._tape, scalar._row, scalar._number, scalar._type, scalar._boxed = tape, row, value, number_type, None
+    return scalar
 
 
-# Library types whose instances are wrapped on sight, as arrays are, and the function that wraps each.
-ADOPTERS: dict[type, Callable[[Any], Any]] = {}
-# For such a type that can be changed in place: given an instance, the function that puts it back as it is now.
-SAVERS: dict[type, Callable[[Any], Callable[[], None]]] = {}
-ATOMS = frozenset([*SCALAR_LIKES, str, bytes, type(None), range, type(Ellipsis), type, np.str_])
+def arithmetic(code: int, a: Value, b: Value, by_math: bool = False, function: Any = None) -> Value:
+    """Take a step on doubles as a bare row. None for an unusual case, which is left to `Op.run`.
+
+    For a unary operation, `b` is `a`. The value is that of Python's operator, or of the function of `math`, `max` or
+    `min`, or else that of a ufunc `function`.
+    """
+    tape = current_tape()
+    if tape is None or tape.waits():
+        return None
+    x = y = 0.0
+    left = right = -1
+    if type(a) is Scalar:
+        scalar = a
+        x, x_type, left = scalar._number, scalar._type if scalar._tape is tape else 0, scalar._row
+    elif x_type := type_of_number(a):
+        x = float(a)
+    if type(b) is Scalar:
+        scalar = b
+        y, y_type, right = scalar._number, scalar._type if scalar._tape is tape else 0, scalar._row
+    elif y_type := type_of_number(b):
+        y = float(b)
+    if not (x_type and y_type) or left == right == -1:
+        return None
+    if (type(a) is _int64 or type(b) is _int64) and not promoted(x_type if left >= 0 else y_type, _INT):
+        return None
+    out = scalars.value(code, x, y)
+    out_type = _NUMPY if function is not None else _FLOAT if by_math else promoted(x_type, y_type)
+    if not promoted(x_type, y_type) or not scalars.is_usual(code, x, y, out):
+        return None
+    if scalars.is_choice(code) and function is None:
+        if type(a) is _int64 or type(b) is _int64 or type(a) is bool or type(b) is bool:
+            return None
+        out_type = x_type if out == x else y_type
+    if scalars.is_comparison(code) and tape.policy.in_rules:
+        return None
+    if function is not None:  # NumPy's own routines may round differently
+        out = float(function(x) if scalars.is_unary(code) else function(x, y))
+    constant_type = x_type if left < 0 else y_type if right < 0 else 0
+    right = -1 if scalars.is_unary(code) else right
+    row = tape.row(code, left, right, out, out_type, x if left < 0 else y, constant_type)
+    if scalars.is_comparison(code):
+        return (_numpy_true if out else _numpy_false) if out_type == _NUMPY else out != 0
+    return number(tape, row, out, out_type)
 
 
-def is_array(value: Any) -> bool:
-    """Whether `value` is a plain array of numbers."""
-    return type(value) in MODULES and value.dtype.kind in "fciub"
+def as_float(scalar: Scalar) -> Scalar | None:
+    """`float(scalar)`, which takes no step if it is a double already."""
+    is_double = scalar._type == _NUMPY and scalar._tape is current_tape()
+    return number(scalar._tape, scalar._row, scalar._number, _FLOAT) if is_double else None
 
 
-def copied(value: Any) -> Any:
-    """A copy of a plain array, and anything else as it is."""
-    return value.copy() if type(value) in MODULES else value
+def new_memory(root: Value, row: int) -> Memory:
+    memory = Memory.__new__(Memory)
+    memory.root, memory.row, memory.version, memory.slot, memory.guards = root, row, 0, -1, None
+    memory.used, memory.fresh, memory.foreign, memory.counted, memory.mixed = row >= 0, True, False, False, False
+    return memory
 
 
-def view(tape: Tape, memory: Memory, value: Any, path: tuple[Any, ...] | None = None) -> Array:
-    array = Array()
-    array._value, array._tape, array._memory, array._path, array._version = value, tape, memory, path, UNREAD
+def view(tape: Tape, memory: Memory, value: Value, path: tuple[Any, ...] | None = None) -> Array:
+    array = Array.__new__(Array)
+    array._value, array._tape, array._memory, array._path = value, tape, memory, path
+    array._version = array._row = -1
     return array
 
 
-def subview(array: Array, value: Any) -> Array:
+def subview(array: Array, value: Value) -> Array:
     """`value`, a plain view that was made from `array`, traced."""
     if value is array._value:
         return array
@@ -158,165 +237,47 @@ def subview(array: Array, value: Any) -> Array:
     return view(array._tape, array._memory, value)
 
 
-def wrap(tape: Tape, value: Any, step: Step | None) -> Any:
-    """A new result as a traced value. Constant scalars can't be written to, so they stay plain."""
-    if type(value) in MODULES:
-        array = Array()
-        array._value, array._tape, array._memory = value, tape, Memory(value, step)
-        array._path, array._version, array._step = (), 0, step
+def wrap_row(tape: Tape, value: Value, row: int) -> Value:
+    """The new result of a row as a tracer. Constant scalars can't be written to, so they stay plain."""
+    if type(value) in _MODULES:
+        array = view(tape, new_memory(value, row), value, ())
+        array._version, array._row = 0, row
+        array._memory.counted = tape.is_general(row) and tape.step(row).out is value
         return array
-    if step is None:
+    if row < 0:
         return value
-    scalar = Scalar()
-    scalar._value, scalar._tape, scalar._step = value, tape, step
+    whole = type(value) is _int64 or type(value) is bool  # as a constant, such a number acts like a double
+    number_type = 0 if whole or tape.like_at(row) is not REAL else type_of_number(value)
+    scalar = number(tape, row, float(value) if number_type else 0.0, number_type)
+    scalar._boxed = value
+    tape.set_number(row, scalar._number, number_type)
     return scalar
 
 
-@in_turn
-def adopt(value: Any, foreign: bool = False) -> Any:
-    """Wrap an array that comes from outside, joining any memory that the run already knows."""
-    tape, kind = state.tape, type(value)
-    if tape is None:
-        return value
-    if kind not in MODULES:
-        if kind is Array or kind is Scalar:
-            return value if value._tape is tape else adopt(value._value)
-        return ADOPTERS[kind](value) if kind in ADOPTERS else value
-    if value.dtype.kind not in "fciub" or any(stride % value.itemsize for stride in value.strides):
-        return value
-    if tape.device is not None and MODULES[kind] is not tape.device:
-        value = tape.relocation(value)
-    root = device.owner(value)
-    if not same_entries(root, value):  # a field of a record array, or reinterpreted bytes
-        root, foreign = value, True
-    memory = tape.owners.get(id(root))
-    if memory is None:
-        memory = tape.owners[id(root)] = Memory(root, None)
-        memory.fresh, memory.foreign = False, foreign
-    if memory.guards and (guard := memory.guards.by_array.get(id(value))) and guard.traced is not None:
-        return guard.traced
-    return view(tape, memory, value, () if value is memory.root else None)
+def wrap(tape: Tape, value: Value, step: Step | None) -> Value:
+    return wrap_row(tape, value, -1 if step is None else tape.check(step.index))
 
 
-def same_entries(root: Any, value: Any) -> bool:
-    """Whether a view's entries are entries of `root`, or their real or imaginary parts."""
-    if root.dtype == value.dtype:
-        return type(root) in MODULES
-    size = root.itemsize
-    whole = all(stride % size == 0 or n == 1 for stride, n in zip(value.strides, value.shape, strict=True))
-    return bool(root.dtype.kind == "c" and value.dtype == root.real.dtype and whole)
-
-
-def expose(array: Array) -> Any:
-    """The plain array, for code that may keep it. If it comes back, `adopt` will know its memory."""
-    tape, memory = array._tape, array._memory
-    tape.owners.setdefault(id(device.owner(memory.root)), memory)
-    if memory.used:
-        tape.pinned.add(memory)
-    return array._value
-
-
-def rebuild(original: Any, items: list[Any]) -> Any:
-    """A tuple of the same type as `original`, with other items."""
-    if type(original) is tuple:
-        return tuple(items)
-    made = tuple.__new__(type(original), items)
-    if hasattr(original, "__dict__"):
-        made.__dict__.update(original.__dict__)
-    return made
-
-
-def nested_map(convert: Callable[[Any], Any], value: Any) -> Any:
-    """Apply `convert` to all but the atoms in a nest of lists, tuples, dicts and slices. Unchanged parts are kept."""
-    unfinished: dict[int, tuple[Any, Any, Iterator[Any], list[Any]]] = {}  # a stack, since nests may be deep or cyclic
-    nest, old = None, (value,)
-    rest: Iterator[Any] = iter(old)
-    new: list[Any] = []
-    while True:
-        for item in rest:
-            kind = type(item)
-            if kind in ATOMS:
-                new.append(item)
-            elif kind is Array or kind is Scalar or (parts := _nested_parts(item)) is None:
-                new.append(convert(item))
-            elif id(item) in unfinished or ATOMS.issuperset(map(type, parts)):
-                new.append(item)
-            else:
-                unfinished[id(item)] = nest, old, rest, new
-                nest, old, rest, new = item, parts, iter(parts), []
-                break
-        else:
-            if not unfinished:
-                return new[0]
-            done = _refilled(nest, new) if any(map(operator.is_not, old, new)) else nest
-            nest, old, rest, new = unfinished.popitem()[1]
-            new.append(done)
-
-
-def _nested_parts(value: Any) -> Any:
-    kind = type(value)
-    if kind is list or issubclass(kind, tuple):
-        return value
-    return value.values() if kind is dict else (value.start, value.stop, value.step) if kind is slice else None
-
-
-def _refilled(nest: Any, parts: list[Any]) -> Any:
-    kind = type(nest)
-    if kind is dict:
-        return dict(zip(nest, parts, strict=True))
-    return parts if kind is list else slice(*parts) if kind is slice else rebuild(nest, parts)
-
-
-def nested_items(value: Any) -> Iterator[Any]:
-    """All but the atoms in such a nest, looking into counterparts and object arrays too."""
-    pending, seen = [value], set()
-    while pending:
-        item = pending.pop()
-        kind = type(item)
-        if kind is Array or kind is Scalar:
-            yield item
-        elif kind in ATOMS:
-            continue
-        elif kind is list or kind is dict or issubclass(kind, tuple):
-            inner = item.values() if kind is dict else item
-            if id(item) not in seen and not ATOMS.issuperset(map(type, inner)):
-                seen.add(id(item))
-                pending.extend(reversed(inner))
-        elif kind is slice:
-            pending += [item.start, item.stop, item.step]
-        else:
-            yield item
-            if issubclass(kind, Counterpart):
-                pending.append(item._parts())
-            elif kind is np.ndarray and item.dtype == object:
-                pending.extend(item.flat)
-
-
-def _plain_item(value: Any) -> Any:
-    kind = type(value)
-    if kind is Array or kind is Scalar:
-        return value._value
-    if kind is np.ndarray and value.dtype == object and any(map(is_traced, value.flat)):
-        value = value.copy()
-        for index, item in np.ndenumerate(value):
-            value[index] = plain(item)
-    return value._plain() if issubclass(kind, Counterpart) else value
-
-
-def plain(value: Any) -> Any:
-    """`value` with every traced value in it replaced by what it stands for. Nothing is recorded."""
-    kind = type(value)
-    if kind is Array or kind is Scalar:
-        return value._value
-    return value if kind in ATOMS else nested_map(_plain_item, value)
-
-
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     return type(value) is Array or type(value) is Scalar
 
 
-def is_active(value: Any) -> bool:
-    """Whether `value` is a traced number or array that was computed on the present tape."""
+def is_active(value: object) -> bool:
+    """Whether `value` is a tracer that was computed on the present tape."""
     if type(value) is Scalar:
-        return value._tape is state.tape
-    return type(value) is Array and value._tape is state.tape and value._memory.step is not None
+        scalar = value
+        return scalar._tape is current_tape()
+    if type(value) is Array:
+        array = value
+        return array._memory.row >= 0 and array._tape is current_tape()
+    return False
+
+
+def is_array(value: Value) -> bool:
+    """Whether `value` is a plain array of numbers."""
+    return type(value) in _MODULES and (machine.is_doubles(value) or value.dtype.kind in "fciub")
+
+
+def copied(value: Value) -> Value:
+    """A copy of a plain array, and anything else as it is."""
+    return value.copy() if type(value) in _MODULES else value

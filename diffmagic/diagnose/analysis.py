@@ -8,8 +8,9 @@ import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.backward import Backward
-from diffmagic.core.tape import Kind, Step, using
-from diffmagic.core.values import plain
+from diffmagic.core.forms import Kind
+from diffmagic.core.nests import plain
+from diffmagic.core.tape import Step, using
 from diffmagic.diagnose import connection
 from diffmagic.diagnose import report as words
 from diffmagic.diagnose.careful import (
@@ -24,7 +25,7 @@ from diffmagic.diagnose.careful import (
     untraced,
     weights,
 )
-from diffmagic.diagnose.graph import Graph
+from diffmagic.diagnose.graph import TINY, Graph
 from diffmagic.diagnose.recompute import revisit
 from diffmagic.diagnose.report import Report
 from diffmagic.model.findings import Finding
@@ -48,7 +49,7 @@ def _is_tiny_zero(step: Step) -> bool:
     """Whether a step is `x < 1e-12` or the like for a number that is exactly zero, which stands for `x == 0`."""
     if not step.op.name.startswith(("less", "greater")) or step.like[0] or step.parents[1] is not None:
         return False
-    return all(isinstance(arg, int | float) for arg in step.args) and step.args[0] == 0 and 0 < step.args[1] <= 1e-6
+    return all(isinstance(arg, int | float) for arg in step.args) and step.args[0] == 0 and 0 < step.args[1] <= TINY
 
 
 def _equal_entries(step: Step) -> Any:
@@ -100,9 +101,13 @@ class Analysis:
         sweep.ties, sweep.marks = [], self.marks
         found = self._by_name(sweep.run(seeds))
         if sweep.ties:
-            for (step, _), tied in zip(sweep.ties, device.fetch([plain(flag) for _, flag in sweep.ties]), strict=True):
+            by_position = defaultdict(list)
+            for (row, _), tied in zip(sweep.ties, device.fetch([plain(flag) for _, flag in sweep.ties]), strict=True):
                 if tied:
-                    self.report.add(words.TIE, self.graph.moving([step]), step)
+                    by_position[self.graph.tape.positions[row]].append(row)
+            for rows in by_position.values():
+                steps = list(map(self.graph.tape.step, rows))
+                self.report.add(words.TIE, self.graph.moving(steps), steps[0])
         if np.isfinite(sum(squared_norms(list(found.values())))) or finite(list(found.values())):
             return found
         return self._pull_carefully(seeds, found)
@@ -127,14 +132,14 @@ class Analysis:
         by_place = defaultdict(list)
         for step, parent, born, g in sweep.born:
             if not step.op.cusp:
-                by_place[step.context and id(step.context.code), step.offset, step.op].append((step, parent, born))
+                by_place[step.place, step.op].append((step, parent, born))
             elif sweep.traced or np.any((g != 0) & (step.out == 0)):
                 self.report.add(words.CUSP, self.graph.moving([parent]), step)
         for births in by_place.values():
             step = births[0][0]
             probes = [(parent, weights(born, is_complex(parent))) for _, parent, born in births]
             # Under a root, an infinite slope does no harm where the inner value is stationary.
-            mild = step.op.root is not None and all(each.op.root(*each.args) for each, _, _ in births)
+            mild = step.op.root is not None and all(step.op.root(*each.args) for each, _, _ in births)
             spoilt = self._by_name(untraced(Finite if mild else Reach, *self._span, probes).leaves)
             spoilt = {name: g != 0 for name, g in spoilt.items() if np.any(g)}
             for name, mask in spoilt.items():
@@ -213,7 +218,7 @@ class Analysis:
         by_place = defaultdict(list)
         for step, mask, held in zip(tests, masks, device.fetch([np.any(mask) for mask in masks]), strict=True):
             if held and step in self.graph.steering:
-                by_place[step.context and id(step.context.code), step.offset].append((step, weights(mask)))
+                by_place[step.place].append((step, weights(mask)))
         for group in by_place.values():
             slopes, sizes = self._slope_of_gap(group, Leaning)
             moved = [name for name in names if np.sum(abs(slopes.get(name, 0.0))) > 1e-6 * sizes.get(name, 0.0)]

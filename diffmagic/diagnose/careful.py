@@ -12,8 +12,9 @@ import numpy as np
 
 from diffmagic.core.backward import Backward
 from diffmagic.core.device import MODULES, module_of
-from diffmagic.core.tape import Step, Tape, like, using
-from diffmagic.core.values import plain, rebuild
+from diffmagic.core.forms import like
+from diffmagic.core.nests import plain, rebuild
+from diffmagic.core.tape import Step, Tape, using
 
 _JITTER = 1e-4
 

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 
+from diffmagic.core.forms import Kind
 from diffmagic.core.op import READ
-from diffmagic.core.tape import Kind, Step
+from diffmagic.core.tape import Step
 from diffmagic.diagnose import report as words
-from diffmagic.diagnose.graph import Graph
+from diffmagic.diagnose.graph import CLOSE, Graph
 from diffmagic.diagnose.report import Report
 
 _MANY_DRAWS = 2000
@@ -112,7 +113,6 @@ def missing(
     left = {name for name in names if not report.covers(name, "escaped", "sampled")}
     if not left:
         return
-    cuts = [step for step in graph.events if step.op.kind in (Kind.FLAT, Kind.STOP, Kind.ESCAPE)]
 
     def rank(step: Step) -> int:
         """What the result is computed from comes before what only steered, and checks and prints come last."""
@@ -121,7 +121,7 @@ def missing(
         spans = report.spans(step)
         return 3 if spans and spans[0].source.lstrip().startswith(("assert", "print(")) else 2
 
-    for step in sorted((step for step in cuts if step in graph.steering), key=rank):
+    for step in sorted((step for step in graph.cuts if step in graph.steering), key=rank):
         cut = left.intersection(graph.moving(step.parents))
         for name in cut if cut and (step in graph.computing or not idle(step)) else ():
             left.remove(name)
@@ -138,8 +138,8 @@ def searches(graph: Graph, report: Report, present: set[str]) -> None:
     runs: dict[tuple[int, int], int] = {}
     for step in graph.events:
         if step.op.name.startswith(("less", "greater")) and all(isinstance(arg, float) for arg in step.args):
-            (a, b), place = step.args, (id(step.context and step.context.code), step.offset)
-            close = a != b and abs(a - b) < 1e-5 * abs(a) and sum(p is not None and p.live for p in step.parents) == 1
+            (a, b), place = step.args, step.place
+            close = a != b and abs(a - b) < CLOSE * abs(a) and sum(p is not None and p.live for p in step.parents) == 1
             runs[place] = runs.get(place, 0) + 1 if close else 0
             if runs[place] == _SEARCH_STEPS and step in graph.steering:
                 report.add(words.SEARCH, present.intersection(graph.moving(step.parents)), step)

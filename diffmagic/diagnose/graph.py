@@ -2,9 +2,16 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
 
-from diffmagic.core.tape import Kind, Step, Tape, ancestors
+import numpy as np
+
+from diffmagic.core.forms import Kind
+from diffmagic.core.graph import StepSet, ancestors, dependence
+from diffmagic.core.scalars import CODES
+from diffmagic.core.tape import Step, Tape
+
+TINY = 1e-6  # a test of an exact zero against a tolerance up to this stands for `== 0`
+CLOSE = 1e-5  # the relative gap at which a comparison may be part of a search
 
 
 class Graph:
@@ -12,62 +19,86 @@ class Graph:
 
     def __init__(self, tape: Tape, start: int, leaves: dict[str, Step], result: Step | None) -> None:
         self.tape, self.start, self.leaves, self.result = tape, start, leaves, result
-        self.end = len(tape.steps)
+        self.end = tape.size
         self.others: list[Step] = []  # further steps whose gradient counts
         self._names = list(leaves)
 
     @cached_property
     def steps(self) -> list[Step]:
-        return self.tape.steps[self.start : self.end]
+        return self.tape.steps(self.start, self.end)
 
     def _within(self, steps: list[Step]) -> list[Step]:
-        if self.start == 0:
-            return list(steps)
-        inside = set(self.steps)
-        return [step for step in steps if step in inside]
+        return [step for step in steps if self.start <= step.index < self.end]
 
     @cached_property
     def events(self) -> list[Step]:
-        return self._within(self.tape.events)
+        """The steps that aren't smooth. Of the bare comparisons, only those that could lead to a finding."""
+        found = self._within(self.tape.events)
+        rows = self._comparisons
+        if rows.size and not any(step.op.kind in (Kind.NOISE, Kind.DRAW) for step in self.tape.events):
+            rows = self._close_calls(rows)
+        return self._merged(found, rows)
 
     @cached_property
-    def loose(self) -> list[Step]:
-        return self._within(self.tape.loose)
+    def cuts(self) -> list[Step]:
+        """All the steps at which a gradient ends."""
+        kinds = (Kind.FLAT, Kind.STOP, Kind.ESCAPE)
+        return self._merged(
+            [step for step in self._within(self.tape.events) if step.op.kind in kinds], self._comparisons
+        )
+
+    def _merged(self, steps: list[Step], rows: np.ndarray) -> list[Step]:
+        return sorted([*steps, *map(self.tape.step, rows.tolist())], key=lambda step: step.index)
 
     @cached_property
-    def feeding(self) -> set[Step]:
+    def _comparisons(self) -> np.ndarray:
+        rows = self.start + np.flatnonzero(self.tape.column("kinds")[self.start : self.end].view(bool))
+        return rows[self.tape.column("codes")[rows] != 0]
+
+    def _close_calls(self, rows: np.ndarray) -> np.ndarray:
+        """The equalities that held, the tests of a zero against a tolerance, and all tests at a place where the two
+        sides were close.
+        """
+        column = self.tape.column
+        x, y = (
+            np.where(parents < 0, column("constants")[rows], column("values")[parents])
+            for parents in (column("lefts")[rows], column("rights")[rows])
+        )
+        equality = np.isin(column("codes")[rows], [CODES[np.equal], CODES[np.not_equal]])
+        places, close = column("positions")[rows], (x != y) & (abs(x - y) < CLOSE * abs(x))
+        return rows[np.where(equality, x == y, (x == 0) & (y > 0) & (y <= TINY) | np.isin(places, places[close]))]
+
+    @cached_property
+    def unwatched(self) -> list[Step]:
+        return self._within(self.tape.escapes.unwatched)
+
+    @cached_property
+    def feeding(self) -> StepSet:
         """The steps that a gradient from the result would reach, if escapes let it through."""
-        return ancestors([self.result, *self.others, *self.loose], lambda step: step.live)
+        return ancestors(self.tape, [self.result, *self.others, *self.unwatched], only_live=True)
 
     @cached_property
-    def computing(self) -> set[Step]:
+    def computing(self) -> StepSet:
         """The steps that the result is computed from."""
-        return ancestors([self.result], lambda step: step.op.kind is not Kind.STOP)
+        return ancestors(self.tape, [self.result], barrier=Kind.STOP)
 
     @cached_property
-    def steering(self) -> set[Step]:
+    def steering(self) -> StepSet:
         """Those, and the steps that decided which way the program went."""
-        roots = [*self.loose, *self._within(self.tape.decisions)]
-        return self.computing | ancestors(roots, lambda step: step.op.kind is not Kind.STOP)
+        decisions = self.tape.decisions()[: self.end]
+        decisions[: self.start] = False
+        return ancestors(self.tape, [self.result, *self.unwatched], barrier=Kind.STOP, also=decisions)
 
-    def _spread(self, through: tuple[Kind, ...]) -> dict[Step | None, int]:
-        bits: dict[Any, int] = {step: 1 << i for i, step in enumerate(self.leaves.values())}
-        for step in self.steps:
-            if step.op.kind in through:
-                found = bits.get(step, 0)
-                for parent in step.parents:
-                    found |= bits.get(parent, 0)
-                if found:
-                    bits[step] = found
-        return bits
+    def _spread(self, through: Iterable[Kind]) -> list[int]:
+        return dependence(self.tape, self.start, self.end, list(self.leaves.values()), sum(1 << k for k in through))
 
     @cached_property
-    def _smooth(self) -> dict[Step | None, int]:
+    def _smooth(self) -> list[int]:
         return self._spread((Kind.SMOOTH, Kind.LEAF))
 
     @cached_property
-    def _any(self) -> dict[Step | None, int]:
-        return self._spread(tuple(kind for kind in Kind if kind is not Kind.STOP))
+    def _any(self) -> list[int]:
+        return self._spread(kind for kind in Kind if kind is not Kind.STOP)
 
     def moving(self, steps: Iterable[Step | None]) -> list[str]:
         """The parameters that a gradient could reach from `steps`."""
@@ -77,10 +108,11 @@ class Graph:
         """The parameters that `steps` depend on in any way."""
         return self._decode(steps, self._any)
 
-    def _decode(self, steps: Iterable[Step | None], bits: dict[Step | None, int]) -> list[str]:
+    def _decode(self, steps: Iterable[Step | None], bits: list[int]) -> list[str]:
         found, names = 0, []
         for step in steps:
-            found |= bits.get(step, 0)
+            if step is not None and self.start <= step.index < self.end:
+                found |= bits[step.index - self.start]
         while found:
             lowest = found & -found
             names.append(self._names[lowest.bit_length() - 1])

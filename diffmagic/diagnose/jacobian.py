@@ -9,9 +9,11 @@ import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.backward import Backward
+from diffmagic.core.forms import Kind
 from diffmagic.core.leaves import argument
+from diffmagic.core.limits import LIMITS
 from diffmagic.core.op import step_of
-from diffmagic.core.tape import LIMITS, Kind, Step, Tape, state, using
+from diffmagic.core.tape import Step, Tape, current_tape, using
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.careful import Finite, finite, weights
 from diffmagic.dispatch.bridge import boxes
@@ -30,7 +32,7 @@ def jacobian(analysis: Analysis) -> dict[str, Any]:
         return {}
     if results == 0:
         return {name: leaf.like[2].zeros(shape + leaf.like[0], leaf.like[1]) for name, leaf in graph.leaves.items()}
-    if state.tape is None and has_few_columns(shape, graph.leaves.values()):
+    if current_tape() is None and has_few_columns(shape, graph.leaves.values()):
         found = _by_columns(analysis, Backward, lambda seeds: Backward(graph.tape, graph.start, graph.end))
         if found is not None and not finite(list(found.values())):
             found = _by_careful_columns(analysis)
@@ -108,10 +110,8 @@ def _by_columns(analysis: Analysis, over: type[Backward], back: Callable[[Any], 
                 name: (leaf, step_of(found[leaf])) for name, leaf in graph.leaves.items() if leaf in found
             }
         linear.finish()
-        if any(
-            step.op.kind is not Kind.SMOOTH and step is not source and any(p and p.live for p in step.parents)
-            for step in linear.events
-        ):
+        cuts = (step for step in (*linear.events, *linear.flat(0, linear.size)) if step.op.kind is not Kind.SMOOTH)
+        if any(step != source and any(p and p.live for p in step.parents) for step in cuts):
             return None
         columns = {}
         for name, (leaf, output) in outputs.items():

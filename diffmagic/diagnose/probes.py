@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.tape import Kind, Step
+from diffmagic.core.forms import Kind
+from diffmagic.core.tape import Step
 from diffmagic.model.results import Probe
 
 

@@ -5,17 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.backward import Buffer
-from diffmagic.core.indexing import WRITE, entries
+from diffmagic.core.buffers import Buffer
+from diffmagic.core.forms import REAL, Kind
+from diffmagic.core.indexing import entries
 from diffmagic.core.interrupts import deliver, uninterrupted
-from diffmagic.core.op import READ
-from diffmagic.core.tape import REAL, Kind, Step, Tape, using
+from diffmagic.core.op import READ, WRITE
+from diffmagic.core.tape import Step, Tape, using
 
 
 def revisit(tape: Tape, visit: Callable[[Step], None] | None = None) -> None:
     """Restore every step's arguments and result, and show each step to `visit`."""
     undone: list[tuple[Any, Any]] = []
-    steps = list(tape.steps)
+    # Bare arithmetic drops nothing and writes nothing.
+    steps = [tape.step(row) for row in range(tape.size) if visit or tape.is_general(row) or tape.is_write(row)]
     try:
         with using(None), np.errstate(all="ignore"):
             for step in reversed(steps):

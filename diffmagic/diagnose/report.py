@@ -175,9 +175,9 @@ class Report:
         self._spans: dict[object, tuple[Span, ...]] = {}
 
     def spans(self, step: Step | None) -> tuple[Span, ...]:
-        if step is None or step.context is None:
+        if step is None:
             return ()
-        place = (id(step.context.code), step.offset)
+        place = step.place
         if place not in self._spans:
             self._spans[place] = step.spans()
         return self._spans[place]

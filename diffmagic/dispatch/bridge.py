@@ -11,11 +11,13 @@ from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.tracer import Box, Node
 
 from diffmagic.core.device import MODULES
+from diffmagic.core.forms import SCALAR_LIKES
+from diffmagic.core.nests import nested_map, plain
 from diffmagic.core.op import Op, asarray, constant, fresh, is_live
-from diffmagic.core.tape import SCALAR_LIKES, state
-from diffmagic.core.values import Array, Scalar, Traced, copied, is_traced, nested_map, plain
+from diffmagic.core.tape import current_tape, open_tape
+from diffmagic.core.values import Array, Scalar, copied, is_traced
 from diffmagic.dispatch.foreign import answering, call_foreign
-from diffmagic.dispatch.registry import HANDLERS, home
+from diffmagic.dispatch.registry import home, resolve
 from diffmagic.dispatch.routing import dispatch
 from diffmagic.dispatch.whole import refuse
 
@@ -29,18 +31,18 @@ class Crossing(Node):
         args = list(args)
         for i, parent in zip(argnums, parents, strict=True):
             args[i] = parent.traced
-        self.traced = value if state.tape is None else _call_primitive(fun, args, kwargs, value)
+        self.traced = value if current_tape() is None else _call_primitive(fun, args, kwargs, value)
 
-    def initialize_root(self, traced: Traced) -> None:
+    def initialize_root(self, traced: Array | Scalar) -> None:
         self.traced = traced
 
 
 def _call_primitive(primitive: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any) -> Any:
     """Call one of autograd's primitives. Those that wrap NumPy or SciPy get our rules, and the user's keep theirs."""
     raw = primitive.fun
-    if state.tape.compiling and not isinstance(raw, np.ufunc) and home(raw).startswith("autograd"):
+    if open_tape().policy.compiling and not isinstance(raw, np.ufunc) and home(raw).startswith("autograd"):
         raise refuse("autograd's own steps can't be recorded")
-    if primitive in HANDLERS:
+    if resolve(primitive) is not None:
         return dispatch(primitive, args, kwargs)
     library = home(raw).partition(".")[0]
     if isinstance(raw, np.ufunc) or library in ("numpy", "scipy"):
@@ -96,5 +98,6 @@ def boxes() -> Iterator[None]:
 
 Box.types.update([Array, Scalar])
 # Every trace of autograd's is inside ours, and its levels start at zero. A value from a finished run has none.
-Traced._trace = property(lambda self: -0.5 if self._tape is state.tape else -2)
-Traced._node = property(Crossing.new_root)
+for _tracer in (Array, Scalar):
+    _tracer._trace = property(lambda self: -0.5 if self._tape is current_tape() else -2)  # type: ignore[union-attr]
+    _tracer._node = property(Crossing.new_root)  # type: ignore[union-attr]

@@ -9,18 +9,15 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from diffmagic.core import device
+from diffmagic.core.adoption import adopt, expose
 from diffmagic.core.device import MODULES
+from diffmagic.core.forms import Kind
+from diffmagic.core.nests import Counterpart, nested_items
 from diffmagic.core.op import Op, step_of
 from diffmagic.core.positions import USER_FILES
-from diffmagic.core.tape import Kind, Step, Tape, state
-from diffmagic.core.values import (
-    Array,
-    Counterpart,
-    adopt,
-    expose,
-    is_traced,
-    nested_items,
-)
+from diffmagic.core.tape import Step, Tape, current_tape, open_tape
+from diffmagic.core.threads import is_member, state
+from diffmagic.core.values import Array, is_traced
 from diffmagic.dispatch.registry import words
 from diffmagic.model.tree import own_dict
 
@@ -52,12 +49,15 @@ def escape(tape: Tape, name: str, sources: Sequence[Step], out: Any = None, why:
 
 def let_loose(tape: Tape, step: Step) -> None:
     """Note an escape whose result can't be watched, so that it counts as having reached the loss."""
-    (tape.loose if step.live else tape.decisions).append(step)
+    if step.live:
+        tape.escapes.unwatched.append(step)
+    else:
+        step.mark_decision()
 
 
 def leak(value: Any, how: str) -> Any:
     """The plain value, for code that took it without passing the call hook."""
-    step, tape = step_of(value), state.tape
+    step, tape = step_of(value), value._tape
     if step is not None:
         if state.leaks is not None:
             state.leaks.append(step)
@@ -65,20 +65,20 @@ def leak(value: Any, how: str) -> Any:
             show(tape, [step])
         elif not library:
             let_loose(tape, escape(tape, how, [step]))
-    return expose(value) if type(value) is Array and value._tape is tape else value._value
+    return expose(value) if type(value) is Array and tape is current_tape() else value._value
 
 
 def overhear(value: Any, shipped: bool = False) -> None:
     """Note that a thread outside the run has used a traced value, as a plain one."""
-    step = value._memory.step if type(value) is Array else value._step
-    if value._tape.running and step is not None and step.live:
-        value._tape.overheard[step] = shipped or value._tape.overheard.get(step, False)
+    tape, row = value._tape, value._memory.row if type(value) is Array else value._row
+    if tape.running and not is_member(tape) and tape.is_live(row):
+        tape.escapes.overheard[row] = shipped or tape.escapes.overheard.get(row, False)
 
 
 def _displaying() -> str:
     """The display library that is running, if any."""
-    frame: Any = sys._getframe(2)
-    while frame is not None and frame is not state.tape.base and not USER_FILES[frame.f_code.co_filename]:
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame is not open_tape().locator.base and not USER_FILES[frame.f_code.co_filename]:
         if (library := frame.f_globals.get("__name__", "").partition(".")[0]) in DISPLAYS:
             return str(library)
         frame = frame.f_back
@@ -90,57 +90,62 @@ def show(tape: Tape, sources: Sequence[Step | None] = ()) -> list[Step]:
 
     Artists share their data through limits, layouts and colour scales, so any number read back may depend on it all.
     """
-    shown = [tape.marked["figures"][1]] if "figures" in tape.marked else []
+    shown = [tape.escapes.marked["figures"][1]] if "figures" in tape.escapes.marked else []
     if live := [step for step in sources if step is not None and step.live]:
         shown = [tape.add(TEXT, (), [*shown, *live], None, True)]
-        tape.marked["figures"] = (None, shown[0])
+        tape.escapes.marked["figures"] = (None, shown[0])
     return shown
 
 
 def is_figures(tape: Tape, module: str, holder: Any) -> bool:
     """Whether code or an object from `module` can see figures. A box or a transform can if it came from one."""
     if module.startswith(_COMPUTING):
-        return id(holder) in tape.marked and tape.marked[id(holder)][1] is None
+        return id(holder) in tape.escapes.marked and tape.escapes.marked[id(holder)][1] is None
     return module.partition(".")[0] in FIGURES
 
 
 def as_text(text: str, values: Any) -> str:
     """Remember the numbers in text made from traced values, in case they are parsed back."""
-    tape = state.tape
+    tape = current_tape()
+    if tape is None:
+        return text
     sources = [
-        step for step in map(step_of, nested_items(values)) if step is not None and (step.live or tape.compiling)
+        step for step in map(step_of, nested_items(values)) if step is not None and (step.live or tape.policy.compiling)
     ]
     if sources:
-        remember_numbers(tape, text, sources)
-        if tape.compiling and not _displaying():
-            tape.texts.append((text, tape.steps[-1]))
+        step = remember_numbers(tape, text, sources)
+        if tape.policy.compiling and not _displaying():
+            tape.escapes.texts.append((text, step))
     return text
 
 
 def note_shown(tape: Tape, values: Any) -> None:
     """Text that is part of what is printed or plotted is taken to steer nothing."""
-    if tape.texts:
+    if tape.escapes.texts:
         shown = [each for each in _strings(values) if isinstance(each, str)]
-        tape.texts = [(text, step) for text, step in tape.texts if not any(text in each for each in shown)]
+        tape.escapes.texts = [
+            (text, step) for text, step in tape.escapes.texts if not any(text in each for each in shown)
+        ]
 
 
-def remember_numbers(tape: Tape, text: str, sources: Sequence[Step]) -> None:
+def remember_numbers(tape: Tape, text: str, sources: Sequence[Step]) -> Step:
     step = tape.add(TEXT, (), sources, None, any(source.live for source in sources))
     for number in _NUMBER.findall(text + " " + text.replace(",", "")):
-        tape.marked["number", number] = (None, step)
+        tape.escapes.marked["number", number] = (None, step)
+    return step
 
 
 def marks_on(tape: Tape, value: Any) -> list[Step]:
     """The steps that a foreign object, a piece of text or a file was made from."""
-    if not tape.marked:
+    if not tape.escapes.marked:
         return []
     keys: list[Any] = [id(value)]
-    if id(value) in tape.marked and tape.marked[id(value)][1] is None:  # part of a figure
+    if id(value) in tape.escapes.marked and tape.escapes.marked[id(value)][1] is None:  # part of a figure
         keys = ["figures"] if hasattr(type(value), "__array__") else []
     if issubclass(type(value), str | os.PathLike):
         text = os.fspath(value)
         keys = [("file", os.path.abspath(text)), *(("number", number) for number in _NUMBER.findall(str(text)))]
-    return list({tape.marked[key][1]: None for key in keys if key in tape.marked})
+    return list({tape.escapes.marked[key][1]: None for key in keys if key in tape.escapes.marked})
 
 
 def contents(value: Any, depth: int) -> Iterator[Any]:
@@ -169,7 +174,7 @@ def gather(tape: Tape, values: Any, depth: int = SEARCH_DEPTH) -> tuple[list[Ste
     sources: list[Any] = []
     arrays: list[Array] = []
     for item in contents(values, depth):
-        if type(item) in MODULES and id(device.owner(item)) in tape.owners:
+        if type(item) in MODULES and id(device.owner(item)) in tape.workspace.owners:
             item = adopt(item)
         if not is_traced(item):
             sources += marks_on(tape, item)
@@ -177,7 +182,7 @@ def gather(tape: Tape, values: Any, depth: int = SEARCH_DEPTH) -> tuple[list[Ste
         sources.append(step_of(item))
         if type(item) is Array and item._tape is tape:
             arrays.append(item)
-    if tape.marked:
+    if tape.escapes.marked:
         for text in _strings(values):
             sources += marks_on(tape, text)
     return [step for step in dict.fromkeys(sources) if step is not None], arrays

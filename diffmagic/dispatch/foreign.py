@@ -13,26 +13,16 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
+from diffmagic.core.adoption import adopt, expose, same_entries
 from diffmagic.core.device import MODULES
+from diffmagic.core.forms import SCALAR_LIKES, Kind
 from diffmagic.core.indexing import setitem
+from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain, rebuild
 from diffmagic.core.op import decide, fresh, step_of
 from diffmagic.core.positions import USER_FILES, is_user_class
-from diffmagic.core.tape import SCALAR_LIKES, Kind, Step, Tape, state
-from diffmagic.core.values import (
-    Array,
-    Counterpart,
-    adopt,
-    expose,
-    is_array,
-    is_traced,
-    nested_items,
-    nested_map,
-    plain,
-    rebuild,
-    same_entries,
-    subview,
-    wrap,
-)
+from diffmagic.core.tape import Step, Tape, open_tape
+from diffmagic.core.threads import state
+from diffmagic.core.values import Array, is_array, is_traced, subview, wrap
 from diffmagic.dispatch.escapes import (
     DISPLAYS,
     FIGURES,
@@ -60,7 +50,7 @@ def call_foreign(
 
     `why` explains the lack of a rule, and `also` are steps that the call depends on besides its arguments.
     """
-    tape = state.tape
+    tape = open_tape()
     receiver, library = identify(func)[1], home(func).partition(".")[0]
     figure = is_figures(tape, home(func), receiver)
     display = figure or (library in DISPLAYS and library not in FIGURES)
@@ -76,7 +66,7 @@ def call_foreign(
         for array in arrays:
             expose(array)
             memory = array._memory
-            if device.writeable(array._value) and (sources or memory.used or tape.backups is not None):
+            if device.writeable(array._value) and (sources or memory.used or tape.workspace.backups is not None):
                 watched.append((array, array._value.copy()))
     given, keywords = nested_map(_hand_over, (tuple(args), kwargs))
     outer, state.leaks = state.leaks, []
@@ -112,9 +102,9 @@ def answering(func: Any, result: Any) -> Any:
 
 def mark_result(result: Any, name: str, holder: Any) -> Any:
     """Mark an attribute or an item that was read from a foreign object."""
-    tape = state.tape
+    tape = open_tape()
     sources, shared = marks_on(tape, holder), hasattr(type(holder), "__array__")
-    if figure := "figures" in tape.marked and is_figures(tape, type(holder).__module__, holder):
+    if figure := "figures" in tape.escapes.marked and is_figures(tape, type(holder).__module__, holder):
         sources += show(tape)
     if not sources:
         return adopt(result, shared)
@@ -197,10 +187,10 @@ def _mark_holders(tape: Tape, name: str, sources: list[Step], holders: list[Any]
         if isinstance(path, str | os.PathLike):
             for file in (os.fspath(path), f"{os.fspath(path)}.npy", f"{os.fspath(path)}.npz"):
                 if os.path.isfile(file):
-                    tape.marked["file", os.path.abspath(file)] = (None, step)
+                    tape.escapes.marked["file", os.path.abspath(file)] = (None, step)
         for item in nested_items(holder):
             if not (is_traced(item) or is_array(item) or isinstance(item, Counterpart) or _is_console(item)):
-                tape.marked[id(item)] = (item, step)
+                tape.escapes.marked[id(item)] = (item, step)
                 if silent and item is holders[0] and _unwatchable(item):
                     let_loose(tape, step)
 
@@ -247,10 +237,10 @@ class _Marker:
             remember_numbers(self.tape, result, self.sources)
         elif self.display and not isinstance(result, np.ma.MaskedArray):
             if kind.__module__.partition(".")[0] in FIGURES:  # without a step: this only has its attributes watched
-                self.tape.marked.setdefault(id(result), (result, None))  # type: ignore[arg-type]
+                self.tape.escapes.marked.setdefault(id(result), (result, None))
         elif not (result is None or is_traced(result) or isinstance(result, np.dtype | type | MethodType)):
             step = escape(self.tape, self.name, self.sources, None, self.why)
-            self.tape.marked[id(result)] = (result, step)
+            self.tape.escapes.marked[id(result)] = (result, step)
             if _unwatchable(result):
                 let_loose(self.tape, step)
         return result
@@ -283,7 +273,7 @@ class _Marker:
                 return array
             if device.owner(array._value) is owner and same_entries(array._memory.root, result) and whole:
                 return subview(array, result)
-        known = self.tape.owners.get(id(owner))
+        known = self.tape.workspace.owners.get(id(owner))
         return adopt(result) if known is not None and same_entries(known.root, result) else None
 
     def _number(self, result: Any) -> Any:

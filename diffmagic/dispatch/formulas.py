@@ -7,13 +7,10 @@ import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.device import MODULES, module_of
+from diffmagic.core.forms import like
+from diffmagic.core.nests import nested_map, rebuild
 from diffmagic.core.op import Op, Unsupported, fresh
-from diffmagic.core.tape import like
-from diffmagic.core.values import (
-    is_active,
-    nested_map,
-    rebuild,
-)
+from diffmagic.core.values import is_active
 
 
 def _cast(x: Any, *, like: Any) -> Any:
@@ -24,7 +21,7 @@ def _cast(x: Any, *, like: Any) -> Any:
     return type(like)(x if np.iscomplexobj(like) else np.real(x))
 
 
-CAST = Op("cast", _cast, [lambda g, out, x, like: g], elementwise=True, blind=True)
+CAST = Op("cast", _cast, [lambda g, out, x, like: g], elementwise=True, replayable=True)
 
 
 def tie(formula: Any, value: Any) -> Any:

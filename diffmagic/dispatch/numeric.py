@@ -9,10 +9,14 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.device import MODULES, module_of, to_host
-from diffmagic.core.op import Op, Unsupported, decide, is_live, lift
+from diffmagic.core.forms import like
+from diffmagic.core.lifting import lift
+from diffmagic.core.limits import LIMITS
+from diffmagic.core.nests import Counterpart, nested_items, plain
+from diffmagic.core.op import Op, Unsupported, decide, is_live
 from diffmagic.core.op import moved as moved_to
-from diffmagic.core.tape import LIMITS, like, using
-from diffmagic.core.values import Counterpart, is_traced, nested_items, plain
+from diffmagic.core.tape import using
+from diffmagic.core.values import is_traced
 from diffmagic.dispatch.registry import home, identify, name_of, wraps_callback
 from diffmagic.dispatch.traits import is_pure
 

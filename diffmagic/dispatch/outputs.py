@@ -9,10 +9,8 @@ import numpy as np
 
 from diffmagic.core.device import MODULES
 from diffmagic.core.indexing import setitem
+from diffmagic.core.nests import plain
 from diffmagic.core.op import asarray
-from diffmagic.core.values import (
-    plain,
-)
 
 
 @functools.cache

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
+from diffmagic.core.forms import Kind
 from diffmagic.core.indexing import setitem
+from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Op, moved, placed
-from diffmagic.core.tape import Kind, state
-from diffmagic.core.values import Array, is_active, nested_items, nested_map, plain
+from diffmagic.core.tape import open_tape
+from diffmagic.core.values import Array, is_active
 from diffmagic.dispatch.registry import home, name_of
 from diffmagic.dispatch.traits import is_pure
 
@@ -20,13 +22,13 @@ Route = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
 def call_placed(route: Route, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Make a call by `route`, with its arrays and its result on the tape's device."""
-    tape = state.tape
+    tape = open_tape()
     args, kwargs = nested_map(placed, (tuple(args), kwargs))
-    if tape.device is np:
+    if tape.policy.device is np:
         return nested_map(placed, route(_host_twin(func), args, kwargs))
     items = list(nested_items((args, kwargs)))
     if any(func is maker for maker in _MAKERS) and not any(map(is_active, items)):
-        func = getattr(tape.device, func.__name__)
+        func = getattr(tape.policy.device, func.__name__)
     if home(func).startswith("scipy.") and not home(func).startswith("scipy.special"):
         return _on_host(route, func, args, kwargs)  # its rule makes host arrays, whatever the arguments are
     if device.module_of(*items) is np or home(func).startswith(("numpy", "cupy", "scipy", "math", "builtins", "_op")):
@@ -51,8 +53,8 @@ def _host_twin(func: Any) -> Any:
 
 
 def _on_host(route: Route, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    tape = state.tape
-    module, tape.device = tape.device, None
+    tape = open_tape()
+    module, tape.policy.device = tape.policy.device, None
     copies: list[tuple[Any, Any]] = []
 
     def fetched(item: Any) -> Any:
@@ -68,7 +70,7 @@ def _on_host(route: Route, func: Any, args: Sequence[Any], kwargs: dict[str, Any
         given, keywords = nested_map(fetched, (tuple(args), kwargs))
         result = route(func, given, keywords)
     finally:
-        tape.device = module
+        tape.policy.device = module
     if not is_pure(func, kwargs) or result is None:
         for item, copy in copies:
             if type(item) is Array and not np.array_equal(device.to_host(plain(item)), plain(copy), equal_nan=True):

@@ -8,19 +8,19 @@ from types import FunctionType
 from typing import Any
 
 import numpy as np
-from autograd.tracer import Box
 
+from diffmagic.core.adoption import adopt
 from diffmagic.core.device import MODULES, module_of, to_host
+from diffmagic.core.forms import SCALAR_LIKES, Kind, Value
 from diffmagic.core.indexing import getitem, log_overwrite, setitem
-from diffmagic.core.op import COPY, Op, Unsupported, asarray, decide
-from diffmagic.core.positions import is_user_class
-from diffmagic.core.shortcuts import scalar_operator, short_step
-from diffmagic.core.tape import SCALAR_LIKES, Kind, state
-from diffmagic.core.values import STALE, Array, Counterpart, Scalar, Traced, adopt, is_array, is_traced, plain
+from diffmagic.core.nests import Counterpart, plain
+from diffmagic.core.op import COPY, Op, decide
+from diffmagic.core.tape import current_tape
+from diffmagic.core.values import GENERAL, STALE, Array, Scalar, is_traced
 from diffmagic.dispatch.escapes import as_text, leak, overhear
-from diffmagic.dispatch.outputs import store
-from diffmagic.dispatch.registry import INTERPOSERS, UFUNCS, method, words
-from diffmagic.dispatch.routing import OPERANDS, dispatch
+from diffmagic.dispatch.operators import Entries, Operator, array_ufunc, assign, subscript
+from diffmagic.dispatch.registry import method, words
+from diffmagic.dispatch.routing import dispatch
 
 _ARITHMETIC = {
     "add": np.add,
@@ -58,101 +58,12 @@ TRUTH = Op("a condition", bool, kind=Kind.FLAT)
 WHOLE = {func: Op(func.__name__, func, kind=Kind.FLAT) for func in (int, round, math.floor, math.ceil, math.trunc)}
 
 
-def _operate(func: Any, ufunc: Any, a: Any, b: Any, other: Any, reflected: str) -> Any:
-    """A binary operator. `other` is whichever of `a` and `b` may be anything."""
-    kind = type(other)
-    if kind in OPERANDS or is_array(other):
-        return UFUNCS[ufunc].run(func, (a, b))
-    mine = b if other is a else a
-    if kind is not bool and (base := next((t for t in (float, int, complex) if issubclass(kind, t)), None)):
-        name = reflected if mine is a else f"__{func.__name__.strip('_')}__"
-        if getattr(kind, name, None) is getattr(base, name, None):  # an enumeration, say, with a number's operators
-            return UFUNCS[ufunc].run(func, (a, base(b)) if mine is a else (base(a), b))
-    if isinstance(other, list | tuple | range | str) and not hasattr(mine._value, "dtype"):
-        return func(decide(a) if mine is a else a, decide(b) if mine is b else b)  # Python's meaning: [0] * n
-    if kind is list or kind is tuple or kind is range:
-        if type(mine) is Scalar and func is operator.mul and isinstance(mine._value, np.integer):
-            return other * decide(mine)
-        return dispatch(ufunc, (a, b), {})
-    if mine is a and (isinstance(other, Counterpart | Box) or (is_user_class(kind) and hasattr(kind, reflected))):
-        return NotImplemented
-    if other is None or kind is str:
-        return func(plain(a), plain(b))
-    return dispatch(func, (a, b), {})
-
-
-def _binary(name: str, ufunc: Any, swapped: bool) -> Callable[..., Any]:
-    func, reflected = getattr(operator, f"__{name}__"), f"__r{name}__" if name in _ARITHMETIC else f"__{name}__"
-
-    def operate(self: Any, other: Any) -> Any:
-        if not state.member:
-            overhear(self)
-        a, b = (other, self) if swapped else (self, other)
-        return _operate(func, ufunc, a, b, other, reflected)
-
-    return operate
-
-
-def _quick_binary(name: str, ufunc: Any, swapped: bool) -> Callable[..., Any]:
-    func, general = getattr(operator, f"__{name}__"), _binary(name, ufunc, swapped)
-
-    def operate(self: Any, other: Any) -> Any:
-        result = short_step(UFUNCS[ufunc], func, (other, self) if swapped else (self, other))
-        return general(self, other) if result is None else result
-
-    return operate
-
-
-def _in_place(name: str, ufunc: Any) -> Callable[..., Any]:
-    func, operate = getattr(operator, f"__i{name}__"), _ARRAY[f"__{name}__"]
-
-    def update(self: Any, other: Any) -> Any:
-        if state.tape is None and not (state.member and self._tape.running):
-            return func(self._value, plain(other))
-        if type(other) in INTERPOSERS and hasattr(type(other), "iloc"):  # NumPy gives the result pandas's labels
-            return dispatch(ufunc, (self, other), {"out": (self,)})
-        result = operate(self, asarray(other) if hasattr(type(other), "__array__") else other)
-        if result is NotImplemented:
-            return result
-        if self._tape.device is not None and self._value.ndim == 0:  # it stands for one of NumPy's numbers
-            return result
-        return store(ufunc, self, result if type(result) in OPERANDS else dispatch(np.asarray, (result,), {}))
-
-    return update
-
-
-def _unary(name: str, ufunc: Any) -> Callable[..., Any]:
-    func = getattr(operator, f"__{name}__")
-
-    def operate(self: Any) -> Any:
-        result = short_step(UFUNCS[ufunc], func, (self,)) if name != "invert" else None
-        return UFUNCS[ufunc].run(func, (self,)) if result is None else result
-
-    return operate
-
-
-def _outranked(values: Any) -> bool:
-    """Whether one of `values` is a box of autograd's own, from a gradient that is being taken inside this one."""
-    return any(isinstance(value, Box) and not isinstance(value, Traced) for value in values)
-
-
-def _array_ufunc(self: Any, ufunc: Any, how: str, *inputs: Any, **kwargs: Any) -> Any:
-    if how == "__call__" and not kwargs and ufunc in UFUNCS and all(type(x) in OPERANDS or is_array(x) for x in inputs):
-        try:
-            return UFUNCS[ufunc].run(ufunc, inputs)
-        except Unsupported:
-            return dispatch(ufunc, inputs, kwargs)
-    if _outranked(inputs):
-        return NotImplemented
-    return dispatch(ufunc if how == "__call__" else getattr(ufunc, how), inputs, kwargs)
-
-
 def _attribute(name: str, self: Any) -> Any:
     found = getattr(self._value, name)
     if name in _FACTS:
         return adopt(found) if type(found) in MODULES else found
     if not callable(found):  # a pointer or a buffer: whoever holds it can read and write unseen
-        if type(self) is Array and self._tape is state.tape:
+        if type(self) is Array and self._tape is current_tape():
             log_overwrite(self._tape, self._value, ...)
             self._memory.foreign = True
         leak(self, f".{name}")
@@ -170,27 +81,19 @@ class Bound:
         self.func, self.value = func, value
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not state.member:
+        if current_tape() is None:
             overhear(self.value)
         return dispatch(self.func, (self.value, *args), kwargs)
 
 
-def _iterate(self: Array) -> Iterator[Any]:
-    iter(self._value)  # a 0-d array refuses at once
-    value, memory = self._value, self._memory
-    if type(value) is np.ndarray and value.ndim == 1 and self._tape is state.tape:
-        return (value[i] if memory.step is None else getitem(self, i) for i in range(len(value)))
-    return (getitem(self, i) for i in range(len(value)))
-
-
 def _round(self: Array, digits: int | None = None) -> Any:
     """Only for a device's 0-d array that stands for one of NumPy's numbers."""
-    return round(dispatch(float, (self,), {}) if self._tape.device is not None else self._value, digits)
+    return round(dispatch(float, (self,), {}) if self._tape.policy.device is not None else self._value, digits)
 
 
 def _array(self: Any, dtype: Any = None, copy: bool | None = None) -> Any:
     value = leak(self, "a conversion to an array")
-    return np.array(value if self._tape.device is None else to_host(value), dtype, copy=copy)
+    return np.array(value if self._tape.policy.device is None else to_host(value), dtype, copy=copy)
 
 
 def _deepcopy(self: Any, memo: dict[int, Any]) -> Any:
@@ -222,7 +125,7 @@ _TRANSPOSES = {"T": np.transpose, "mT": np.matrix_transpose}
 class Flat(Counterpart):
     """`array.flat`."""
 
-    def __init__(self, array: Array) -> None:
+    def __init__(self, array: Value) -> None:
         self._source = array
 
     def _plain(self) -> Any:
@@ -264,7 +167,6 @@ class Flat(Counterpart):
 _BOTH: dict[str, Any] = {
     "__array_priority__": 1000.0,
     "__pandas_priority__": 5000,
-    "__array_ufunc__": _array_ufunc,
     "__array_function__": lambda self, func, types, args, kwargs: dispatch(func, args, kwargs),
     "__array__": _array,
     "__dir__": lambda self: dir(self._value),
@@ -302,9 +204,7 @@ _ARRAY: dict[str, Any] = {
     "__hash__": None,
     "__round__": _round,
     "__len__": lambda self: len(self._value),
-    "__iter__": _iterate,
-    "__getitem__": getitem,
-    "__setitem__": setitem,
+    "__iter__": lambda self: Entries(self),
     "__contains__": lambda self, item: bool(np.any(self == item)),
     "__copy__": lambda self: COPY(self),
     "__deepcopy__": _deepcopy,
@@ -322,12 +222,14 @@ def imitate(cls: type, kinds: Iterable[type]) -> None:
         setattr(cls, name, property(functools.partial(_attribute, name)))
 
 
+_NATIVE = {f"__{name}__" for name in (*_COMPARISONS, "neg", "abs")}  # `Scalar` defines these itself
+_NATIVE |= {f"__{side}{name}__" for side in ("", "r") for name in ("add", "sub", "mul", "truediv", "pow")}
 _QUIET = ("__dir__", "__len__", "__str__", "__repr__", "__format__")
 
 
 def _overheard(function: Callable[..., Any], ships: bool = False) -> Callable[..., Any]:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not state.member:
+        if current_tape() is None:
             overhear(self, ships)
         return function(self, *args, **kwargs)
 
@@ -335,20 +237,18 @@ def _overheard(function: Callable[..., Any], ships: bool = False) -> Callable[..
 
 
 def _install() -> None:
-    for name, ufunc in _ARITHMETIC.items():
-        func, plainest = getattr(operator, f"__{name}__"), name in ("add", "sub", "mul", "truediv", "pow")
-        for prefix, swapped in (("", False), ("r", True)):
-            either = (_quick_binary if plainest or name == "matmul" else _binary)(name, ufunc, swapped)
-            _ARRAY[f"__{prefix}{name}__"] = either
-            _SCALAR[f"__{prefix}{name}__"] = scalar_operator(func, ufunc, swapped, either) if plainest else either
-        _ARRAY[f"__i{name}__"] = _in_place(name, ufunc)
-    _BOTH.update({f"__{name}__": _binary(name, ufunc, False) for name, ufunc in _COMPARISONS.items()})
-    _BOTH.update({f"__{name}__": _unary(name, ufunc) for name, ufunc in _UNARY.items()})
-    for cls, table in ((Scalar, _SCALAR), (Array, _ARRAY)):
+    operators = {f"__{name}__": Operator(name, ufunc) for name, ufunc in (_ARITHMETIC | _COMPARISONS | _UNARY).items()}
+    operators |= {f"__r{name}__": Operator(name, ufunc, True) for name, ufunc in _ARITHMETIC.items()}
+    both = {name: each.method() for name, each in operators.items()} | {"__array_ufunc__": array_ufunc}
+    GENERAL.update({name: both[name] for name in both if name in _NATIVE})
+    updates = {f"__i{name}__": operators[f"__{name}__"].in_place_method() for name in _ARITHMETIC}
+    arrays = both | updates | {"__getitem__": subscript, "__setitem__": assign}
+    for cls, table, direct in ((Scalar, _SCALAR, both), (Array, _ARRAY, arrays)):
         for name, value in (_BOTH | table).items():
-            quick = name.strip("_").removeprefix("r") in ("add", "sub", "mul", "truediv", "pow")
-            reads = type(value) is FunctionType and not quick and name not in _QUIET
+            reads = type(value) is FunctionType and name not in _QUIET
             setattr(cls, name, _overheard(value, name == "__reduce_ex__") if reads else value)
+        for name in direct.keys() - (_NATIVE if cls is Scalar else set()):
+            setattr(cls, name, direct[name])
     imitate(Scalar, SCALAR_LIKES)
     imitate(Array, MODULES)
     Scalar.__name__, Array.__name__ = "float", "ndarray"  # for Python's own messages, and for code that looks

@@ -4,32 +4,60 @@ import importlib
 import sys
 from collections.abc import Callable
 from functools import cache, partial
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.op import Op, Rule, lift
-from diffmagic.core.tape import Kind
+from diffmagic.core.forms import Kind
+from diffmagic.core.lifting import lift
+from diffmagic.core.op import Op
+from diffmagic.core.primitives import Pullback
 
+_FUNCTIONS = (np.ufunc, type(np.sum), FunctionType)
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Handler(NamedTuple):
-    function: Callable[..., Any]
-    checked: bool  # the value is the library's own, and the handler's must agree with it
-    always: bool  # called even if no argument is active
-    blind: bool = False  # it takes the same steps whatever the values are, so they can be recorded for replay
+class Rule(NamedTuple):
+    """All that is known about how to differentiate one function."""
+
+    function: Callable[..., Any] | None = None  # takes the call's place on traced values
+    checked: bool = False  # the value is the library's own, and the function's must agree with it
+    always: bool = False  # it is called even if no argument is active
+    replayable: bool = False  # it takes the same steps whatever the values are, so they can be replayed
+    op: Op | None = None  # for a ufunc: its one step
+    expansion: Callable[..., Any] | None = None  # a formula for recordings, whose simpler steps can be fused
+    stand_in: Callable[..., Any] | None = None  # for a built-in function: what user's code calls, whatever is traced
+    on_doubles: np.ufunc | None = None  # the ufunc whose step it is, if its arguments are doubles
 
 
-UFUNCS: dict[Any, Op] = {}
-HANDLERS: dict[Any, Handler] = {}
-EXPANSIONS: dict[Any, Callable[..., Any]] = {}
-# For a type whose instances change the meaning of any call: f(func, args, kwargs), or NotImplemented to go on.
-INTERPOSERS: dict[type, Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]] = {}
+RULES: dict[Any, Rule] = {}
 # Modules of rules that are imported once the user has imported their library.
 WAITING: dict[str, str] = {}
+
+
+def resolve(key: Any) -> Rule | None:
+    """The rule for a function, or for what `identify` makes of a method or a callable object."""
+    try:
+        return RULES.get(key)
+    except TypeError:  # it can't be hashed
+        return None
+
+
+def amend(func: Any, **parts: Any) -> None:
+    RULES[func] = RULES.get(func, Rule())._replace(**parts)
+
+
+def op_of(ufunc: Any) -> Op:
+    op = RULES[ufunc].op
+    assert op is not None, ufunc
+    return op
+
+
+def declare_ufunc(op: Op) -> Op:
+    amend(op.forward, function=op, op=op.with_rows(), replayable=True)  # its rules have a flag of their own
+    return op
 
 
 def words(text: str) -> frozenset[str]:
@@ -46,19 +74,18 @@ def load_families() -> None:
             importlib.import_module(module)
 
 
-def elementwise(ufunc: Any, *rules: Rule | None, **traits: Any) -> Op:
+def elementwise(ufunc: Any, *rules: Pullback | None, **traits: Any) -> Op:
     """Give a ufunc one rule for each argument."""
-    UFUNCS[ufunc] = op = Op(ufunc.__name__, ufunc, rules, elementwise=True, **traits)
-    return op
+    return declare_ufunc(Op(ufunc.__name__, ufunc, rules, elementwise=True, **traits))
 
 
 def flat(*funcs: Any) -> None:
     """Declare functions piecewise constant."""
     for func in funcs:
         if hasattr(func, "nin") and func.nout == 1:
-            UFUNCS[func] = Op(func.__name__, func, kind=Kind.FLAT, elementwise=True)
+            declare_ufunc(Op(func.__name__, func, kind=Kind.FLAT, elementwise=True))
         else:
-            HANDLERS[func] = Handler(partial(_flat_call, func), False, False, True)
+            amend(func, function=partial(_flat_call, func), replayable=True)
 
 
 def _flat_call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,28 +93,29 @@ def _flat_call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return Op(name_of(func), function, kind=Kind.FLAT)(*inputs)
 
 
-def implements(*funcs: Any, always: bool = False) -> Callable[[F], F]:
+def implements(*funcs: Any, always: bool = False, replayable: bool = False) -> Callable[[F], F]:
     """The decorated function takes the place of `funcs`, and must give exactly their values.
 
     It may raise `Unsupported`. Arguments that its signature lacks have the same effect, and `out=` is taken care of.
-    For a method, register the class's attribute; the instance is then the first argument.
+    With `replayable`, it chooses nothing by its arguments' values. For a method, register the class's
+    attribute; the instance is then the first argument.
     """
-    return _registering(funcs, False, always)
+    return _registering(funcs, checked=False, always=always, replayable=replayable)
 
 
-def defines(*funcs: Any) -> Callable[[F], F]:
+def defines(*funcs: Any, replayable: bool = False) -> Callable[[F], F]:
     """Like `implements`, for a formula that equals `funcs` up to rounding.
 
     The library computes the value and raises the errors. The formula only carries the gradient, and is set
     aside if its value disagrees. For a part of a result that is constant it may give None.
     """
-    return _registering(funcs, True, False)
+    return _registering(funcs, checked=True, always=False, replayable=replayable)
 
 
-def _registering(funcs: tuple[Any, ...], checked: bool, always: bool) -> Callable[[F], F]:
+def _registering(funcs: tuple[Any, ...], **traits: bool) -> Callable[[F], F]:
     def register(function: F) -> F:
         for func in filter(None, funcs):
-            HANDLERS[func] = Handler(function, checked, always)
+            amend(func, function=function, **traits)
         return function
 
     return register
@@ -97,18 +125,10 @@ def expands(func: Any) -> Callable[[F], F]:
     """The decorated formula stands for `func` in a recording for replay, where its simpler steps can be fused."""
 
     def register(formula: F) -> F:
-        EXPANSIONS[func] = formula
+        amend(func, expansion=formula)
         return formula
 
     return register
-
-
-def blind(family: str, but: tuple[Any, ...] = ()) -> None:
-    """Declare that the handlers which a module has registered so far choose nothing by their arguments' values."""
-    for func, handler in HANDLERS.items():
-        function = getattr(handler.function, "func", handler.function)
-        if function.__module__ == family and function not in but:
-            HANDLERS[func] = handler._replace(blind=True)
 
 
 @cache
@@ -131,7 +151,9 @@ def wraps_callback(func: Any) -> bool:
 
 
 def identify(func: Any) -> tuple[Any, Any]:
-    """The key of a callable in `HANDLERS`, and the object that it is a method of, if any."""
+    """The key of a callable in `RULES`, and the object that it is a method of, if any."""
+    if type(func) in _FUNCTIONS and func in RULES:
+        return func, None
     if wraps_callback(func):
         return type(func).__call__, func
     receiver = getattr(func, "__self__", None)

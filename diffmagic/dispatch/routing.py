@@ -4,29 +4,22 @@ import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from autograd.tracer import Box, trace_primitives_map
 
 from diffmagic.core import device
+from diffmagic.core.adoption import ADAPTERS
 from diffmagic.core.device import MODULES, cupy_loaded, module_of
+from diffmagic.core.forms import SCALAR_LIKES, Value
+from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported, asarray, is_live, moved
 from diffmagic.core.positions import is_user_class
-from diffmagic.core.tape import SCALAR_LIKES, state, using
-from diffmagic.core.threads import in_turn
-from diffmagic.core.values import (
-    Array,
-    Counterpart,
-    Scalar,
-    is_active,
-    is_array,
-    is_traced,
-    nested_items,
-    nested_map,
-    plain,
-)
+from diffmagic.core.tape import Tape, current_tape, open_tape, using
+from diffmagic.core.threads import with_turn
+from diffmagic.core.values import Array, is_active, is_traced
 from diffmagic.dispatch.escapes import DISPLAYS, gather
 from diffmagic.dispatch.foreign import answering, call_foreign
 from diffmagic.dispatch.formulas import agree, tie
@@ -34,20 +27,18 @@ from diffmagic.dispatch.numeric import call_numeric, is_candidate
 from diffmagic.dispatch.outputs import into, store, without_out
 from diffmagic.dispatch.placement import call_placed
 from diffmagic.dispatch.registry import (
-    EXPANSIONS,
-    HANDLERS,
-    INTERPOSERS,
-    UFUNCS,
-    Handler,
+    RULES,
+    Rule,
     home,
     identify,
     load_families,
     name_of,
+    resolve,
 )
 from diffmagic.dispatch.traits import is_pure, is_repeatable
 from diffmagic.dispatch.whole import call_whole, refuse
 
-OPERANDS = frozenset([Array, Scalar, *SCALAR_LIKES])
+_MODULES, _SCALAR_LIKES, _ufunc = MODULES, SCALAR_LIKES, np.ufunc
 
 
 def traced(func: Any) -> Callable[..., Any]:
@@ -57,79 +48,89 @@ def traced(func: Any) -> Callable[..., Any]:
 
 def callback(func: Any) -> Any:
     """A function that the user passed to a library, to be called as the user's own code would call it."""
-    return func if state.tape is None else state.tape.reacher.callable(func)
+    tape = current_tape()
+    return func if tape is None else tape.workspace.capture.callable(func)
 
 
-def dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def dispatch(func: Any, args: Sequence[Value], kwargs: dict[str, Any]) -> Value:
     """Call a library's function on values that may be traced."""
-    if state.tape is None:
+    tape = current_tape()
+    if tape is None:
         return func(*plain(tuple(args)), **plain(kwargs))
-    if state.step_lock is not None and _may_wait(func, args, kwargs):
-        return call_foreign(func, args, kwargs)
-    return _dispatch(func, args, kwargs)
+    if tape.waits():
+        return (
+            call_foreign(func, args, kwargs)
+            if _may_wait(func, args, kwargs)
+            else with_turn(dispatch, func, args, kwargs)
+        )
+    return _route(tape, func, args, kwargs) if tape.policy.device is None else call_placed(_here, func, args, kwargs)
 
 
-def _may_wait(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def _here(func: Any, args: Sequence[Value], kwargs: dict[str, Any]) -> Value:
+    return _route(open_tape(), func, args, kwargs)
+
+
+def _may_wait(func: Any, args: Sequence[Value], kwargs: dict[str, Any]) -> bool:
     """Whether a call has nothing to do with the tape, and so mustn't keep other threads from it."""
-    known = handler_of(identify(func)[0]) is not None or type(identify(func)[1]) in INTERPOSERS
-    return not (known or is_repeatable(func) or any(True for _ in nested_items((args, kwargs))))
-
-
-@in_turn
-def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if state.tape is None:  # the run ended while this thread waited
-        return dispatch(func, args, kwargs)
-    return _route(func, args, kwargs) if state.tape.device is None else call_placed(_route, func, args, kwargs)
-
-
-def _route(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     key, receiver = identify(func)
-    if not kwargs and type(key) is np.ufunc and len(args) == key.nin and OPERANDS.issuperset(map(type, args)):
-        with contextlib.suppress(Unsupported):
-            if key in UFUNCS:
-                return UFUNCS[key].run(func, args)
-    load_families()
+    return not (resolve(key) or type(receiver) in ADAPTERS or is_repeatable(func) or nested_items((args, kwargs)))
+
+
+def _are_operands(args: Sequence[Value]) -> bool:
+    for arg in args:
+        if not (is_traced(arg) or type(arg) in _SCALAR_LIKES or (type(arg) in _MODULES and arg.dtype.kind in "fciub")):
+            return False
+    return True
+
+
+def _route(tape: Tape, func: Any, args: Sequence[Value], kwargs: dict[str, Any]) -> Value:
+    key, receiver = (func, None) if type(func) is _ufunc and func in RULES else identify(func)
+    rule, why = resolve(key), ""
+    if rule is not None and not kwargs and rule.op is not None and len(args) == key.nin and _are_operands(args):
+        op = rule.op
+        try:
+            return op.run(func, args)
+        except Unsupported:
+            pass
     inputs = tuple(args) if receiver is None else (receiver, *args)
-    active, odd = False, []
-    for item in nested_items((inputs, kwargs)):
+    active, odd = False, [] if receiver is None else [receiver]
+    for item in nested_items((inputs, kwargs) if kwargs else inputs):
         if is_traced(item):
             active = active or is_active(item)
-        elif type(item) not in MODULES and item is not receiver:
+        elif type(item) not in _MODULES and item is not receiver:
             odd.append(item)
-    for item in odd if receiver is None else (receiver, *odd):
+    if rule is None or odd:
+        load_families()
+        rule = resolve(key)
+    for item in odd:
         if isinstance(item, Box):  # one of autograd's own, from a gradient that is being taken inside this one
             return _for_autograd(func)(*args, **kwargs)
-        if type(item) in INTERPOSERS:
-            if state.tape.compiling:
+        if (intercept := ADAPTERS[type(item)].intercept) is not None:
+            if tape.policy.compiling:
                 raise refuse(f"a {type(item).__name__} can't be recorded")
-            result = INTERPOSERS[type(item)](func, tuple(args), kwargs)
+            result = intercept(func, tuple(args), kwargs)
             if result is not NotImplemented:
                 return result
-    if isinstance(key, np.ufunc) and (len(args) > key.nin or "out" in kwargs or (kwargs and active)):
+    if type(key) is _ufunc and (len(args) > key.nin or "out" in kwargs or (kwargs and active)):
         return _ufunc_with_options(key, args, dict(kwargs))
-    args, kwargs, out = without_out(func, args, kwargs)
-    if out is not None:
-        return into(out, dispatch(func, args, kwargs))
-    handler = handler_of(key)
-    why = ""
-    if handler is not None and handler.checked and is_user_class(type(receiver)):
-        if state.tape.compiling:
-            raise refuse(f"a subclass's {name_of(func)} can't be recorded")
-        active = True  # the methods that the subclass overrides may read a parameter
-    if state.tape.compiling and active and handler is not None and key in EXPANSIONS:
-        with contextlib.suppress(Unsupported):
-            return _call(EXPANSIONS[key], tuple(args), kwargs)
-    if state.tape.compiling and handler is not None and not handler.blind:
-        if handler.always:
-            raise refuse(f"{name_of(func)} can't be recorded")
-        if active:
-            return call_whole(dispatch, func, args, kwargs)
-    if handler is not None and (active or handler.always) and not any(map(_has_own_meaning, (receiver, *odd))):
-        try:
-            return _handle(handler, func, tuple(args) if receiver is None else (receiver, *args), args, kwargs)
-        except Unsupported as reason:
-            why = str(reason)
-    if state.tape.compiling and home(func).partition(".")[0] not in DISPLAYS and func not in (float, complex):
+    if kwargs or len(args) > 2:
+        args, kwargs, out = without_out(func, args, kwargs)
+        if out is not None:
+            return into(out, dispatch(func, args, kwargs))
+        inputs = tuple(args) if receiver is None else (receiver, *args)
+    if rule is not None and rule.function is not None:
+        if rule.checked and receiver is not None and is_user_class(type(receiver)):
+            if tape.policy.compiling:
+                raise refuse(f"a subclass's {name_of(func)} can't be recorded")
+            active = True  # the methods that the subclass overrides may read a parameter
+        if tape.policy.compiling and (result := _for_replay(rule, func, args, kwargs, active)) is not NotImplemented:
+            return result
+        if (active or rule.always) and not (odd and any(map(_has_own_meaning, odd))):
+            try:
+                return _handle(rule, func, inputs, args, kwargs)
+            except Unsupported as reason:
+                why = str(reason)
+    if tape.policy.compiling and home(func).partition(".")[0] not in DISPLAYS and func not in (float, complex):
         if not is_repeatable(func):
             raise refuse(f"{name_of(func)} may give another answer next time")
         if active and not is_pure(func, kwargs):
@@ -137,32 +138,28 @@ def _route(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return fall_back(func, args, kwargs, why) if active else call_foreign(func, args, kwargs)
 
 
+def _for_replay(rule: Rule, func: Any, args: Sequence[Value], kwargs: dict[str, Any], active: bool) -> Value:
+    """The call as a recording needs it, or NotImplemented if the rule will do."""
+    if active and rule.expansion is not None:
+        with contextlib.suppress(Unsupported):
+            return _call(rule.expansion, tuple(args), kwargs)
+    if not rule.replayable and rule.always:
+        raise refuse(f"{name_of(func)} can't be recorded")
+    return call_whole(dispatch, func, args, kwargs) if active and not rule.replayable else NotImplemented
+
+
 def _for_autograd(func: Any) -> Any:
-    if _hashable(func) and func in trace_primitives_map:
+    if isinstance(func, Hashable) and func in trace_primitives_map:
         return trace_primitives_map[func]
     return getattr(func, "_implementation", func)
-
-
-def _hashable(key: Any) -> bool:
-    try:
-        hash(key)
-    except TypeError:
-        return False
-    return True
-
-
-def handler_of(key: Any) -> Handler | None:
-    if not _hashable(key):
-        return None
-    return Handler(UFUNCS[key], False, False, True) if key in UFUNCS else HANDLERS.get(key)
 
 
 def _has_own_meaning(item: Any) -> bool:
     """Whether NumPy would treat `item` differently from the plain array of its entries."""
     kind = type(item)
-    if id(item) in state.tape.marked:  # it was made from traced values that no rule can see in it
+    if id(item) in open_tape().escapes.marked:  # it was made from traced values that no rule can see in it
         return True
-    if issubclass(kind, Counterpart) or kind in INTERPOSERS or kind in MODULES:
+    if issubclass(kind, Counterpart) or ADAPTERS[kind].intercept or kind in MODULES:
         return False
     if kind.__module__.startswith("scipy.interpolate") and _is_parameter(getattr(item, "c", None)):
         return True  # a spline's rule takes its coefficients for constants
@@ -170,7 +167,7 @@ def _has_own_meaning(item: Any) -> bool:
 
 
 def _is_parameter(value: Any) -> bool:
-    memory = state.tape.owners.get(id(device.owner(value))) if type(value) in MODULES else None
+    memory = open_tape().workspace.owners.get(id(device.owner(value))) if type(value) in MODULES else None
     return memory is not None and bool(memory.guards)
 
 
@@ -178,7 +175,7 @@ def fall_back(func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str =
     """A call with active arguments that no rule covers."""
     items = list(nested_items((args, kwargs)))
     objects = [item for item in items if not is_traced(item) and type(item) not in MODULES]
-    hidden = gather(state.tape, (identify(func)[1], objects))[0]
+    hidden = gather(open_tape(), (identify(func)[1], objects))[0]
     if hidden or not is_live(items) or not is_candidate(func, args, kwargs):
         return call_foreign(func, args, kwargs, why)
     with using(None):
@@ -194,9 +191,9 @@ def fall_back(func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str =
     return call_foreign(answering(func, result), args, kwargs, why)
 
 
-def _handle(handler: Handler, func: Any, inputs: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    function = handler.function
-    if not handler.checked:
+def _handle(rule: Rule, func: Any, inputs: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    function: Any = rule.function
+    if not rule.checked:
         return _call(function, tuple(map(_joined, inputs)) if isinstance(func, np.ufunc) else inputs, kwargs)
     if kwargs and not is_pure(func, kwargs):
         _require_fit(function, inputs, kwargs)  # before the library writes where the tape can't see
@@ -230,7 +227,7 @@ def _joined(value: Any) -> Any:
 def _nest_shape(value: Any) -> tuple[int, ...] | None:
     """The shape of a nest of numbers and arrays. None if it is ragged or holds anything else."""
     if type(value) not in (list, tuple):
-        return getattr(value, "shape", ()) if type(value) in OPERANDS or is_array(value) else None
+        return getattr(value, "shape", ()) if _are_operands([value]) else None
     shapes = set(map(_nest_shape, value))
     inner = shapes.pop() if len(shapes) == 1 else None
     return None if inner is None else (len(value), *inner)
@@ -265,11 +262,11 @@ def _ufunc_with_options(ufunc: Any, args: Sequence[Any], kwargs: dict[str, Any])
         kwargs["dtype"] = dtype
     with np.errstate(**({} if where is True else {"all": "ignore"})):  # type: ignore[arg-type]
         if kwargs:  # the axes of a generalised ufunc
-            handler = HANDLERS.get(ufunc)
+            rule = resolve(ufunc)
             try:
-                if handler is None:
+                if rule is None or rule.op is not None:
                     raise Unsupported
-                results = _handle(handler, ufunc, tuple(inputs), inputs, kwargs)
+                results = _handle(rule, ufunc, tuple(inputs), inputs, kwargs)
             except Unsupported:
                 results = fall_back(ufunc, inputs, kwargs)
         else:

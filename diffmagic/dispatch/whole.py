@@ -9,10 +9,13 @@ from typing import Any
 
 from diffmagic.core import device
 from diffmagic.core.backward import Backward
+from diffmagic.core.forms import Kind, like
 from diffmagic.core.leaves import argument
-from diffmagic.core.op import Op, lift, step_of
-from diffmagic.core.tape import Kind, Tape, like, state, using
-from diffmagic.core.values import Counterpart, is_array, is_traced, nested_items, plain
+from diffmagic.core.lifting import lift
+from diffmagic.core.nests import Counterpart, nested_items, plain
+from diffmagic.core.op import Op, step_of
+from diffmagic.core.tape import Tape, current_tape, open_tape, using
+from diffmagic.core.values import is_array, is_traced
 from diffmagic.dispatch.registry import name_of
 from diffmagic.dispatch.traits import is_pure
 
@@ -22,7 +25,7 @@ class NotReplayable(BaseException):
 
 
 def refuse(why: str) -> NotReplayable:
-    return NotReplayable(why, state.tape.here() if state.tape is not None else ())
+    return NotReplayable(why, open_tape().here() if current_tape() is not None else ())
 
 
 def call_whole(route: Callable[..., Any], func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

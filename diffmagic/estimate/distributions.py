@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray, is_live
-from diffmagic.core.values import plain
 
 
 class Distribution(NamedTuple):

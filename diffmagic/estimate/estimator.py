@@ -13,8 +13,8 @@ import numpy as np
 from diffmagic.capture.state.parameters import Parameters
 from diffmagic.capture.state.snapshot import Snapshot
 from diffmagic.core import device
+from diffmagic.core.limits import LIMITS
 from diffmagic.core.randomness import Bookmark, reseed
-from diffmagic.core.tape import LIMITS
 from diffmagic.model.findings import DiffmagicError, Finding, listed, merged
 from diffmagic.model.results import Details, Gradients, Progress
 from diffmagic.run.evaluate import as_result

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from diffmagic.capture.state.parameters import Parameters
-from diffmagic.core.tape import LIMITS, Step
+from diffmagic.core.limits import LIMITS
+from diffmagic.core.tape import Step
 from diffmagic.estimate.estimator import Estimate, Estimator
 from diffmagic.estimate.sampler import Impossible, Sample, Sampler, sample
 from diffmagic.model.findings import DiffmagicError, Finding

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
+from diffmagic.core.forms import Kind
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, is_live, step_of
-from diffmagic.core.tape import Kind, Step, Tape, state
-from diffmagic.core.values import is_array, plain
+from diffmagic.core.tape import Step, Tape, open_tape
+from diffmagic.core.values import is_array
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.connection import random_decisions
 from diffmagic.diagnose.recompute import revisit
@@ -45,15 +47,15 @@ class Sampler:
     log_probability: float = 0.0
 
     def attach(self, tape: Tape) -> None:
-        tape.sampler = self
+        tape.policy.sampler = self
 
     def seeded(self) -> None:
         """The cell has given a generator a fixed seed."""
         if not self.forcing:
             message = "the cell seeds a generator, so every sample would draw the same numbers"
             hint = "create or seed the generator in an earlier cell, and add --seed to make the estimate repeatable"
-            finding = Finding("sampled", "error", (), message, hint, "seeded here", state.tape.here())
-            state.tape.refuse(DiffmagicError(finding))
+            finding = Finding("sampled", "error", (), message, hint, "seeded here", open_tape().here())
+            open_tape().refuse(DiffmagicError(finding))
 
     def draw(self, step: Step, *arguments: Any) -> Any:
         number = self.numbers[step] = len(self.numbers)

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from diffmagic.core.backward import Buffer
+from diffmagic.core.buffers import Buffer
+from diffmagic.core.forms import Kind
 from diffmagic.core.op import READ
-from diffmagic.core.tape import Kind, Step
+from diffmagic.core.tape import Step
 from diffmagic.dispatch.formulas import CAST
 
 _SIDES = {np.less: True, np.less_equal: True, np.greater: False, np.greater_equal: False}

@@ -17,8 +17,8 @@ from traitlets import Int, List, Unicode, observe
 
 from diffmagic.api.function import CellFunction
 from diffmagic.capture.state.parameters import Parameters
+from diffmagic.core.limits import LIMITS, Limits
 from diffmagic.core.positions import USER_FILES
-from diffmagic.core.tape import LIMITS, Limits
 from diffmagic.display.describe import SETTINGS, Settings
 from diffmagic.magics.arguments import Arguments, usage
 from diffmagic.magics.cells import Sources, ends_in_semicolon

@@ -9,7 +9,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from diffmagic.core.device import explain
-from diffmagic.core.positions import PACKAGE, USER_FILES
+from diffmagic.core.positions import OWN, USER_FILES
 from diffmagic.model.findings import DiffmagicError
 from diffmagic.model.results import Remarks
 
@@ -60,7 +60,7 @@ def _users_frames(traceback: TracebackType | None) -> TracebackType | None:
     kept: list[TracebackType] = []
     while traceback is not None:
         filename = traceback.tb_frame.f_code.co_filename
-        if USER_FILES[filename] or (kept and not filename.startswith(PACKAGE)):
+        if USER_FILES[filename] or (kept and not filename.startswith(OWN)):
             kept.append(traceback)
         traceback = traceback.tb_next
     for entry in reversed(kept):

@@ -17,7 +17,7 @@ def slots(holder: Any) -> list[tuple[Key, Any]]:
     kind = type(holder)
     found: list[tuple[Key, Any]] = []
     if issubclass(kind, dict):
-        found += dict.items(holder)
+        found += zip(list(dict.keys(holder)), list(dict.values(holder)), strict=False)  # a collection may change it
     elif issubclass(kind, tuple) and hasattr(kind, "_fields"):
         found += zip(map(Attr, kind._fields), tuple.__iter__(holder), strict=False)
     elif base := next((base for base in SEQUENCES if issubclass(kind, base)), None):

@@ -12,31 +12,30 @@ from autograd.numpy.numpy_wrapper import _array_from_scalar_or_array, array_from
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import fresh
 from diffmagic.core.values import is_traced
-from diffmagic.dispatch.registry import blind, implements
+from diffmagic.dispatch.registry import implements
 from diffmagic.dispatch.routing import traced
 
-implements(ArrayBox.__getitem__)(lambda a, index: a[index])
-implements(anp.concatenate_args)(lambda axis, *arrays: np.concatenate(arrays, axis))
-implements(array_from_args)(lambda args, kwargs, *items: traced(np.array)(items, *args, **kwargs))
-implements(_array_from_scalar_or_array)(lambda args, kwargs, value: traced(np.array)(value, *args, **kwargs))
-implements(anp.make_diagonal)(lambda d, **_: d[..., None] * np.eye(d.shape[-1], dtype=d.dtype))
-implements(VSpace.add)(lambda space, a, b: a + b)
-implements(VSpace.mut_add)(lambda space, a, b: b if a is None else a + b)
-implements(VSpace.scalar_mul)(lambda space, x, a: x * a)
-implements(VSpace.covector)(lambda space, x: np.conj(x))
-implements(VSpace.inner_prod)(lambda space, x, y: np.real(np.vdot(x, y)))
+implements(ArrayBox.__getitem__, replayable=True)(lambda a, index: a[index])
+implements(anp.concatenate_args, replayable=True)(lambda axis, *arrays: np.concatenate(arrays, axis))
+implements(array_from_args, replayable=True)(lambda args, kwargs, *items: traced(np.array)(items, *args, **kwargs))
+implements(_array_from_scalar_or_array, replayable=True)(
+    lambda args, kwargs, value: traced(np.array)(value, *args, **kwargs)
+)
+implements(anp.make_diagonal, replayable=True)(lambda d, **_: d[..., None] * np.eye(d.shape[-1], dtype=d.dtype))
+implements(VSpace.add, replayable=True)(lambda space, a, b: a + b)
+implements(VSpace.mut_add, replayable=True)(lambda space, a, b: b if a is None else a + b)
+implements(VSpace.scalar_mul, replayable=True)(lambda space, x, a: x * a)
+implements(VSpace.covector, replayable=True)(lambda space, x: np.conj(x))
+implements(VSpace.inner_prod, replayable=True)(lambda space, x, y: np.real(np.vdot(x, y)))
 
 
-@implements(untake)
+@implements(untake, replayable=True)
 def _untake(g: Any, index: Any, space: Any) -> Any:
     total = fresh(space.zeros())
     setitem(total, index, g, add=True)
     return total
 
 
-@implements(sparse_add)
+@implements(sparse_add, replayable=True)
 def _sparse_add(space: Any, total: Any, sparse: Any) -> Any:
     return total + sparse.mut_add(space.zeros()) if is_traced(total) else sparse.mut_add(total)
-
-
-blind(__name__)

@@ -14,12 +14,14 @@ from diffmagic.capture.programs import Cell, Program
 from diffmagic.capture.state.install import drop_state, install, rebound
 from diffmagic.capture.state.parameters import Leaf, Parameters
 from diffmagic.core import device
+from diffmagic.core.forms import like
 from diffmagic.core.interrupts import uninterrupted
 from diffmagic.core.marks import watch
+from diffmagic.core.nests import plain
 from diffmagic.core.op import step_of
 from diffmagic.core.relocation import Relocation
-from diffmagic.core.tape import Step, Tape, like
-from diffmagic.core.values import copied, is_array, is_traced, plain
+from diffmagic.core.tape import Step, Tape, current_tape
+from diffmagic.core.values import copied, is_array, is_traced
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.jacobian import jacobian
@@ -29,7 +31,7 @@ from diffmagic.dispatch.routing import dispatch
 from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError
 from diffmagic.model.results import Details, Gradients
-from diffmagic.run.recording import recording, running, turn
+from diffmagic.run.recording import recording, turn
 
 
 @dataclass
@@ -51,7 +53,7 @@ class Run:
         program = self.program
         shared = functools.cache(program.shared if isinstance(program, Cell) else set)
         idle = functools.cache(lambda context, offset: is_idle(context, offset, shared()))
-        analysis.idle = lambda step: idle(step.context, step.offset)
+        analysis.idle = lambda step: idle(*step.position)
         if not isinstance(program, Cell):
             analysis.by_place = {leaf.name for leaf in self.parameters.leaves if not is_array(leaf.value)}
         for leaf in self.rebound:
@@ -75,7 +77,7 @@ def traced_run(
     `before` and `after` are called while the tape is recording. With `undo_writes`, the arrays that the program
     wrote to get their old entries back at the end of the block.
     """
-    if (outer := running()) is not None:
+    if (outer := current_tape()) is not None:
         message = (
             "A magic, a CellFunction or gradient() can't run inside code that is being differentiated. "
             "For a gradient inside a gradient, use diffmagic.grad."
@@ -85,11 +87,11 @@ def traced_run(
     with turn():
         try:
             with recording(sys._getframe(2)) as (tape, swap):
-                tape.backups = [] if undo_writes else None
+                tape.workspace.backups = [] if undo_writes else None
                 if (module := device.named(on_device)) is not None:
-                    tape.device, tape.relocation = module, Relocation(module)
-                    swap.outgoing = tape.relocation.back
-                    tape.cleanups += [] if undo_writes else [tape.relocation.write_back]
+                    tape.policy.device, tape.policy.relocation = module, Relocation(module)
+                    swap.outgoing = tape.policy.relocation.back
+                    tape.workspace.cleanups += [] if undo_writes else [tape.policy.relocation.write_back]
                 installed = {leaf: install(leaf, parameters, swap) for leaf in parameters.leaves}
                 if before is not None:
                     before(tape)
@@ -112,7 +114,7 @@ def traced_run(
         finally:
             if tape is not None:
                 with uninterrupted():
-                    for array, entries in reversed(tape.backups or ()):
+                    for array, entries in reversed(tape.workspace.backups or ()):
                         array[...] = entries
                     tape.release()
 
@@ -198,5 +200,5 @@ def gradients_of(run: Run, as_jacobian: bool = False, program: Program | None = 
                 if label == number or (type(label) is tuple and label[0] == number)
             ]
             details.lines.append((number, text, here))
-    value = value if run.tape.relocation is None else run.tape.relocation.back(value)
+    value = value if run.tape.policy.relocation is None else run.tape.policy.relocation.back(value)
     return Gradients(entries, copied(value), findings, details)

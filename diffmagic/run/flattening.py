@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.tape import like
-from diffmagic.core.values import is_array, plain
+from diffmagic.core.forms import like
+from diffmagic.core.nests import plain
+from diffmagic.core.values import is_array
 from diffmagic.model.findings import DiffmagicError
 
 

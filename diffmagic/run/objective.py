@@ -10,8 +10,9 @@ from diffmagic.capture.programs import Cell
 from diffmagic.capture.state.assign import assigned
 from diffmagic.capture.state.parameters import Parameters
 from diffmagic.capture.state.snapshot import Snapshot
+from diffmagic.core.nests import plain
 from diffmagic.core.op import asarray, step_of
-from diffmagic.core.values import copied, plain
+from diffmagic.core.values import copied
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.jacobian import jacobian

@@ -1,5 +1,6 @@
 """The span of one traced run: whatever ends it, the user's references and functions are put back."""
 
+import functools
 import gc
 import sys
 import time
@@ -15,10 +16,12 @@ from diffmagic.capture.code import builtins  # noqa: F401  (it registers its sta
 from diffmagic.capture.code.rewrite import deep
 from diffmagic.capture.code.spawning import threads_join
 from diffmagic.capture.state.swap import Swap
+from diffmagic.core import machine
+from diffmagic.core.forms import Kind
 from diffmagic.core.interrupts import deliver, uninterrupted
 from diffmagic.core.positions import PACKAGE, USER_FILES
-from diffmagic.core.tape import Kind, Tape, state
-from diffmagic.core.threads import Lock, dismiss, step_turn
+from diffmagic.core.tape import Tape, current_tape, using
+from diffmagic.core.threads import Lock, state, step_turn
 from diffmagic.dispatch import protocols  # noqa: F401  (gives traced values their behaviour)
 from diffmagic.dispatch.bridge import boxes
 from diffmagic.dispatch.escapes import escape, let_loose, opaque
@@ -33,12 +36,6 @@ _runs: list[Tape] = []  # the tapes that are being written
 np.empty(4_100_000)
 
 
-def running() -> Tape | None:
-    """The tape that this thread is recording."""
-    tape: Tape | None = state.tape
-    return tape
-
-
 @contextmanager
 def alone(patient: bool = False) -> Iterator[None]:
     """Wait until no other thread is differentiating. Threads that are started in the block take turns among
@@ -50,7 +47,7 @@ def alone(patient: bool = False) -> Iterator[None]:
 
     def waiting() -> None:
         deliver()
-        if not patient and time.monotonic() - since > _PATIENCE and any(tape.queued for tape in _runs):
+        if not patient and time.monotonic() - since > _PATIENCE and any(tape.escapes.queued for tape in _runs):
             raise DiffmagicError(
                 "A gradient can't be taken in a thread that differentiated code feeds through a queue. "
                 "Start the thread in that code, or hand the work to a ThreadPoolExecutor."
@@ -58,7 +55,7 @@ def alone(patient: bool = False) -> Iterator[None]:
 
     with ExitStack() as stack:
         with uninterrupted(1):
-            if state.tape is not None:  # a gradient inside a gradient is one long step
+            if current_tape() is not None:  # a gradient inside a gradient is one long step
                 stack.enter_context(step_turn())
             else:
                 inner, outer = Lock(), own.get("run_lock")
@@ -96,43 +93,49 @@ def uncollected() -> Iterator[None]:
 def recording(base: Any) -> Iterator[tuple[Tape, Swap]]:
     """Record on a new tape. Frames from `base` outwards are not the run's."""
     load_families()
+    _note_if_uncompiled()
     tape, swap = Tape(base), Swap()
-    tape.reacher = swap
-    outer, show = (state.tape, state.member, state.step_lock, state.leaks), warnings.showwarning
-    with boxes(), deep(sum(1 for _ in traceback.walk_stack(base)) + _MARGIN):
+    tape.workspace.capture = swap
+    outer, show = (state.run, state.step_lock, state.leaks), warnings.showwarning
+    with using(tape), boxes(), deep(sum(1 for _ in traceback.walk_stack(base)) + _MARGIN):
         try:
             _runs.append(tape)
-            state.tape, state.member, state.step_lock, state.leaks = tape, True, None, None
+            state.run, state.step_lock, state.leaks = tape, None, None
             warnings.showwarning = _Relocating(show)
             yield tape, swap
             _report_overheard(tape)
         except Exception:
-            if tape.refusal is None:
+            if tape.workspace.refusal is None:
                 raise
         finally:
             with uninterrupted():
                 with step_turn():
-                    state.tape = None
                     tape.finish()
-                    dismiss(tape)
                 _runs.remove(tape)
                 if isinstance(warnings.showwarning, _Relocating):
                     warnings.showwarning = show
                 try:
                     swap.restore()
-                    for cleanup in reversed(tape.cleanups):
+                    for cleanup in reversed(tape.workspace.cleanups):
                         cleanup()
                 finally:
-                    state.tape, state.member, state.step_lock, state.leaks = outer
-    if tape.refusal is not None:
-        raise tape.refusal
+                    state.run, state.step_lock, state.leaks = outer
+    if tape.workspace.refusal is not None:
+        raise tape.workspace.refusal
+
+
+@functools.cache
+def _note_if_uncompiled() -> None:
+    if not machine.COMPILED:
+        note = "note: diffmagic's core isn't compiled, so loops are slow. Install a C compiler, then diffmagic again."
+        print(note, file=sys.stderr)
 
 
 def _report_overheard(tape: Tape) -> None:
     """What another thread computes is a constant. It is likely to come back if the run has sent it work."""
-    heard = dict(tape.overheard)
-    sources = [step for step in heard if step is not None]
-    if sources and (tape.queued or any(heard.values())):
+    heard = dict(tape.escapes.overheard)
+    sources = list(map(tape.step, heard))
+    if sources and (tape.escapes.queued or any(heard.values())):
         why = "the run didn't start it\nstart the thread in the differentiated code, or use a ThreadPoolExecutor"
         let_loose(tape, escape(tape, "another thread", sources, why=why))
     elif sources:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from diffmagic.capture.programs import Cell
-from diffmagic.core.values import copied, plain
+from diffmagic.core.nests import plain
+from diffmagic.core.values import copied
 from diffmagic.model.paths import Path
 from diffmagic.model.results import Progress
 from diffmagic.run.objective import Objective

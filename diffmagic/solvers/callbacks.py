@@ -9,21 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.core.adoption import adopt
+from diffmagic.core.forms import Kind, like
+from diffmagic.core.nests import nested_items, nested_map, plain, rebuild
 from diffmagic.core.op import Unsupported, asarray, decide, fresh, step_of
-from diffmagic.core.tape import Kind, Step, like, state, using
+from diffmagic.core.tape import Step, open_tape, using
 from diffmagic.core.threads import muted
-from diffmagic.core.values import (
-    adopt,
-    copied,
-    is_active,
-    is_array,
-    is_traced,
-    nested_items,
-    nested_map,
-    plain,
-    rebuild,
-    wrap,
-)
+from diffmagic.core.values import copied, is_active, is_array, is_traced, wrap
 from diffmagic.dispatch.escapes import escape
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import implements
@@ -37,8 +29,8 @@ class Solve:
 
     def __init__(self, name: str, given: dict[str, Any]) -> None:
         self.name, self.given = name, given
-        self.tape = state.tape
-        self.start = len(self.tape.steps)
+        self.tape = open_tape()
+        self.start = self.tape.size
         self.sources = [step for step in map(step_of, nested_items(given)) if step is not None]
         self.moving = bool(self.sources)
         self.exact = False  # whether the result takes its value from the formula too
@@ -61,14 +53,14 @@ class Solve:
             if self.moving:
                 with using(None):
                     return plain(func(*args, **kwargs))
-            before = len(self.tape.steps)
+            before = self.tape.size
             copies = [fresh(arg.copy()) if is_array(arg) else arg for arg in args]  # SciPy may free its own
             result = callback(func)(*copies, **kwargs)
             for arg, copy in zip(args, copies, strict=True):
                 if copy is not arg and arg.flags.writeable:
                     arg[...] = plain(copy)
             self.moving = any(map(is_active, nested_items(result))) or any(
-                step.live or step.op.kind is not Kind.SMOOTH for step in self.tape.steps[before:]
+                step.live or step.op.kind is not Kind.SMOOTH for step in self.tape.steps(before)
             )
             return plain(result)
 
@@ -93,9 +85,8 @@ class Solve:
 
     def note_sources(self) -> None:
         """Find the steps from before the call that the callbacks have read."""
-        steps = self.tape.steps[self.start :]
-        inside = set(steps)
-        read = (parent for step in steps for parent in step.parents if parent is not None and parent not in inside)
+        steps = self.tape.steps(self.start)
+        read = (parent for step in steps for parent in step.parents if parent and parent.index < self.start)
         self.sources = list(dict.fromkeys([*self.sources, *read]))
 
     def attach(self, formula: Any, value: Any, why: str) -> Any:
@@ -120,14 +111,14 @@ class Solve:
         if isinstance(value, tuple):
             return self.attach((), value, why)
         if like(value) is None and type(value).__module__.startswith("scipy"):
-            self.tape.marked[id(value)] = (value, escape(self.tape, self.name, self.sources, None, why))
+            self.tape.escapes.marked[id(value)] = (value, escape(self.tape, self.name, self.sources, None, why))
         return self.lost(value, why)
 
     def _fill(self, result: Any, formulas: dict[str, Any], why: str) -> Any:
         """Put traced values into a result object, until the run ends."""
         fields = result if isinstance(result, dict) else vars(result)
         fields.update({name: self.attach(formulas.get(name), part, why) for name, part in fields.items()})
-        self.tape.cleanups.append(lambda: fields.update(plain(dict(fields))))
+        self.tape.workspace.cleanups.append(lambda: fields.update(plain(dict(fields))))
         return result
 
 
@@ -207,7 +198,7 @@ def _followed(solve: Solve, rule: Function, result: Any) -> Any:
     def stored(value: Any) -> Any:
         return solve.lost(value, "its callback stored this value while SciPy ran; compute it again from the solution")
 
-    with solve.tape.reacher.aside(list(solve.given.values()), stored), _quietly():
+    with solve.tape.workspace.capture.aside(list(solve.given.values()), stored), _quietly():
         try:
             formula = rule(solve, result)
         except Unsupported as reason:

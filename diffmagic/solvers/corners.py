@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.values import plain
+from diffmagic.core.nests import plain
 
 Lookup = tuple[Any, float]  # the edges of the pieces, and the point that was looked up among them
 _listeners: list[list[Lookup]] = []

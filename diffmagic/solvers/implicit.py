@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from diffmagic.core.backward import Backward, Buffer
-from diffmagic.core.leaves import argument, demote
+from diffmagic.core.backward import Backward
+from diffmagic.core.buffers import Buffer
+from diffmagic.core.graph import ancestors, demote
+from diffmagic.core.leaves import argument
+from diffmagic.core.nests import nested_items, plain
 from diffmagic.core.op import COPY, Op, is_live, step_of
-from diffmagic.core.tape import Step, Tape, ancestors, state, using
-from diffmagic.core.values import nested_items, plain
+from diffmagic.core.tape import Step, Tape, open_tape, using
 from diffmagic.dispatch.bridge import boxes
 from diffmagic.dispatch.formulas import tie
 
@@ -39,12 +41,13 @@ class _Inputs(Backward):
 
     earlier: Sequence[Step] = ()
 
-    def _sweep(self, steps: list[Step]) -> None:
-        super()._sweep([*self.earlier, *steps])
-        for step in steps:
-            for parent in step.parents:
-                if parent is not None and parent.grad is not None and parent.like is not None:
-                    self.leaves[parent] = parent.grad.array if type(parent.grad) is Buffer else parent.grad
+    def sweep(self) -> None:
+        super().sweep()
+        for step in reversed(self.earlier):
+            self.visit(step)
+        for row, g in self.adjoints.items():
+            if (step := self.tape.step(row)).like is not None:
+                self.leaves[step] = g.array if type(g) is Buffer else g
 
 
 def _typical(step: Step) -> Any:
@@ -55,8 +58,8 @@ def _typical(step: Step) -> Any:
 
 def history(values: Any) -> list[Step]:
     """The steps that `values` were computed from, in order."""
-    found = ancestors(map(step_of, nested_items(values)))
-    return [step for step in state.tape.steps if step in found] if found else []
+    steps = [step for step in map(step_of, nested_items(values)) if step is not None]
+    return list(ancestors(open_tape(), steps)) if steps else []
 
 
 def sway(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[Step] = ()) -> float:
@@ -64,7 +67,7 @@ def sway(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[Step] =
 
     Where those things move together and cancel, give their `history` as `earlier`.
     """
-    tape = state.tape
+    tape = open_tape()
     pairs = [(step_of(value), weights) for value, weights in seeds if is_live(value)]
     with using(None):
         sweep = _Inputs(tape, start)
@@ -91,7 +94,7 @@ class Tangents:
         """The tangent of `value`. The backward pass is linear in its seed, so a pass over that pass goes forward."""
         if not is_live(value):
             return np.zeros(value.shape)
-        tape, linear, result = state.tape, Tape(), step_of(value)
+        tape, linear, result = open_tape(), Tape(), step_of(value)
         try:
             with using(linear), boxes():
                 source, seed = argument("seed", np.ones(value.shape, value.dtype))
@@ -106,8 +109,8 @@ class Tangents:
 
 def linearise(func: Function, x: Any, seeds: Any = None) -> tuple[Any, Any]:
     """`func` at a constant `x`, traced, and its plain Jacobian, or `seeds` times that."""
-    tape = state.tape
-    start = len(tape.steps)
+    tape = open_tape()
+    start = tape.size
     leaf, point = argument("unknown", x)
     value = COPY(func(COPY(point)))
     result: Any = step_of(value)
@@ -153,8 +156,8 @@ class SparseJacobians:
 
 def gradient_of(func: Function, x: Any) -> Any:
     """The traced gradient of the scalar `func` at `x`."""
-    tape = state.tape
-    start = len(tape.steps)
+    tape = open_tape()
+    start = tape.size
     leaf, point = argument("unknown", x)
     result = step_of(np.sum(func(COPY(point))))
     found = Backward(tape, start).run([(result, np.float64(1))] if result is not None and result.live else [])

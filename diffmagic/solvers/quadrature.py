@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.polynomial import legendre
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray, is_live
-from diffmagic.core.tape import Step, state
-from diffmagic.core.values import plain
+from diffmagic.core.tape import Step, open_tape
 from diffmagic.solvers.corners import corners, lookups
 from diffmagic.solvers.implicit import history, sway
 from diffmagic.solvers.switches import Switches
@@ -55,7 +55,7 @@ def _panel(func: Switches, piece: Function, low: float, high: float, earlier: li
     nodes, slopes = _NODES, np.ones_like(_NODES)
     if _is_graded(low, high):  # u = s * s removes a square-root singularity at the end
         nodes, slopes = (_NODES**2, 2 * _NODES) if low == 0 else (1 - (1 - _NODES) ** 2, 2 * (1 - _NODES))
-    start = len(state.tape.steps)
+    start = open_tape().size
     nodes = low + (high - low) * nodes
     points, stretches = zip(*map(piece, nodes.tolist()), strict=True)
     places = [float(plain(x)) for x in points]

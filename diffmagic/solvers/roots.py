@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray
-from diffmagic.core.tape import state
-from diffmagic.core.values import plain
+from diffmagic.core.tape import open_tape
 from diffmagic.dispatch.formulas import tie
 from diffmagic.solvers.implicit import corrected, gradient_of, linearise, sway
 
@@ -31,7 +31,7 @@ class Newton:
     """`residual` near the constant `x`, and the step from there to its root. `separate` entries don't interact."""
 
     def __init__(self, residual: Function, x: Any, separate: bool = False) -> None:
-        self.residual, self.x, self._start = residual, x, len(state.tape.steps)
+        self.residual, self.x, self._start = residual, x, open_tape().size
         self._first, jacobian = linearise(residual, x, np.ones((1, np.size(x))) if separate else None)
         if np.size(self._first) != np.size(x):
             raise Unsupported("there are more equations than unknowns")

@@ -11,9 +11,9 @@ from scipy import sparse
 from scipy.integrate import DOP853, RK23, RK45
 from scipy.sparse.linalg import splu
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, Op, Unsupported, asarray, fresh, step_of
-from diffmagic.core.tape import Step, state, using
-from diffmagic.core.values import plain
+from diffmagic.core.tape import Step, current_tape, open_tape, using
 from diffmagic.solvers.implicit import SparseJacobians, Tangents, corrected, sway
 from diffmagic.solvers.switches import Switches
 
@@ -164,7 +164,7 @@ class Trajectory:
         sizes = np.maximum(sizes, abs(plain(self.y0)))
         self.atol = np.minimum(self.atol, np.maximum(self.rtol * sizes, _ROUNDING * np.max(sizes) + 1e-100))
         self._wanted = None if wanted is None else np.sort(self.sign * wanted)
-        start = len(state.tape.steps)
+        start = open_tape().size
         self._march(None)
         error, allowed = sway(start, self._errors) / _LEEWAY, math.sqrt(len(self._errors) * len(self.y0))
         if error > allowed and error > allowed + sway(start, self._sizes):
@@ -177,7 +177,7 @@ class Trajectory:
             self._accept(_explicit(self._slope, t, self.states[-1], after - t, METHODS[method]), after)
 
     def _slope(self, t: float, y: Any) -> Any:
-        return self.f.func(t, y) if t != self.times[-1] or state.tape is None else self.f(t, t, y)
+        return self.f.func(t, y) if t != self.times[-1] or current_tape() is None else self.f(t, t, y)
 
     def _begin(self) -> None:
         self.times, self.states = [self.span[0]], [COPY(self.y0)]
@@ -204,7 +204,7 @@ class Trajectory:
         end, stiff = self.span[1], False
         h, reach = abs(end - self.span[0]), np.zeros(len(self.y0))
         for attempt in range(2000 + 2 * len(self.tried)):
-            t, y, start = self.times[-1], self.states[-1], len(state.tape.steps)
+            t, y, start = self.times[-1], self.states[-1], open_tape().size
             if t == end:
                 return
             if h < 1e-30 * abs(end - t):

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.tape import Kind, Step, state
-from diffmagic.core.values import plain
+from diffmagic.core.forms import Kind
+from diffmagic.core.nests import plain
+from diffmagic.core.tape import Step, open_tape
 from diffmagic.solvers.callbacks import Solve
 
 Function = Callable[..., Any]
@@ -41,10 +42,10 @@ class Switches:
 
     def __call__(self, place: float, *args: Any) -> Any:
         """Call the function, noting its comparisons under `place`."""
-        steps = state.tape.steps
-        start = len(steps)
+        tape = open_tape()
+        start = tape.size
         result = self.func(*args)
-        tests = [step for step in steps[start:] if step.op.kind is Kind.FLAT or step.op.forward in _WRAPPING]
+        tests = [step for step in tape.steps(start) if step.op.kind is Kind.FLAT or step.op.forward in _WRAPPING]
         answers = [(step, _answer(step)) for step in tests if any(parent and parent.live for parent in step.parents)]
         self.seen[place] = answers, np.array(plain(result), complex)
         return result
@@ -58,7 +59,7 @@ class Switches:
             a, b, depth = pending.pop()
             (left, before), (right, after) = self.seen[a], self.seen[b]
             pairs = itertools.takewhile(
-                lambda pair: pair[0][0].offset == pair[1][0].offset, zip(left, right, strict=False)
+                lambda pair: pair[0][0].place == pair[1][0].place, zip(left, right, strict=False)
             )
             changed = [step for (step, one), (_, other) in pairs if not np.array_equal(one, other)]
             if not changed or (depth and not np.any(abs(after - before) > _SMALLEST_JUMP * scale)):

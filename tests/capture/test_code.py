@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from diffmagic.core.tape import Step, state
+from diffmagic.core.tape import Step, current_tape
 from diffmagic.core.values import is_traced
 from tests.notebook import kinds
 
@@ -170,7 +170,7 @@ def test_interrupts_at_any_moment(nb, how):
         errors.append(interrupted(action, moment)[0])
         now = nb["w"], nb["held"]["pair"], nb["work"].__code__
         assert all(map(operator.is_, originals, now)), moment
-        assert not is_traced(nb["buffer"]) and state.tape is None and gc.isenabled(), moment
+        assert not is_traced(nb["buffer"]) and current_tape() is None and gc.isenabled(), moment
         assert (abs(nb["w"] - 1) <= (0.5 if how == "fit" else 0)).all(), moment
     assert errors.count(None) < 10
     assert kinds(nb.run("%%grad --check\nwork()")) == []

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import diffmagic
-from diffmagic.core import tape
+from diffmagic.core import limits
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_the_notebooks_own_data_doesnt_count(nb):
 
 
 def test_a_run_stops_before_the_machine_is_full(nb, monkeypatch):
-    monkeypatch.setattr(tape, "free_memory", lambda: 1000)
+    monkeypatch.setattr(limits, "free_memory", lambda: 1000)
     nb.run("w = np.ones(500_000)")
     assert "no more memory" in nb.error("%%grad w\nv = w\nwhile True: v = np.sin(v)\nv").finding.message
 

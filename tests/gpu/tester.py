@@ -12,7 +12,7 @@ import scipy.special
 import diffmagic
 from diffmagic.core import op
 from diffmagic.core.device import module_of, to_host
-from diffmagic.core.values import plain
+from diffmagic.core.nests import plain
 from diffmagic.diagnose import analysis
 from diffmagic.diagnose.analysis import Analysis
 from tests.gpu import worker

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.testing import overrides
 
 import diffmagic  # noqa: F401  (it announces the families of rules)
-from diffmagic.dispatch.registry import HANDLERS, UFUNCS, load_families
+from diffmagic.dispatch.registry import RULES, load_families
 
 # A function is listed only once its module has been imported.
 for _module in ("fft", "linalg", "polynomial", "lib.recfunctions", "lib.stride_tricks", "strings", "char"):
@@ -41,7 +41,7 @@ def public(func):
 
 def is_covered(func):
     load_families()
-    return public(func) in HANDLERS or public(func) in UFUNCS
+    return public(func) in RULES
 
 
 def is_excluded(func):

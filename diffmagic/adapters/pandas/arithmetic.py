@@ -9,9 +9,9 @@ import pandas as pd
 from diffmagic.adapters.pandas.calls import Call, rule
 from diffmagic.adapters.pandas.holders import TABLES, labelled, same_labels, twin_of
 from diffmagic.adapters.pandas.numbering import columns, precision, resolve
+from diffmagic.core.forms import like
+from diffmagic.core.nests import nested_items, plain
 from diffmagic.core.op import Unsupported, asarray, constant
-from diffmagic.core.tape import like
-from diffmagic.core.values import nested_items, plain
 from diffmagic.dispatch.formulas import agree, tie
 from diffmagic.dispatch.protocols import OPERATORS
 from diffmagic.dispatch.routing import dispatch

@@ -13,17 +13,13 @@ from diffmagic.adapters.pandas.calls import invoker
 from diffmagic.adapters.pandas.holders import GROUPS, PAIRS, TABLES, WINDOWS, Grouped, Table
 from diffmagic.adapters.pandas.numbering import columns, is_moving, number, with_column
 from diffmagic.adapters.pandas.routing import INDEXERS, Indexer, interpose, method, operate, update
+from diffmagic.core.adoption import adapt, adopt
 from diffmagic.core.op import step_of
-from diffmagic.core.tape import Tape, state
-from diffmagic.core.values import (
-    ADOPTERS,
-    SAVERS,
-    adopt,
-    is_traced,
-)
+from diffmagic.core.tape import Tape, current_tape, open_tape
+from diffmagic.core.values import is_traced
 from diffmagic.dispatch.escapes import as_text, leak, show
 from diffmagic.dispatch.protocols import OPERATORS
-from diffmagic.dispatch.registry import INTERPOSERS, words
+from diffmagic.dispatch.registry import words
 from diffmagic.dispatch.routing import dispatch
 
 # Attributes that don't depend on the values, or only show them.
@@ -46,8 +42,8 @@ def _attribute(self: Any, name: str) -> Any:
     declared = getattr(type(real), name, None)
     if name in INDEXERS.values():
         return Indexer(self, name)
-    if name in ("boxplot", "hist", "plot") and state.tape is not None:
-        show(state.tape, list(map(step_of, self._parts())))
+    if name in ("boxplot", "hist", "plot") and current_tape() is not None:
+        show(open_tape(), list(map(step_of, self._parts())))
     if (name in _FACTS and not (name == "size" and callable(declared))) or name.startswith(("_repr_", "_ipython_")):
         return getattr(real, name)
     if name.startswith("_"):  # code that didn't pass the hook is reading the entries
@@ -123,7 +119,7 @@ def _mend(tape: Tape) -> None:
     """For this run, have `@`, `+=` and `df.column = ...` yield to a traced operand, and watch loops."""
 
     def replace(cls: type, name: str, new: Callable[..., Any]) -> None:
-        tape.cleanups.append(functools.partial(setattr, cls, name, vars(cls)[name]))
+        tape.workspace.cleanups.append(functools.partial(setattr, cls, name, vars(cls)[name]))
         setattr(cls, name, new)
 
     def mend(cls: type, name: str, at: int, traced: Callable[..., Any]) -> None:
@@ -144,7 +140,7 @@ def _mend(tape: Tape) -> None:
     base = pd.core.generic.NDFrame
     plainly, iterate = base.__setattr__, pd.Series.__iter__
     _mended.add(tape)
-    tape.cleanups += [lambda: _mended.remove(tape), writes.SEEN.clear]
+    tape.workspace.cleanups += [lambda: _mended.remove(tape), writes.SEEN.clear]
     mend(base, "__setattr__", 1, set_attribute)
     replace(pd.core.base.IndexOpsMixin, "__iter__", lambda self: loops.watched(iterate(self), self._values))
     mend(base, "_inplace_method", 0, lambda self, other, op: update(self, op.__name__.strip("_"), other))
@@ -155,13 +151,13 @@ def _mend(tape: Tape) -> None:
 def _adopt(value: Any) -> Any:
     """On sight of a plain table: trace the columns that are a parameter's memory. It stays the same object."""
     table = value if type(value) in TABLES else value.obj
-    if state.tape not in _mended:
-        _mend(state.tape)
+    if current_tape() not in _mended:
+        _mend(open_tape())
     if type(table) not in TABLES:
         return value
     if writes.has_views():
         writes.SEEN[id(table)] = table
-    if any(memory.step is not None for memory in sharing.known(table)):
+    if any(memory.row >= 0 for memory in sharing.known(table)):
         twin = None
         for i, column in enumerate(columns(holders.alias(table))):
             array = adopt(column.to_numpy())
@@ -184,11 +180,10 @@ def _install() -> None:
             setattr(cls, name, value)
     grouped = [each for cls in GROUPS + WINDOWS for each in _subclasses(cls)]
     labels = [*_subclasses(pd.Index), *_subclasses(pd.api.extensions.ExtensionArray), type(pd.NA)]
-    INTERPOSERS.update(
-        dict.fromkeys([*TABLES, holders.Series, holders.DataFrame, *INDEXERS, *grouped, *labels], interpose)
-    )
-    ADOPTERS.update(dict.fromkeys([*TABLES, *grouped], _adopt))
-    SAVERS.update(dict.fromkeys(TABLES, writes.save))
+    adapt([*TABLES, holders.Series, holders.DataFrame, *INDEXERS, *grouped, *labels], intercept=interpose)
+    adapt([*TABLES, holders.Series, holders.DataFrame], labelled=True)
+    adapt([*TABLES, *grouped], adopt=_adopt)
+    adapt(TABLES, save=writes.save)
 
 
 _install()

@@ -16,9 +16,9 @@ from diffmagic.adapters.pandas import groups, moves
 from diffmagic.adapters.pandas.calls import Call, quietly
 from diffmagic.adapters.pandas.holders import TABLES, WINDOWS, hold, is_held, paired, realised, twin_of
 from diffmagic.adapters.pandas.reductions import REDUCERS
+from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported
 from diffmagic.core.positions import USER_FILES
-from diffmagic.core.values import nested_items, nested_map, plain
 from diffmagic.dispatch.registry import home
 from diffmagic.dispatch.routing import traced
 

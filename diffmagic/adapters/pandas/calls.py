@@ -10,9 +10,9 @@ import pandas as pd
 
 from diffmagic.adapters.pandas.holders import TABLES, hold, promote
 from diffmagic.adapters.pandas.numbering import entries, kinds, number, twin_with
+from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported, decide, step_of
-from diffmagic.core.tape import state
-from diffmagic.core.values import nested_items, nested_map, plain
+from diffmagic.core.tape import open_tape
 from diffmagic.dispatch.escapes import escape, let_loose
 from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.model.findings import DiffmagicError
@@ -118,7 +118,7 @@ class Call:
         for axis in table.axes:
             levels = axis.levels if isinstance(axis, pd.MultiIndex) else [axis]
             if any(level.dtype.kind == "f" for level in levels) and not any(map(axis.equals, given)):
-                let_loose(state.tape, escape(state.tape, self.name, [step], None, "labels can't hold traced values"))
+                let_loose(open_tape(), escape(open_tape(), self.name, [step], None, "labels can't hold traced values"))
         if set(kinds(table)) & set("iub"):
             decide(probe)
         return twin_with(table, number(probe + entries(table), own=True), "fcO")

@@ -20,8 +20,8 @@ from diffmagic.adapters.pandas.holders import (
 )
 from diffmagic.adapters.pandas.numbering import all_entries, entries, is_number, number, resolve, twin_with
 from diffmagic.adapters.pandas.reductions import REDUCERS
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, is_live
-from diffmagic.core.values import plain
 
 _TICKET = -(2.0**900)  # its multiples say which group each entry of a result came from
 _MOST_ENTRIES = 50_000_000

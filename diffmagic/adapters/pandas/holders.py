@@ -15,9 +15,12 @@ from pandas.api import typing as kinds_of
 
 from diffmagic.adapters.pandas import numbering, sharing
 from diffmagic.adapters.pandas.numbering import all_entries, is_moving, is_number, number, resolve
+from diffmagic.core.adoption import adopt
+from diffmagic.core.forms import SCALAR_LIKES
+from diffmagic.core.nests import Counterpart, nested_map, plain, rebuild
 from diffmagic.core.op import Unsupported, decide, fresh
-from diffmagic.core.tape import SCALAR_LIKES, Tape, state
-from diffmagic.core.values import Counterpart, adopt, is_active, is_array, is_traced, nested_map, plain, rebuild
+from diffmagic.core.tape import Tape, current_tape, open_tape
+from diffmagic.core.values import is_active, is_array, is_traced
 from diffmagic.dispatch.escapes import leak
 from diffmagic.dispatch.formulas import agree, tie
 
@@ -45,7 +48,7 @@ class Holder(Counterpart):
 
     def _parts(self) -> Any:
         pair = PAIRS[id(self)]
-        if pair.tape is not state.tape or not pair.tape.running:
+        if pair.tape is not current_tape() or not pair.tape.running:
             return []
         if isinstance(self, Table):
             return numbering.sources(pair.twin, pair.tape)
@@ -73,12 +76,12 @@ _tables: dict[Tape, weakref.WeakValueDictionary[int, Any]] = {}
 
 
 def _register(holder: Any, real: Any, twin: Any) -> Any:
-    tape, key = state.tape, id(holder)
+    tape, key = open_tape(), id(holder)
     PAIRS[key] = Pair(tape, real, twin, weakref.ref(holder, lambda _: PAIRS.pop(key, None)))
     if isinstance(holder, Table):
         if tape not in _tables:
             _tables[tape] = weakref.WeakValueDictionary()
-            tape.cleanups.append(lambda: [_release(table) for table in list(_tables.pop(tape).values())])
+            tape.workspace.cleanups.append(lambda: [_release(table) for table in list(_tables.pop(tape).values())])
         _tables[tape][key] = holder
     return holder
 
@@ -117,7 +120,7 @@ def promote(table: Any, twin: Any) -> None:
 
 def is_held(value: Any) -> bool:
     """Whether `value` is a holder on the present tape."""
-    return isinstance(value, Holder) and PAIRS[id(value)].tape is state.tape
+    return isinstance(value, Holder) and PAIRS[id(value)].tape is current_tape()
 
 
 def over(grouped: Any, table: Any) -> Any:
@@ -197,7 +200,7 @@ def paired_item(real: Any, twin: Any) -> Any:
     try:
         return paired(real, twin)
     except Unsupported:
-        for source in numbering.sources(pd.Series([twin], dtype=object), state.tape):
+        for source in numbering.sources(pd.Series([twin], dtype=object), open_tape()):
             leak(source, "a loop over a pandas object")
         return real
 

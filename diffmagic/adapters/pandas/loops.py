@@ -10,20 +10,20 @@ import pandas as pd
 
 from diffmagic.adapters.pandas.holders import alias, is_held, paired_item, twin_of
 from diffmagic.adapters.pandas.numbering import columns
-from diffmagic.core.tape import state
-from diffmagic.core.values import plain
+from diffmagic.core.nests import plain
+from diffmagic.core.tape import current_tape, open_tape
 
 
 class _Loop:
     """The array that a loop reads from, and its twin once a table with traced values has written there."""
 
     def __init__(self, array: Any) -> None:
-        self.array, self.tape = array, state.tape
+        self.array, self.tape = array, open_tape()
         self.twin: Any = None
         _open.add(self)
 
     def item(self, i: int, real: Any) -> Any:
-        if self.twin is None or self.tape is not state.tape or not self.tape.running:
+        if self.twin is None or self.tape is not current_tape() or not self.tape.running:
             return real
         if self.twin.ndim == 1:
             return paired_item(real, self.twin[i])

@@ -11,8 +11,9 @@ import pandas as pd
 from diffmagic.adapters.pandas.calls import GROUP_RULES, Call, rule
 from diffmagic.adapters.pandas.holders import hold, is_held, paired, steering, twin_of
 from diffmagic.adapters.pandas.numbering import columns, entries, is_number, kinds, twin_with, widened, with_column
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported
-from diffmagic.core.values import is_traced, plain
+from diffmagic.core.values import is_traced
 
 
 @rule(

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import asarray, is_live
-from diffmagic.core.tape import Tape, state
-from diffmagic.core.values import is_active, plain
+from diffmagic.core.tape import Tape, open_tape
+from diffmagic.core.values import is_active
 
 # A number is _FIRST + (source * _SPAN + place) * _UNIT: exact in a float, and far beyond any measured quantity.
 _FIRST, _UNIT, _SPAN = 2.0**900, 2.0**848, 2**28
@@ -26,10 +27,10 @@ def is_moving(value: Any) -> bool:
 
 def number(value: Any, own: bool = False) -> Any:
     """Numbers for what a traced array or scalar holds now. With `own`, nothing else can write to it."""
-    tape, raw = state.tape, plain(value)
+    tape, raw = open_tape(), plain(value)
     if tape not in _sources:
         _sources[tape] = []
-        tape.cleanups.append(lambda: _sources.pop(tape))
+        tape.workspace.cleanups.append(lambda: _sources.pop(tape))
     first = _FIRST + len(_sources[tape]) * _SPAN * _UNIT
     if np.ndim(raw) == 0:
         _sources[tape].append(value[()] if isinstance(raw, np.ndarray) else value)
@@ -63,13 +64,13 @@ def resolve(twin: Any) -> Any:
         if not is_number(twin):
             return twin
         k, place = divmod(int((twin.real - _FIRST) / _UNIT), _SPAN)
-        source = _sources[state.tape][k]
+        source = _sources[open_tape()][k]
         return source[place] if isinstance(source, np.ndarray) else source
     found = entries(twin)
     flat = found.ravel()
     if flat.size > 1 and is_number(flat[0]) and (np.diff(flat) == _UNIT).all():  # the usual case: one unbroken run
         k, place = _places(flat[0])
-        source = _sources[state.tape][k]
+        source = _sources[open_tape()][k]
         source = source if flat.size == source.size else source[place : place + flat.size]
         return source if found.ndim == 1 else source.reshape(found.shape)
     numbered = is_number(flat)
@@ -81,7 +82,7 @@ def resolve(twin: Any) -> Any:
     parts, scalars = [], []
     positions, scalar_positions = [], []
     for run, at in zip(np.split(order, edges), np.split(np.flatnonzero(numbered)[order], edges), strict=True):
-        source = _sources[state.tape][which[run[0]]]
+        source = _sources[open_tape()][which[run[0]]]
         if isinstance(source, np.ndarray):
             parts.append(_take(source, places[run]))
             positions.append(at)
@@ -103,7 +104,7 @@ def present(twin: Any) -> Any:
     which, places = _places(found[numbered])
     new = np.empty(len(which))
     for k in np.unique(which):
-        new[which == k] = np.ravel(plain(_sources[state.tape][k]))[places[which == k]]
+        new[which == k] = np.ravel(plain(_sources[open_tape()][k]))[places[which == k]]
     values[numbered] = new
     return values
 

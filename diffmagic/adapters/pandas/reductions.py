@@ -7,8 +7,8 @@ import numpy as np
 from diffmagic.adapters.pandas.calls import Call, rule
 from diffmagic.adapters.pandas.holders import labelled, twin_of
 from diffmagic.adapters.pandas.numbering import resolve
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, constant
-from diffmagic.core.values import plain
 
 
 def _filled(x: Any, valid: Any, filler: float) -> Any:

@@ -13,23 +13,17 @@ from diffmagic.adapters.pandas import arithmetic, callbacks, holders, loops, mov
 from diffmagic.adapters.pandas.calls import GROUP_RULES, TABLE_RULES, Call, invoker, rule
 from diffmagic.adapters.pandas.holders import GROUPS, TABLES, WINDOWS, Table, is_held, steering
 from diffmagic.adapters.pandas.numbering import is_moving
+from diffmagic.core.adoption import adopt, expose
+from diffmagic.core.nests import Counterpart, nested_items, plain
 from diffmagic.core.op import Unsupported
 from diffmagic.core.positions import USER_FILES
-from diffmagic.core.tape import state
-from diffmagic.core.values import (
-    Array,
-    Counterpart,
-    adopt,
-    expose,
-    is_active,
-    nested_items,
-    plain,
-)
+from diffmagic.core.tape import current_tape
+from diffmagic.core.values import Array, is_active
 from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.dispatch.numeric import is_candidate
 from diffmagic.dispatch.outputs import store
 from diffmagic.dispatch.protocols import OPERATORS
-from diffmagic.dispatch.registry import HANDLERS, home, identify, implements, name_of, words
+from diffmagic.dispatch.registry import home, identify, implements, name_of, resolve, words
 from diffmagic.dispatch.routing import dispatch
 from diffmagic.rules.numpy.draws import draw
 
@@ -55,7 +49,7 @@ def method(name: str, func: Callable[..., Any], receiver: Any, args: tuple[Any, 
     if name == "sample" and (weights := kwargs.get("weights")) is not None:
         draw("sample draw", int, receiver[weights] if isinstance(weights, str) else weights)  # its odds may move
     table = isinstance(receiver, TABLES)
-    if state.tape is None:
+    if current_tape() is None:
         return func(plain(receiver), *plain(args), **plain(kwargs))
     if name == "pipe" or (name == "assign" and table):
         return (callbacks.pipe if name == "pipe" else callbacks.assign)(receiver, *args, **kwargs)
@@ -95,7 +89,7 @@ def _on_constants(call: Call) -> Any:
     if call.name == "to_numpy":
         return sharing.constant(function(*args, **kwargs), receiver)
     result = call_foreign(function, args, kwargs)
-    if type(result) is Array and result._memory.step is None:
+    if type(result) is Array and result._memory.row < 0:
         return sharing.constant(result._value, receiver)
     return result
 
@@ -123,7 +117,7 @@ def _eval(*args: Any, **kwargs: Any) -> Any:
 def operate(func: Any, *operands: Any) -> Any:
     """An operator or a ufunc."""
     call = Call(name_of(func).strip("_"), func, operands, {})
-    if state.tape is None or not _moving(operands):
+    if current_tape() is None or not _moving(operands):
         return adopt(call.on(steering))
     if func is operator.matmul or func is np.matmul:
         return call.run(arithmetic.dot)
@@ -133,7 +127,7 @@ def operate(func: Any, *operands: Any) -> Any:
 def update(table: Any, name: str, other: Any) -> Any:
     """`table += other` and its like."""
     call = Call(name, getattr(operator, f"__i{name}__"), (table, other), {})
-    if state.tape is None or not _moving(call.args):
+    if current_tape() is None or not _moving(call.args):
         call.on(steering)
     else:
         call.run(writes.overwrite(operate(getattr(operator, f"__{name}__"), table, other)), eager=False)
@@ -150,7 +144,7 @@ def _function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = call_foreign(func, *steering((args, kwargs)))
     if isinstance(result, TABLES):
         for array in nested_items((args, kwargs)):
-            if type(array) is Array and array._tape is state.tape and sharing.shares(plain(result), array._value):
+            if type(array) is Array and array._tape is current_tape() and sharing.shares(plain(result), array._value):
                 expose(array)
                 array._memory.foreign = True
     return result
@@ -164,7 +158,7 @@ def _numerical(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if type(out) is Array and isinstance(result := operate(func, *args), TABLES):
             store(func, out, holders.array_of(result))
             return result
-    handler = HANDLERS.get(key) if isinstance(key, Hashable) else None
+    handler = resolve(key)
     always = handler is not None and handler.always and name_of(func) != "shuffle"
     if not always and not _moving((receiver, args, kwargs)):
         if any(map(is_active, nested_items((args, kwargs)))):

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
+from diffmagic.core.adoption import adopt
 from diffmagic.core.indexing import setitem
+from diffmagic.core.nests import nested_items
 from diffmagic.core.op import step_of
-from diffmagic.core.tape import state
-from diffmagic.core.values import Array, Memory, Scalar, adopt, is_array, nested_items, subview, view, wrap
+from diffmagic.core.tape import open_tape
+from diffmagic.core.values import Array, Memory, Scalar, is_array, subview, view, wrap
 from diffmagic.dispatch.escapes import escape
 
 _lent: weakref.WeakKeyDictionary[Memory, Any] = weakref.WeakKeyDictionary()  # a traced copy, and the view it stands for
@@ -24,7 +26,7 @@ def blocks(table: Any) -> list[Any]:
 
 def known(table: Any) -> list[Memory]:
     """The memories of traced arrays that a plain Series or DataFrame looks into."""
-    found = (state.tape.owners.get(id(device.owner(block))) for block in blocks(table))
+    found = (open_tape().workspace.owners.get(id(device.owner(block))) for block in blocks(table))
     return [memory for memory in found if memory is not None]
 
 
@@ -53,7 +55,7 @@ def lent(real: Any, copy: Any) -> Any:
 @contextlib.contextmanager
 def writing(table: Any, value: Any, sources: Any) -> Iterator[None]:
     """While pandas writes `value` into a plain table: show the tape what that does to the arrays that share it."""
-    tape = state.tape
+    tape = open_tape()
     watched = [(memory, memory.root) for memory in known(table)]
     watched += [pair for pair in _lent.items() if shares(table, pair[1])]
     before = [seen.copy() for _, seen in watched]

@@ -11,9 +11,10 @@ from diffmagic.adapters.pandas import loops, sharing
 from diffmagic.adapters.pandas.calls import Call, quietly
 from diffmagic.adapters.pandas.holders import PAIRS, is_held, paired, promote, twin_of
 from diffmagic.adapters.pandas.numbering import columns, entries, is_number, number, widened, with_column
+from diffmagic.core.nests import nested_items, plain
 from diffmagic.core.op import step_of
-from diffmagic.core.tape import state
-from diffmagic.core.values import nested_items, plain, wrap
+from diffmagic.core.tape import open_tape
+from diffmagic.core.values import wrap
 from diffmagic.dispatch.escapes import escape
 
 NAMES = frozenset(["__delitem__", "__setattr__", "__setitem__", "insert", "isetitem", "pop", "update"])
@@ -79,8 +80,10 @@ def _mark_views(table: Any) -> None:
                 if _overlap(written, column):
                     steps = [step for step in map(step_of, nested_items((table, other))) if step is not None]
                     values = entries(column).copy()
-                    step = escape(state.tape, "a write through a view", steps, values, "use df.loc[rows, column] = ...")
-                    numbers = number(wrap(state.tape, values, step), own=True)
+                    step = escape(
+                        open_tape(), "a write through a view", steps, values, "use df.loc[rows, column] = ..."
+                    )
+                    numbers = number(wrap(open_tape(), values, step), own=True)
                     promote(other, with_column(twin_of(other).copy(), i, numbers))
 
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, asarray, fresh
-from diffmagic.core.values import plain
 from diffmagic.rules.numpy.moves import scatter
 
 

@@ -12,9 +12,11 @@ from scipy import sparse
 
 from diffmagic.adapters.sparse.entries import Entries, Pattern, from_plain, stored, summed
 from diffmagic.core import device
+from diffmagic.core.adoption import adopt, expose
+from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported, asarray, constant, is_live
-from diffmagic.core.tape import Tape, state, using
-from diffmagic.core.values import Counterpart, adopt, expose, is_active, is_array, nested_items, nested_map, plain, wrap
+from diffmagic.core.tape import Tape, current_tape, open_tape, using
+from diffmagic.core.values import is_active, is_array, wrap
 from diffmagic.dispatch.escapes import escape, gather, let_loose
 from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.dispatch.formulas import tie
@@ -41,7 +43,7 @@ class Sparse(Counterpart):
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, matrix: Any) -> None:
-        self._matrix, self._tape = matrix, state.tape
+        self._matrix, self._tape = matrix, open_tape()
         self._known: Entries | None = None
         self._edits: dict[int, Any] = {}  # single entries written since, by flat index
         self._seen: Any = None  # the memory of `data` and its version, when they were last accounted for
@@ -51,7 +53,7 @@ class Sparse(Counterpart):
         return self._matrix
 
     def _parts(self) -> Any:
-        if self._tape is not state.tape:
+        if self._tape is not current_tape():
             return None
         if self._edits:
             self._merge_edits()
@@ -64,7 +66,7 @@ class Sparse(Counterpart):
 
     def _mark(self) -> Any:
         data = getattr(self._matrix, "data", None)
-        memory = self._tape.owners.get(id(device.owner(data))) if is_array(data) else None
+        memory = self._tape.workspace.owners.get(id(device.owner(data))) if is_array(data) else None
         return memory and (memory, memory.version)
 
     def _from_data(self) -> Entries:
@@ -95,7 +97,7 @@ class Sparse(Counterpart):
         """Stay alive for the run: the matrix may be reached again through a plain reference."""
         if "_kept" not in vars(self):
             vars(self)["_kept"] = True
-            self._tape.cleanups.append(self._plain)
+            self._tape.workspace.cleanups.append(self._plain)
 
     def _lose(self, how: str, why: str = "", also: Any = None) -> None:
         sources = gather(self._tape, (self._known and self._known.values, also))[0]
@@ -150,9 +152,9 @@ class Sparse(Counterpart):
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._matrix, name)
-        if state.tape is None or name in _FACTS or name.startswith("__"):
+        if current_tape() is None or name in _FACTS or name.startswith("__"):
             return found
-        if self._tape is not state.tape:
+        if self._tape is not current_tape():
             return getattr(adopt(self._matrix), name)
         if name == "data":
             return self._data()
@@ -167,7 +169,7 @@ class Sparse(Counterpart):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("_matrix", "_tape", "_known", "_edits", "_seen", "_copy"):
             vars(self)[name] = value
-        elif name == "data" and self._tape is state.tape and is_array(plain(value)):
+        elif name == "data" and self._tape is current_tape() and is_array(plain(value)):
             self._parts()
             self._keep()
             self._matrix.data = expose(adopt(value))
@@ -178,7 +180,7 @@ class Sparse(Counterpart):
     def _place(self, key: Any) -> int | None:
         """The flat index, if `key` is that of one entry."""
         shape = self._matrix.shape
-        pair = self._tape is state.tape and type(key) is tuple and len(key) == len(shape) == 2
+        pair = self._tape is current_tape() and type(key) is tuple and len(key) == len(shape) == 2
         if pair and isinstance(key[0], int | np.integer) and isinstance(key[1], int | np.integer):
             return int(key[0]) % shape[0] * shape[1] + int(key[1]) % shape[1]
         return None
@@ -271,7 +273,7 @@ class Dense(Counterpart):
 
 def _escaped(array: Any, sources: Any, why: str) -> Any:
     array = plain(array).copy()
-    return wrap(state.tape, array, escape(state.tape, "a sparse matrix", gather(state.tape, sources)[0], array, why))
+    return wrap(open_tape(), array, escape(open_tape(), "a sparse matrix", gather(open_tape(), sources)[0], array, why))
 
 
 @functools.cache
@@ -285,7 +287,7 @@ def _named(name: str) -> Function:
 
 def wrapped(matrix: Any) -> Sparse:
     """The one counterpart that a matrix has in this run."""
-    known = _wrappers.setdefault(state.tape, weakref.WeakValueDictionary())
+    known = _wrappers.setdefault(open_tape(), weakref.WeakValueDictionary())
     found = known.get(id(matrix))
     if found is None:
         found = known[id(matrix)] = Sparse(matrix)
@@ -307,7 +309,7 @@ def operands(value: Any) -> Any:
 
 def apply(func: Function, rule: Function | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call SciPy's `func`, and give its result the gradient that `rule` describes."""
-    if state.tape is None:
+    if current_tape() is None:
         return func(*plain(args), **plain(kwargs))
     args, kwargs = current((args, kwargs))
     if not any(map(is_active, nested_items((args, kwargs)))):
@@ -319,7 +321,7 @@ def apply(func: Function, rule: Function | None, args: tuple[Any, ...], kwargs: 
         if value is NotImplemented:
             return value
         try:
-            if any(id(item) in state.tape.marked for item in nested_items((args, kwargs))):
+            if any(id(item) in open_tape().escapes.marked for item in nested_items((args, kwargs))):
                 raise Unsupported("an operand can't be followed")
             return _joined(rule(value, *args, **kwargs), value)
         except Unsupported as reason:
@@ -356,7 +358,7 @@ def _joined(formula: Any, value: Any) -> Any:
 
 def _method(name: str, matrix: Any, /, *args: Any, **kwargs: Any) -> Any:
     func = _named(name)
-    if name not in WRITES or state.tape is None:
+    if name not in WRITES or current_tape() is None:
         return apply(func, RULES.get(name), (matrix, *args), kwargs)
     matrix, args = current((matrix, args))
     moving = any(map(is_active, nested_items((matrix, args, kwargs))))
@@ -388,7 +390,7 @@ def _install() -> None:
 
     def unfollowed(name: str) -> Function:
         def operate(self: Dense, *args: Any) -> Any:
-            if state.tape is None:
+            if current_tape() is None:
                 return getattr(self._plain(), name)(*plain(args))
             return call_foreign(_named(name), (self, *args), {}, "np.matrix has no rules; apply np.asarray to it")
 

@@ -13,12 +13,14 @@ from scipy import sparse
 from diffmagic.adapters.sparse import entries as _entries
 from diffmagic.adapters.sparse.entries import PRODUCT, Entries, Numbering, Pattern, from_dense
 from diffmagic.adapters.sparse.matrices import RULES, WRITES, Dense, Sparse, apply, current, is_sparse, wrapped
+from diffmagic.core.adoption import adapt, expose
+from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported, asarray, constant, is_live
 from diffmagic.core.tape import using
-from diffmagic.core.values import ADOPTERS, SAVERS, Array, expose, is_active, nested_items, nested_map, plain
+from diffmagic.core.values import Array, is_active
 from diffmagic.dispatch.foreign import call_foreign
-from diffmagic.dispatch.registry import INTERPOSERS, home, identify, implements, name_of, words
-from diffmagic.dispatch.routing import dispatch, fall_back, handler_of
+from diffmagic.dispatch.registry import home, identify, implements, name_of, resolve, words
+from diffmagic.dispatch.routing import dispatch, fall_back
 
 Function = Callable[..., Any]
 FORMATS = ("csr", "csc", "coo", "lil", "dok", "dia", "bsr")
@@ -336,7 +338,7 @@ def _with_sparse(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         if name in _AS_METHODS and args and is_sparse(args[0]):
             return apply(func, RULES[_AS_METHODS[name]], args, kwargs)
         return call_foreign(func, args, kwargs, "NumPy's functions don't look inside a sparse matrix")
-    if module.startswith("scipy.sparse") and handler_of(key) is None:
+    if module.startswith("scipy.sparse") and resolve(key) is None:
         items = list(nested_items((args, kwargs)))
         if any(map(is_active, items)) and not any(is_active(item._parts()) for item in items if is_sparse(item)):
             return fall_back(func, *nested_map(lambda x: plain(x).copy() if is_sparse(x) else x, (args, kwargs)))
@@ -370,6 +372,6 @@ def _saver(matrix: Any) -> Callable[[], None]:
     return restore
 
 
-SAVERS.update(dict.fromkeys(CLASSES, _saver))
-ADOPTERS.update(dict.fromkeys(CLASSES, wrapped))
-INTERPOSERS.update(dict.fromkeys([*CLASSES, Sparse], _with_sparse) | {Dense: _with_dense})
+adapt(CLASSES, save=_saver, adopt=wrapped)
+adapt([*CLASSES, Sparse], intercept=_with_sparse)
+adapt([Dense], intercept=_with_dense)

@@ -10,16 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.capture.code.hooks import ROUTES, attribute, call, identity, library_route, type_of
+from diffmagic.capture.code.callables import type_of
+from diffmagic.capture.code.hooks import Call, attribute, call, identity
 from diffmagic.capture.code.rewrite import compiled
 from diffmagic.capture.state.walk import names_in
-from diffmagic.core.tape import state
+from diffmagic.core.tape import current_tape, open_tape
 from diffmagic.core.values import (
     Scalar,
 )
 from diffmagic.dispatch.escapes import escape, let_loose, marks_on, note_shown
 from diffmagic.dispatch.foreign import call_foreign
-from diffmagic.dispatch.registry import UFUNCS
+from diffmagic.dispatch.registry import amend, op_of
 
 
 def _id(value: Any) -> int:
@@ -33,8 +34,8 @@ def _hasattr(value: Any, name: str) -> bool:
 def _print(*args: Any, **kwargs: Any) -> None:
     if kwargs.get("file") in (None, sys.stdout, sys.stderr):
         texts = list(map(str, args))
-        if state.tape is not None:
-            note_shown(state.tape, texts)
+        if current_tape() is not None:
+            note_shown(open_tape(), texts)
         print(*texts, **kwargs)
     else:
         call_foreign(print, args, kwargs)
@@ -44,7 +45,7 @@ def _evaluating(func: Any) -> Callable[..., Any]:
     """`eval` and `exec`: source text is rewritten like any other code."""
 
     def run(source: Any, namespace: Any = None, local: Any = None, /, **kwargs: Any) -> Any:
-        frame, tape = sys._getframe(1), state.tape
+        frame, tape = sys._getframe(1), current_tape()
         if namespace is None:
             namespace, local = frame.f_globals, frame.f_locals if local is None else local
         if tape is None or not isinstance(source, str) or kwargs:
@@ -53,7 +54,7 @@ def _evaluating(func: Any) -> Callable[..., Any]:
             let_loose(tape, escape(tape, func.__name__, sources))
         tree: Any = ast.parse(source.lstrip(" \t"), "<string>", func.__name__)
         written, rewritten = compiled(tree, "<string>")
-        tape.reacher.reach_names(namespace, names_in(written))
+        tape.workspace.capture.reach_names(namespace, names_in(written))
         return func(rewritten, namespace, local)
 
     return run
@@ -75,7 +76,7 @@ def _extreme(func: Any, ufunc: Any) -> Callable[..., Any]:
                 and isinstance(a + b, float)
                 and a + b == a + b
             ):
-                return UFUNCS[ufunc].run(func, args)
+                return op_of(ufunc).run(func, args)
         return _with_key(func)(*args, **kwargs)
 
     return extreme
@@ -89,18 +90,28 @@ def _taking_function(func: Any) -> Callable[..., Any]:
     return lambda function, /, *args, **kwargs: func(call(function), *args, **kwargs)
 
 
-ROUTES.update({func: _taking_function(func) for func in (map, functools.reduce, itertools.starmap, operator.call)})
-ROUTES.update({sorted: _with_key(sorted), max: _extreme(max, np.maximum), min: _extreme(min, np.minimum)})
-ROUTES.update({func: library_route(func) for func in (open, memoryview, bytes, bytearray)})
-ROUTES.update(
-    {
-        type: type_of,
-        print: _print,
-        eval: _evaluating(eval),
-        exec: _evaluating(exec),
-        itertools.accumulate: _accumulate,
-        getattr: attribute,
-        id: _id,
-        hasattr: _hasattr,
-    }
-)
+def _getattr(holder: Any, name: str, *default: Any) -> Any:
+    try:
+        return attribute(holder, name)
+    except AttributeError:
+        if len(default) != 1:
+            raise
+        return default[0]
+
+
+_STAND_INS: dict[Any, Callable[..., Any]] = {
+    **{func: _taking_function(func) for func in (map, functools.reduce, itertools.starmap, operator.call)},
+    **{func: Call(func) for func in (open, memoryview, bytes, bytearray)},
+    **{func: _evaluating(func) for func in (eval, exec)},
+    sorted: _with_key(sorted),
+    type: type_of,
+    print: _print,
+    itertools.accumulate: _accumulate,
+    getattr: _getattr,
+    id: _id,
+    hasattr: _hasattr,
+}
+for _func, _stand_in in _STAND_INS.items():
+    amend(_func, stand_in=_stand_in)
+for _func, _ufunc in ((max, np.maximum), (min, np.minimum)):
+    amend(_func, stand_in=_extreme(_func, _ufunc), on_doubles=_ufunc)

@@ -82,13 +82,12 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         func = node.func
-        if isinstance(func, ast.Attribute):
-            func.value = self.visit(func.value)
-        else:
-            func = self.visit(func)
+        if isinstance(func, ast.Attribute) and not func.attr.startswith("__"):
+            node.func = hook("method", node, self.visit(func.value), ast.Constant(func.attr))
+        elif not (isinstance(func, ast.Name) and func.id == "super"):
+            node.func = hook("call", node, self.visit(func))
         node.args = [self.visit(arg) for arg in node.args]
         node.keywords = [self.visit(keyword) for keyword in node.keywords]
-        node.func = func if isinstance(func, ast.Name) and func.id == "super" else hook("call", node, func)
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:

@@ -10,8 +10,9 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from diffmagic.capture.state.walk import Walk
-from diffmagic.core.threads import enlisted, in_turn, state
-from diffmagic.core.values import nested_items, nested_map, plain
+from diffmagic.core.nests import nested_items, nested_map, plain
+from diffmagic.core.tape import current_tape, open_tape, using
+from diffmagic.core.threads import Lock, in_turn, state
 from diffmagic.dispatch.escapes import escape, gather, let_loose
 from diffmagic.dispatch.foreign import answering, call_foreign
 from diffmagic.dispatch.registry import home, identify, name_of
@@ -22,6 +23,28 @@ _ELSEWHERE = (
     "another process computes with plain numbers\n"
     "use threads (concurrent.futures.ThreadPoolExecutor), or spread batches over processes with --over and --cluster"
 )
+
+
+def enlisted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, to be called in another thread as part of what this thread is doing."""
+    tape = current_tape()
+    if tape is not None:
+        tape.shared, state.step_lock = True, state.step_lock or Lock()
+    inherited = vars(state) | {"leaks": None}
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        own = vars(state)
+        before = dict(own)
+        try:
+            own.clear()
+            own.update(inherited)
+            with using(tape):
+                return function(*args, **kwargs)
+        finally:
+            own.clear()
+            own.update(before)
+
+    return call
 
 
 def _inside() -> bool:
@@ -83,7 +106,7 @@ def route(func: Any) -> Callable[..., Any] | None:
     if isinstance(receiver, Executor) or home(func).startswith(("multiprocessing.", "concurrent.futures.process")):
         return func if home(func).startswith("multiprocessing.dummy") else functools.partial(_call_elsewhere, func)
     if home(func) in ("queue", "_queue") and name_of(func).startswith("put"):
-        state.tape.queued = True
+        open_tape().escapes.queued = True
     return None
 
 
@@ -111,7 +134,7 @@ def _is_lazy(func: Any, item: Any) -> bool:
 
 @in_turn
 def _note_escape(func: Any, given: Any) -> None:
-    tape, reached = state.tape, _Reached()
+    tape, reached = current_tape(), _Reached()
     if tape is not None:
         code = [item for item in nested_items(given) if type(item) in (FunctionType, MethodType)]
         reached.reach([given, identify(func)[1] if name_of(func) == "start" else None, *map(callback, code)])

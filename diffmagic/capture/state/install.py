@@ -4,11 +4,17 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from diffmagic.capture.state.parameters import Leaf, Parameters
 from diffmagic.capture.state.swap import Swap
+from diffmagic.core.adoption import adopt
+from diffmagic.core.graph import operands
+from diffmagic.core.guards import Guard
 from diffmagic.core.leaves import argument, resident
+from diffmagic.core.nests import plain
 from diffmagic.core.tape import Step, Tape
-from diffmagic.core.values import UNREAD, Array, Guard, adopt, is_array, plain, view
+from diffmagic.core.values import UNREAD, Array, is_array, view
 from diffmagic.model import tree
 from diffmagic.model.findings import DiffmagicError
 from diffmagic.model.paths import Path
@@ -55,7 +61,7 @@ def _at(parameters: Parameters, path: Path) -> Any:
 
 def drop_state(parameters: Parameters, installed: dict[Leaf, _Installed], tape: Tape, result: Step | None) -> None:
     """Skip the leaves that the run has shown to be working storage."""
-    consumed: set[Step | None] | None = None
+    consumed: np.ndarray | None = None
     for leaf, each in installed.items():
         if each.guard is not None and each.guard.written:
             parameters.skip(leaf, "the cell writes to it")
@@ -66,8 +72,8 @@ def drop_state(parameters: Parameters, installed: dict[Leaf, _Installed], tape: 
                 kept = any(plain(_at(parameters, path)) is leaf.value for path in leaf.aliases if len(path) == 1)
                 read = each.traced._version != UNREAD or kept or _moved(parameters, leaf)
             else:
-                consumed = consumed or {parent for step in tape.steps for parent in step.parents}
-                read = each.step in consumed or each.step is result
+                consumed = operands(tape) if consumed is None else consumed
+                read = consumed[each.step.index] or each.step == result
             if not read:
                 parameters.skip(leaf, "state: the cell replaces it before reading it")
 

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
+from diffmagic.core.forms import SCALAR_LIKES
+from diffmagic.core.limits import LIMITS
 from diffmagic.core.positions import is_user_class
-from diffmagic.core.tape import LIMITS, SCALAR_LIKES
 from diffmagic.core.values import is_array, is_traced
 from diffmagic.model import paths, tree
 from diffmagic.model.findings import DiffmagicError

@@ -10,9 +10,10 @@ from typing import Any
 
 from diffmagic.capture.state.walk import Walk
 from diffmagic.core import device
+from diffmagic.core.adoption import ADAPTERS
 from diffmagic.core.interrupts import uninterrupted
 from diffmagic.core.randomness import is_generator, shared_generators
-from diffmagic.core.values import SAVERS, is_array
+from diffmagic.core.values import is_array
 from diffmagic.dispatch.registry import load_families
 from diffmagic.model import tree
 
@@ -38,8 +39,8 @@ class Snapshot(Walk):
     def convert(self, value: Any) -> Any:
         if self._copy_arrays and is_array(value) and device.writeable(value) and id(value) not in self._arrays:
             self._arrays[id(value)] = value, value.copy()
-        elif type(value) in SAVERS and id(value) not in self._saved:
-            self._saved[id(value)] = value, SAVERS[type(value)](value)
+        elif (save := ADAPTERS[type(value)].save) and id(value) not in self._saved:
+            self._saved[id(value)] = value, save(value)
         return value
 
     def holder(self, holder: Any) -> None:
@@ -61,7 +62,7 @@ class Snapshot(Walk):
     def other(self, value: Any) -> None:
         if isinstance(value, set):
             self.holder(value)
-        elif type(value) in SAVERS:
+        elif ADAPTERS[type(value)].save:
             self.convert(value)
         elif type(value) is _CACHED:
             self._caches.append(value)

@@ -16,10 +16,12 @@ from diffmagic.capture.state.parameters import is_container
 from diffmagic.capture.state.snapshot import Snapshot
 from diffmagic.capture.state.walk import Walk, names_in
 from diffmagic.core import device
+from diffmagic.core.adoption import adopt
+from diffmagic.core.nests import Counterpart, plain
 from diffmagic.core.op import is_live
 from diffmagic.core.randomness import Bookmark
-from diffmagic.core.tape import state
-from diffmagic.core.values import Array, Counterpart, adopt, is_traced, plain
+from diffmagic.core.tape import open_tape
+from diffmagic.core.values import Array, is_traced
 from diffmagic.dispatch.escapes import escape, let_loose
 from diffmagic.dispatch.registry import home
 from diffmagic.model import tree
@@ -96,10 +98,10 @@ class Swap(Walk):
 
     def other(self, value: Any) -> None:
         """Report a parameter that is held where it can't be swapped."""
-        tape, kind = state.tape, type(value)
+        tape, kind = open_tape(), type(value)
         opaque = isinstance(value, Iterator | MappingProxyType)
         for array in [value] if issubclass(kind, np.ndarray) else _hidden_arrays(self, value) if opaque else ():
-            memory = tape.owners.get(id(device.owner(array)))
+            memory = tape.workspace.owners.get(id(device.owner(array)))
             for guard in memory.guards.near(array) if memory is not None and memory.guards else ():
                 why = "it was made from the parameter before this run, so make it inside the differentiated code"
                 let_loose(tape, escape(tape, f"a {kind.__name__}", [guard.leaf], why=why))

@@ -12,10 +12,12 @@ from diffmagic.capture.code.bytecode import is_checkpoint
 from diffmagic.capture.code.recompile import nested
 from diffmagic.capture.code.rewrite import original
 from diffmagic.capture.state.parameters import is_container
+from diffmagic.core.adoption import ADAPTERS
 from diffmagic.core.device import MODULES
+from diffmagic.core.nests import ATOMS, Counterpart, rebuild
 from diffmagic.core.positions import USER_FILES, is_user_class, is_user_module
 from diffmagic.core.threads import in_turn
-from diffmagic.core.values import ADOPTERS, ATOMS, Array, Counterpart, Scalar, rebuild
+from diffmagic.core.values import Array, Scalar
 from diffmagic.model import tree
 
 _SKIPPED = ATOMS - {type}
@@ -91,7 +93,7 @@ class Walk:
         kind = type(value)
         if kind in _SKIPPED:
             return value
-        if kind is Array or kind is Scalar or kind in ADOPTERS or issubclass(kind, Counterpart):
+        if kind is Array or kind is Scalar or ADAPTERS[kind].adopt or issubclass(kind, Counterpart):
             return self.convert(value)
         if kind in MODULES and value.dtype != object:
             return self.convert(value)

@@ -12,8 +12,9 @@ import cupy
 import numpy as np
 
 from diffmagic.core.indexing import setitem
+from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import constant, decide, is_live
-from diffmagic.core.values import is_active, nested_items, nested_map, plain
+from diffmagic.core.values import is_active
 from diffmagic.dispatch.registry import implements
 from diffmagic.dispatch.routing import traced
 from diffmagic.rules.numpy.draws import CONTINUOUS, DISCRETE, SHAPED, draw, noise

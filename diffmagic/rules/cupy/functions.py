@@ -11,10 +11,11 @@ import cupyx.scipy.special
 import numpy as np
 
 from diffmagic.core.device import module_of
+from diffmagic.core.nests import nested_items, plain
 from diffmagic.core.op import Unsupported
-from diffmagic.core.values import is_active, nested_items, plain
+from diffmagic.core.values import is_active
 from diffmagic.dispatch.formulas import tie
-from diffmagic.dispatch.registry import HANDLERS, blind, implements, method
+from diffmagic.dispatch.registry import implements, method, resolve
 from diffmagic.dispatch.routing import dispatch
 
 # For each of CuPy's functions, what gives its twin. SciPy's special functions are only imported when one is used.
@@ -45,7 +46,7 @@ def _by_position(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
 def _enter(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     items = list(nested_items((args, kwargs)))
     if not any(map(is_active, items)):  # it may still write to an array, or call back
-        handler = None if isinstance(func, cupy.ufunc) else HANDLERS.get(_TWINS[func]())
+        handler = None if isinstance(func, cupy.ufunc) else resolve(_TWINS[func]())
         if handler is None or not handler.always or module_of(*items) is np:
             raise Unsupported
     return _through(func, _TWINS[func](), args, kwargs)
@@ -54,7 +55,7 @@ def _enter(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _link(func: Any, twin: Callable[[], Any]) -> None:
     if func not in _TWINS:
         _TWINS[func] = twin
-        implements(func, always=True)(functools.partial(_enter, func))
+        implements(func, always=True, replayable=True)(functools.partial(_enter, func))
 
 
 def _special(name: str) -> Any:
@@ -80,7 +81,7 @@ _link_modules()
 
 
 def _ufunc_method(name: str) -> None:
-    @implements(getattr(cupy.ufunc, name), always=name == "at")
+    @implements(getattr(cupy.ufunc, name), always=name == "at", replayable=True)
     def call(ufunc: Any, /, *args: Any, **kwargs: Any) -> Any:
         twin = getattr(_TWINS[ufunc](), name, None) if ufunc in _TWINS else None
         if twin is None:
@@ -95,7 +96,7 @@ for _name in ("reduce", "accumulate", "reduceat", "outer", "at"):
 
 
 def _scatter(name: str, ufunc: Any) -> None:
-    @implements(getattr(cupyx, name), method(name), always=True)
+    @implements(getattr(cupyx, name), method(name), always=True, replayable=True)
     def scatter(a: Any, slices: Any, value: Any) -> None:
         if module_of(a) is np:
             raise Unsupported
@@ -107,14 +108,11 @@ _scatter("scatter_max", np.maximum)
 _scatter("scatter_min", np.minimum)
 
 
-@implements(cupyx.rsqrt)
+@implements(cupyx.rsqrt, replayable=True)
 def rsqrt(x: Any) -> Any:
     return tie(x**-0.5, cupyx.rsqrt(plain(x)))
 
 
-@implements(cupy.get_array_module, always=True)
+@implements(cupy.get_array_module, always=True, replayable=True)
 def get_array_module(*args: Any) -> Any:
     return cupy.get_array_module(*plain(args))
-
-
-blind(__name__)

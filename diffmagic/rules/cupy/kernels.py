@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 
 from diffmagic.core.values import Array, Scalar
-from diffmagic.dispatch.registry import HANDLERS, implements
+from diffmagic.dispatch.registry import implements, resolve
 from diffmagic.dispatch.routing import callback, dispatch
 
 # The operators and methods of arrays have kernels of their own, which are known by name.
@@ -15,12 +15,12 @@ _NAMED["cupy_where"] = np.where
 
 
 def _override(self: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
-    known = kernel in HANDLERS or not isinstance(kernel, cupy.ufunc)
+    known = resolve(kernel) is not None or not isinstance(kernel, cupy.ufunc)
     return dispatch(kernel if known else _NAMED.get(kernel.name, kernel), args, kwargs)
 
 
 for _cls in (Array, Scalar):
-    _cls.__cupy_override_elementwise_kernel__ = _override
+    _cls.__cupy_override_elementwise_kernel__ = _override  # type: ignore[union-attr]
 
 
 @implements(type(cupy.fuse(_override)).__call__, always=True)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.device import module_of
-from diffmagic.core.values import plain
+from diffmagic.core.nests import plain
 
 
 def transposed(a: Any) -> Any:

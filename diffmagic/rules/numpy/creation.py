@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
+from diffmagic.core.adoption import same_entries
+from diffmagic.core.forms import Kind
 from diffmagic.core.indexing import getitem
+from diffmagic.core.nests import nested_items, plain
 from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, fresh, is_live
-from diffmagic.core.tape import Kind
-from diffmagic.core.values import Array, is_active, is_array, is_traced, nested_items, plain, same_entries, subview
+from diffmagic.core.values import Array, is_active, is_array, is_traced, subview
 from diffmagic.dispatch.formulas import tie
-from diffmagic.dispatch.registry import blind, defines, implements, method
+from diffmagic.dispatch.registry import defines, implements, method
 
 _TRUNCATE = Op("a cast to whole numbers", lambda x, dtype: device.module_of(x).asarray(x).astype(dtype), kind=Kind.FLAT)
 
@@ -44,7 +46,7 @@ def _objects(source: Any, result: Any) -> Any:
 
 
 def _conversion(func: Any, name: str) -> None:
-    @implements(func)
+    @implements(func, replayable=True)
     def convert(*args: Any, **kwargs: Any) -> Any:
         source, rest = (args[0], args[1:]) if args else (kwargs.pop(name), ())
         if type(source) is np.ndarray and source.dtype == object:
@@ -71,39 +73,39 @@ for _code in np.typecodes["AllFloat"] + np.typecodes["AllInteger"] + "?":
     _conversion(np.dtype(_code).type, "value")
 
 
-@implements(method("item"))
+@implements(method("item"), replayable=True)
 def item(a: Any, *index: Any) -> Any:
     value = plain(a).item(*constant(index))
-    if type(a) is Array:
+    if is_array(plain(a)):
         index = index[0] if len(index) == 1 and type(index[0]) is tuple else index
         a = getitem(a, index) if len(index) > 1 else a.flat[index[0] if index else 0] if a.ndim else a[()]
     return converted(a, value)
 
 
-@implements(method("tolist"))
+@implements(method("tolist"), replayable=True)
 def tolist(a: Any) -> Any:
     return [tolist(part) for part in a] if np.ndim(a) else item(a) if is_traced(a) else a.item()
 
 
-@implements(np.fromiter, always=True)
+@implements(np.fromiter, always=True, replayable=True)
 def fromiter(iter: Any, dtype: Any, count: int = -1) -> Any:
     items = [value for value, _ in zip(iter, range(count), strict=False)] if count >= 0 else list(iter)
     result = np.fromiter(plain(items), dtype, count)
     return converted(items, result) if any(map(is_active, nested_items(items))) else fresh(result)
 
 
-@implements(np.ndenumerate)
+@implements(np.ndenumerate, replayable=True)
 def ndenumerate(arr: Any) -> Any:
     arr = asarray(arr)
     return ((index, arr[index]) for index in np.ndindex(arr.shape))
 
 
-@implements(np.full)
+@implements(np.full, replayable=True)
 def full(shape: Any, fill_value: Any, *args: Any, **kwargs: Any) -> Any:
     return _filled(np.full(constant(shape), plain(fill_value), *args, **plain(kwargs)), fill_value)
 
 
-@implements(np.full_like)
+@implements(np.full_like, replayable=True)
 def full_like(a: Any, fill_value: Any, *args: Any, **kwargs: Any) -> Any:
     return _filled(np.full_like(plain(a), plain(fill_value), *args, **constant(kwargs)), fill_value)
 
@@ -114,7 +116,7 @@ def _filled(result: Any, value: Any) -> Any:
     return result
 
 
-@defines(np.linspace)
+@defines(np.linspace, replayable=True)
 def linspace(
     start: Any, stop: Any, num: Any = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None, axis: int = 0
 ) -> Any:
@@ -127,7 +129,7 @@ def linspace(
     return (points, step) if retstep else points
 
 
-@defines(np.logspace)
+@defines(np.logspace, replayable=True)
 def logspace(
     start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None, axis: int = 0
 ) -> Any:
@@ -136,7 +138,7 @@ def logspace(
     return base ** linspace(start, stop, num, endpoint, False, dtype, axis)
 
 
-@defines(np.geomspace)
+@defines(np.geomspace, replayable=True)
 def geomspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0) -> Any:
     start, stop = asarray(start), asarray(stop)
     return np.moveaxis(start * np.exp(linspace(0, np.log(stop / start), num, endpoint, False, dtype)), 0, axis)
@@ -150,6 +152,3 @@ def arange(*bounds: Any, **kwargs: Any) -> Any:
     start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, kwargs.get("step", 1))[:3]
     decide(stop)  # it only sets the length
     return tie(start + step * np.arange(len(result)), result)
-
-
-blind(__name__, but=(arange,))

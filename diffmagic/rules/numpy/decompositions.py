@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.device import module_of
+from diffmagic.core.nests import plain, rebuild
 from diffmagic.core.op import Op, Unsupported, asarray, constant
-from diffmagic.core.values import is_traced, plain, rebuild
+from diffmagic.core.values import is_traced
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import defines, implements
 from diffmagic.rules.numpy._arrays import adjoint, conj, eye_like, hermitian, inverse_or_nan, nan_where, transposed

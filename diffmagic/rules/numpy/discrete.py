@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.core.nests import nested_map, plain
 from diffmagic.core.op import decide, fresh
-from diffmagic.core.values import nested_map, plain
-from diffmagic.dispatch.registry import blind, flat, implements, method
+from diffmagic.dispatch.registry import flat, implements, method
 
 PIECEWISE = """
     all allclose any argmax argmin argpartition argsort argwhere around array_equal array_equiv bitwise_and
@@ -29,7 +29,7 @@ def _option(value: Any) -> Any:
 
 
 def _shape_only(func: Any) -> None:
-    @implements(func, always=True)
+    @implements(func, always=True, replayable=True)
     def look(*args: Any, **kwargs: Any) -> Any:
         return nested_map(
             fresh, func(*plain(args[:1]), *map(_option, args[1:]), **{k: _option(v) for k, v in kwargs.items()})
@@ -38,6 +38,3 @@ def _shape_only(func: Any) -> None:
 
 for _name in SHAPE_ONLY.split():
     _shape_only(getattr(np, _name))
-
-
-blind(__name__)

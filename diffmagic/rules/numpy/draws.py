@@ -12,14 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.core.forms import SCALAR_LIKES, Kind, like
 from diffmagic.core.indexing import setitem
+from diffmagic.core.nests import nested_map, plain
 from diffmagic.core.op import Op, asarray, constant, decide, fresh, is_live, snapshot
 from diffmagic.core.randomness import get_state, set_state
-from diffmagic.core.tape import SCALAR_LIKES, Kind, like, state
-from diffmagic.core.values import is_active, is_array, is_traced, nested_map, plain, wrap
+from diffmagic.core.tape import open_tape
+from diffmagic.core.values import is_active, is_array, is_traced, wrap
 from diffmagic.dispatch.escapes import gather
 from diffmagic.dispatch.formulas import agree, tie
-from diffmagic.dispatch.registry import blind, implements
+from diffmagic.dispatch.registry import implements
 
 _NUMPY = (np.random.Generator, np.random.RandomState)
 Formula = Callable[..., Any]  # of the noise and the draw's arguments
@@ -59,26 +61,26 @@ _NOT_DRAWS = ("seed", "get_state", "set_state", "getstate", "setstate", "spawn",
 
 def noise(name: str, sample: Callable[[], Any], value: Any = None) -> Any:
     """A continuous draw that no parameter affects. It is traced, so that a comparison with it can be recognised."""
-    tape = state.tape
+    tape = open_tape()
     value = sample() if value is None else value
     if like(value) is None:
         return value
     step = tape.add(Op(_FAMILIES.get(name, name), sample, kind=Kind.NOISE), (), (), value, False)
-    if tape.sampler is not None:
-        step.out = tape.sampler.noise(step)
+    if tape.policy.sampler is not None:
+        step.out = tape.policy.sampler.noise(step)
     return wrap(tape, step.out, step)
 
 
 def draw(name: str, sample: Callable[[], Any], *arguments: Any) -> Any:
     """A draw without a gradient. `arguments` are what an estimator needs to know its distribution."""
-    tape = state.tape
+    tape = open_tape()
     value = sample()
     step = tape.add(Op(name, sample, kind=Kind.DRAW), (), gather(tape, arguments)[0], value, False)
-    if tape.sampler is not None:
-        value = step.out = tape.sampler.draw(step, *arguments)
+    if tape.policy.sampler is not None:
+        value = step.out = tape.policy.sampler.draw(step, *arguments)
     if is_array(value) or isinstance(value, float):
         return wrap(tape, value, step)
-    tape.decisions.append(step)
+    step.mark_decision()
     return wrap(tape, value, step) if type(value) in SCALAR_LIKES else value
 
 
@@ -93,7 +95,7 @@ def _along_path(rng: Any, name: str, call: Callable[[], Any], standard: Any, for
         path = formula(noise(family, sample))
     finally:
         set_state(rng, after)
-    if state.tape.sampler is not None and state.tape.sampler.forcing:
+    if open_tape().policy.sampler is not None and open_tape().policy.sampler.forcing:
         return path
     return tie(path, value) if agree(plain(path), value) else draw(name, lambda: value, *arguments)
 
@@ -165,12 +167,14 @@ def _each_class(name: str) -> list[Any]:
 for _cls in _NUMPY:
     for _name, _method in vars(_cls).items():
         if callable(_method) and _name[0] != "_" and _name not in (*_NOT_DRAWS, "bytes"):
-            implements(_method, always=True)(functools.partial(_numpy_draw, _name))
+            implements(_method, always=True, replayable=True)(functools.partial(_numpy_draw, _name))
 for _name in ("sample", "ranf"):
-    implements(getattr(np.random, _name), always=True)(functools.partial(_numpy_draw, "random_sample", np.random))
+    implements(getattr(np.random, _name), always=True, replayable=True)(
+        functools.partial(_numpy_draw, "random_sample", np.random)
+    )
 
 
-@implements(*_each_class("multivariate_normal"), always=True)
+@implements(*_each_class("multivariate_normal"), always=True, replayable=True)
 def multivariate_normal(rng: Any, mean: Any, cov: Any, *args: Any, **kwargs: Any) -> Any:
     mean, cov, how = asarray(mean), asarray(cov), kwargs.get("method", "svd")
 
@@ -192,7 +196,7 @@ def multivariate_normal(rng: Any, mean: Any, cov: Any, *args: Any, **kwargs: Any
     return _along_path(rng, "multivariate_normal draw", call, standard, formula, [mean, cov])
 
 
-@implements(*_each_class("choice"), always=True)
+@implements(*_each_class("choice"), always=True, replayable=True)
 def choice(
     rng: Any, a: Any, size: Any = None, replace: bool = True, p: Any = None, axis: int = 0, **kwargs: Any
 ) -> Any:
@@ -207,14 +211,14 @@ def choice(
     return options.take(decide(index), axis)
 
 
-@implements(*_each_class("permutation"), always=True)
+@implements(*_each_class("permutation"), always=True, replayable=True)
 def permutation(rng: Any, x: Any, axis: int = 0) -> Any:
     count = decide(x) if np.ndim(plain(x)) == 0 else np.shape(plain(x))[axis]
     order = draw("permutation", lambda: rng.permutation(count), count)
     return order if np.ndim(plain(x)) == 0 else np.take(asarray(x), order, axis)
 
 
-@implements(*_each_class("shuffle"), random.Random.shuffle, always=True)
+@implements(*_each_class("shuffle"), random.Random.shuffle, always=True, replayable=True)
 def shuffle(rng: Any, x: Any, axis: int = 0) -> None:
     count = np.shape(x)[axis] if axis else len(x)
 
@@ -232,7 +236,7 @@ def shuffle(rng: Any, x: Any, axis: int = 0) -> None:
             x[i] = item
 
 
-@implements(np.random.Generator.permuted, always=True)
+@implements(np.random.Generator.permuted, always=True, replayable=True)
 def permuted(rng: Any, x: Any, *, axis: Any = None, out: Any = None) -> Any:
     x = asarray(x)
     numbers = np.arange(x.size).reshape(x.shape)
@@ -263,10 +267,10 @@ def _python_draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
 _WHOLE = ("getrandbits", "binomialvariate", "randint", "randrange")
 for _name, _method in inspect.getmembers(random.Random, callable):
     if _name.endswith("variate") or _name in (*_PYTHON, *_WHOLE, "random", "triangular"):
-        implements(_method, always=True)(functools.partial(_python_draw, _name))
+        implements(_method, always=True, replayable=True)(functools.partial(_python_draw, _name))
 
 
-@implements(random.Random.choices, always=True)
+@implements(random.Random.choices, always=True, replayable=True)
 def choices(rng: Any, population: Any, weights: Any = None, *, cum_weights: Any = None, k: int = 1) -> Any:
     count, k = len(population), decide(k)
     weights = weights if weights is None else list(weights)
@@ -286,12 +290,12 @@ def choices(rng: Any, population: Any, weights: Any = None, *, cum_weights: Any 
     return [population[i] for i in decide(draw("choice", sample, count, p, k, True)).tolist()]
 
 
-@implements(random.Random.choice, always=True)
+@implements(random.Random.choice, always=True, replayable=True)
 def _python_choice(rng: Any, seq: Any) -> Any:
     return seq[draw("choice", functools.partial(rng.choice, range(len(seq))), len(seq), None, None, True)]
 
 
-@implements(random.Random.sample, always=True)
+@implements(random.Random.sample, always=True, replayable=True)
 def sample(rng: Any, population: Any, k: int, *, counts: Any = None) -> Any:
     call = _later(rng.sample, (range(len(population)), decide(k)), {"counts": constant(counts)})
 
@@ -306,11 +310,11 @@ def _seeding(func: Any, is_method: bool) -> None:
     """An estimator has to know when the cell fixes its own random numbers. A generator made without a seed
     takes one from the sample's stream, so that the estimate can be repeated."""
 
-    @implements(func, always=True)
+    @implements(func, always=True, replayable=True)
     def seed(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs, sampler = constant(args), constant(kwargs), state.tape.sampler
+        args, kwargs, sampler = constant(args), constant(kwargs), open_tape().policy.sampler
         given = [value for value in (*args[is_method:], *kwargs.values()) if value is not None]
-        state.tape.seeded.append(bool(given) and not is_method and func is not np.random.seed)
+        open_tape().policy.seeded.append(bool(given) and not is_method and func is not np.random.seed)
         if sampler is not None and not given:
             return func(*args[:is_method], int(np.random.randint(2**32, dtype=np.uint32)))
         if sampler is not None and isinstance(given[0], int | np.integer):
@@ -323,6 +327,3 @@ for _func in (np.random.default_rng, np.random.RandomState, np.random.seed, rand
     _seeding(_func, False)
 for _func in (np.random.RandomState.seed, random.Random.seed):
     _seeding(_func, True)
-
-
-blind(__name__)

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.core.forms import Kind
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, fresh, is_live
-from diffmagic.core.tape import Kind
-from diffmagic.core.values import is_active, is_array, is_traced, plain, subview
+from diffmagic.core.values import is_active, is_array, is_traced, subview
 from diffmagic.dispatch import registry
 from diffmagic.dispatch.formulas import tie
-from diffmagic.dispatch.registry import blind, defines, implements, method
+from diffmagic.dispatch.registry import defines, implements, method
 
 LOG2, LOG10, DEGREE = math.log(2), math.log(10), math.pi / 180
-elementwise = functools.partial(registry.elementwise, blind=True)
+elementwise = functools.partial(registry.elementwise, replayable=True)
 
 
 def _always(*args: Any) -> bool:
@@ -54,7 +55,7 @@ def _share(g: Any, chosen: Any, other: Any) -> Any:
 
 elementwise(np.add, lambda g, out, x, y: g, lambda g, out, x, y: g)
 elementwise(np.subtract, lambda g, out, x, y: g, lambda g, out, x, y: -g)
-elementwise(np.multiply, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x, factors=True)
+elementwise(np.multiply, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x)
 elementwise(np.divide, lambda g, out, x, y: g / y, lambda g, out, x, y: -(g * out / y))
 for _power in (np.power, np.float_power):
     elementwise(_power, _base_rule, _exponent_rule, root=lambda x, y: bool(np.all(np.real(y) >= 0.5)))
@@ -114,7 +115,7 @@ WHERE = Op(
     np.where,
     [None, lambda g, out, c, x, y: np.where(c, g, 0), lambda g, out, c, x, y: np.where(c, 0, g)],
     elementwise=True,
-    blind=True,
+    replayable=True,
 )
 _REAL = Op("real", lambda x: np.real(x) + 0, [lambda g, out, x: g], elementwise=True)
 _IMAG = Op("imag", lambda x: np.imag(x) + 0, [lambda g, out, x: -1j * g], elementwise=True)
@@ -127,13 +128,13 @@ _CLIP = Op(
         lambda g, out, x, low, high: _share(g, out == high, x == high),
     ],
     elementwise=True,
-    blind=True,
+    replayable=True,
     tie=lambda g, out, x, low, high: ((x == low) | (x == high)) & (g != 0),
 )
 _NONZERO = Op("where", np.nonzero, kind=Kind.FLAT)
 
 
-@implements(np.sign)
+@implements(np.sign, replayable=True)
 def sign(x: Any) -> Any:
     return (_COMPLEX_SIGN if np.iscomplexobj(plain(x)) else _REAL_SIGN)(x)
 
@@ -143,7 +144,7 @@ def heaviside(x: Any, at_zero: Any) -> Any:
     return np.where(np.equal(plain(x), 0), at_zero, _STEP(x, plain(at_zero))) if is_live(at_zero) else _STEP(x, at_zero)
 
 
-@implements(np.where)
+@implements(np.where, replayable=True)
 def where(condition: Any, *branches: Any) -> Any:
     condition = asarray(condition)
     if not branches:
@@ -154,7 +155,7 @@ def where(condition: Any, *branches: Any) -> Any:
 
 
 def _part(func: Any, op: Op) -> None:
-    @implements(func)
+    @implements(func, replayable=True)
     def part(val: Any) -> Any:
         val = asarray(val)
         found = func(plain(val))
@@ -169,12 +170,12 @@ _part(np.real, _REAL)
 _part(np.imag, _IMAG)
 
 
-@implements(method("conj"), method("conjugate"))
+@implements(method("conj"), method("conjugate"), replayable=True)
 def conjugate(x: Any) -> Any:
     return np.conjugate(x) if np.iscomplexobj(plain(x)) else x
 
 
-@implements(np.clip, method("clip"))
+@implements(np.clip, method("clip"), replayable=True)
 def clip(a: Any, a_min: Any = None, a_max: Any = None, out: None = None, *, min: Any = None, max: Any = None) -> Any:
     a, low, high = asarray(a), a_min if min is None else min, a_max if max is None else max
     if low is None or high is None:
@@ -182,7 +183,7 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, out: None = None, *, min:
     return _CLIP(a, low, high) if out is None else np.positive(_CLIP(a, low, high), out=out)
 
 
-@defines(np.angle)
+@defines(np.angle, replayable=True)
 def angle(z: Any, deg: bool = False) -> Any:
     radians = np.arctan2(np.imag(z), np.real(z))
     return radians / DEGREE if deg else radians
@@ -200,7 +201,7 @@ def real_if_close(a: Any, tol: float = 100) -> Any:
     return real
 
 
-@defines(np.sinc)
+@defines(np.sinc, replayable=True)
 def sinc(x: Any) -> Any:
     y = np.pi * asarray(x)
     small = np.abs(y) < 0.1  # the quotient's derivatives cancel there, so use the series
@@ -208,7 +209,7 @@ def sinc(x: Any) -> Any:
     return np.where(small, 1 - z / 6 * (1 - z / 20 * (1 - z / 42 * (1 - z / 72 * (1 - z / 110)))), np.sin(safe) / safe)
 
 
-@implements(np.nan_to_num, always=True)
+@implements(np.nan_to_num, always=True, replayable=True)
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     x, (posinf, neginf) = asarray(x), constant((posinf, neginf))
     value = np.nan_to_num(plain(x), True, *plain((nan, posinf, neginf)))
@@ -224,7 +225,7 @@ def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, ne
     return x
 
 
-@defines(np.modf)
+@defines(np.modf, replayable=True)
 def modf(x: Any) -> Any:
     return x - np.trunc(x), np.trunc(x)
 
@@ -234,9 +235,6 @@ def frexp(x: Any) -> Any:
     return np.ldexp(x, -np.frexp(plain(x))[1]), None
 
 
-@implements(np.divmod)
+@implements(np.divmod, replayable=True)
 def divmod_(x: Any, y: Any) -> Any:
     return np.floor_divide(x, y), np.remainder(x, y)
-
-
-blind(__name__, but=(frexp, heaviside, real_if_close))

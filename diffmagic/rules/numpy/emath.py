@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import asarray
-from diffmagic.core.values import plain
 from diffmagic.dispatch.registry import defines
 
 

@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.core.adoption import adopt
+from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported, asarray, constant, decide, fresh
-from diffmagic.core.values import adopt, is_active, is_array, is_traced, nested_items, nested_map, plain
+from diffmagic.core.values import is_active, is_array, is_traced
 from diffmagic.dispatch.registry import implements
 from diffmagic.dispatch.routing import callback, traced
 from diffmagic.rules.numpy.creation import converted

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.core.forms import Kind
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, asarray, constant, decide
-from diffmagic.core.tape import Kind
-from diffmagic.core.values import plain
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import implements
 from diffmagic.rules.numpy.creation import linspace

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.device import module_of
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, asarray, constant
-from diffmagic.core.values import plain
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import defines, implements
 from diffmagic.rules.numpy import decompositions

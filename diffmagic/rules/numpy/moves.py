@@ -11,10 +11,12 @@ from diffmagic.core import device
 from diffmagic.core.device import module_of
 from diffmagic.core.indexing import setitem
 from diffmagic.core.layout import Layout
-from diffmagic.core.op import Op, Unsupported, asarray, assembled, constant, decide, fresh, lift
-from diffmagic.core.values import Array, is_active, is_array, is_traced, nested_items, plain, rebuild, subview
+from diffmagic.core.lifting import lift
+from diffmagic.core.nests import nested_items, plain, rebuild
+from diffmagic.core.op import Op, Unsupported, asarray, assembled, constant, decide, fresh
+from diffmagic.core.values import Array, is_active, is_array, is_traced, subview
 from diffmagic.dispatch.formulas import tie
-from diffmagic.dispatch.registry import blind, defines, expands, implements, method, name_of
+from diffmagic.dispatch.registry import defines, expands, implements, method, name_of
 from diffmagic.dispatch.routing import traced
 from diffmagic.rules.numpy.creation import linspace
 
@@ -103,7 +105,7 @@ def _gather(name: str, forward: Any, numbers: Any, places: list[Any], size: int)
         flat = scatter(g, module_of(g).asarray(numbers).astype(np.intp, copy=False), size)
         return [None if places[i] is None else _part(flat, *places[i]) for i in wanted]
 
-    return Op(name, forward, joint=rule, blind=True, moves=(numbers, places))
+    return Op(name, forward, joint=rule, replayable=True, moves=(numbers, places))
 
 
 def _part(flat: Any, first: int, shape: tuple[int, ...]) -> Any:
@@ -112,7 +114,7 @@ def _part(flat: Any, first: int, shape: tuple[int, ...]) -> Any:
 
 def moves(func: Any, *names: str | None) -> None:
     """Declare that `func` only moves the entries of some arguments. `names` has None for each other leading one."""
-    implements(func)(lambda *args, **kwargs: move(func, args, kwargs, list(names)))
+    implements(func, replayable=True)(lambda *args, **kwargs: move(func, args, kwargs, list(names)))
 
 
 _FIRST_ARGUMENT = {
@@ -144,7 +146,7 @@ moves(np.choose, None, "choices")
 moves(np.select, None, "choicelist", "default")
 
 
-@implements(np.take)
+@implements(np.take, replayable=True)
 def take(a: Any, indices: Any, axis: Any = None, out: None = None, mode: str = "raise") -> Any:
     """As an index, which costs in proportion to what is taken."""
     if not (_is_host_array(a) and mode == "raise" and (axis is not None or a.ndim == 1 or a.flags.c_contiguous)):
@@ -155,10 +157,10 @@ def take(a: Any, indices: Any, axis: Any = None, out: None = None, mode: str = "
 
 
 def _is_host_array(value: Any) -> bool:
-    return type(value) is Array and value.ndim > 0 and module_of(value) is np
+    return type(value) is Array and value._value.ndim > 0 and module_of(value) is np
 
 
-@implements(np.take_along_axis)
+@implements(np.take_along_axis, replayable=True)
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     if not _is_host_array(arr) or axis is None:
         return move(np.take_along_axis, (arr, indices, axis), {}, ["arr"])
@@ -188,10 +190,10 @@ def _split_rule(g: Any, out: Any, args: Any, wanted: Sequence[int], axis: int, e
     return [g[(slice(None),) * axis + (slice(ends[i], ends[i + 1]),)] for i in wanted]
 
 
-_JOIN = Op("concatenate", lambda *parts, axis, ends: np.concatenate(parts, axis), joint=_split_rule, blind=True)
+_JOIN = Op("concatenate", lambda *parts, axis, ends: np.concatenate(parts, axis), joint=_split_rule, replayable=True)
 
 
-@implements(np.concatenate)
+@implements(np.concatenate, replayable=True)
 def concatenate(arrays: Any, axis: Any = 0, out: None = None, **kwargs: Any) -> Any:
     if axis is None or kwargs or not isinstance(arrays, list | tuple):
         return move(np.concatenate, (arrays, axis), kwargs, ["arrays"])
@@ -201,7 +203,7 @@ def concatenate(arrays: Any, axis: Any = 0, out: None = None, **kwargs: Any) -> 
     return _JOIN.run(lambda *_, **__: result, parts, {"axis": axis % result.ndim, "ends": ends})
 
 
-@implements(np.stack)
+@implements(np.stack, replayable=True)
 def stack(arrays: Any, axis: Any = 0, out: None = None, **kwargs: Any) -> Any:
     if kwargs or not isinstance(arrays, list | tuple):
         return move(np.stack, (arrays, axis), kwargs, ["arrays"])
@@ -210,17 +212,25 @@ def stack(arrays: Any, axis: Any = 0, out: None = None, **kwargs: Any) -> Any:
     return assembled(result, parts, [(slice(None),) * (axis % result.ndim) + (i,) for i in range(len(parts))])
 
 
-_ROLL = Op("roll", np.roll, [lambda g, out, a, shift, axis: np.roll(g, np.negative(shift).tolist(), axis)], blind=True)
+_ROLL = Op(
+    "roll", np.roll, [lambda g, out, a, shift, axis: np.roll(g, np.negative(shift).tolist(), axis)], replayable=True
+)
 
 
-@implements(np.roll)
+@implements(np.roll, replayable=True)
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     return _ROLL(asarray(a), shift=np.asarray(device.to_host(constant(shift)), np.intp).tolist(), axis=axis)
 
 
 @expands(np.roll)
 def _rolled_by_slices(a: Any, shift: Any, axis: Any = None) -> Any:
-    if type(a) is not Array or type(shift) is not int or not a.size or not a.ndim or (axis is None and a.ndim > 1):
+    if (
+        not (is_traced(a) and is_array(plain(a)))
+        or type(shift) is not int
+        or not a.size
+        or not a.ndim
+        or (axis is None and a.ndim > 1)
+    ):
         raise Unsupported
     if not isinstance(axis, int | None):
         raise Unsupported
@@ -229,7 +239,7 @@ def _rolled_by_slices(a: Any, shift: Any, axis: Any = None) -> Any:
     return np.concatenate([a[(*before, slice(cut, None))], a[(*before, slice(cut))]], axis or 0)
 
 
-@implements(np.pad)
+@implements(np.pad, replayable=True)
 def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Any:
     if mode not in ("constant", "edge", "wrap", "reflect", "symmetric") or kwargs.get("reflect_type") == "odd":
         return traced(_computed_pad)(array, pad_width, mode, **kwargs)
@@ -243,7 +253,7 @@ def _computed_pad(array: Any, pad_width: Any, mode: Any, **kwargs: Any) -> Any:
 _computed_pad.__name__, _computed_pad.__module__ = "pad", "numpy"
 
 
-@defines(_computed_pad)
+@defines(_computed_pad, replayable=True)
 def _pad_by_formula(array: Any, pad_width: Any, mode: Any, **kwargs: Any) -> Any:
     """The modes whose new entries are computed, one axis after another as NumPy does."""
     array = asarray(array)
@@ -277,7 +287,7 @@ def partition(a: Any, kth: Any, axis: Any = -1, kind: str = "introselect") -> An
     return np.take_along_axis(sort(a, axis), ranks, axis)
 
 
-@implements(type(np.r_).__getitem__)
+@implements(type(np.r_).__getitem__, replayable=True)
 def _joiner(joiner: Any, key: Any) -> Any:
     """`np.r_[...]` and `np.c_[...]`."""
     parts = []
@@ -294,6 +304,3 @@ def _joiner(joiner: Any, key: Any) -> Any:
         return joiner[(*directive, *arrays)]
 
     return move(concatenate, parts[len(directive) :], {}, ["*"])
-
-
-blind(__name__, but=(partition, sort, trim_zeros))

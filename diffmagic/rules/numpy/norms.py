@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, Unsupported, asarray, constant, is_live
-from diffmagic.core.values import plain
 from diffmagic.dispatch.formulas import tie
-from diffmagic.dispatch.registry import blind, defines, expands, implements
+from diffmagic.dispatch.registry import defines, expands, implements
 from diffmagic.rules.numpy.reductions import axes_of, unreduce
 
 
@@ -22,7 +22,7 @@ def _length(x: Any, axis: Any, keepdims: bool) -> Any:
 _LENGTH = Op("norm", _length, [_length_rule], cusp=True)
 
 
-@implements(np.linalg.norm)
+@implements(np.linalg.norm, replayable=True)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     x, axis = asarray(x), constant(axis)
     axes = axes_of(axis, np.ndim(x))
@@ -46,7 +46,7 @@ def _root_of_squares(x: Any, ord: Any = None, axis: Any = None, keepdims: bool =
     return np.sqrt(np.sum(x * x, axis, keepdims=keepdims))
 
 
-@defines(np.linalg.vector_norm)
+@defines(np.linalg.vector_norm, replayable=True)
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
     sizes, order = np.abs(x), plain(ord) if is_live(ord) else constant(ord)
     if order == 0:
@@ -58,7 +58,7 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any
     return np.where(zero, np.sum(sizes, axis, keepdims=keepdims), np.where(zero, 1, powers) ** (1 / ord))
 
 
-@defines(np.linalg.matrix_norm)
+@defines(np.linalg.matrix_norm, replayable=True)
 def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
     x, ord = asarray(x), constant(ord)
     if ord in ("fro", "f"):
@@ -69,6 +69,3 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
         spread = np.linalg.svd(x, compute_uv=False) if abs(ord) == 2 else np.sum(np.abs(x), -2 if abs(ord) == 1 else -1)
         size = (np.max if ord > 0 else np.min)(spread, -1)
     return np.reshape(size, (*np.shape(size), 1, 1)) if keepdims else size
-
-
-blind(__name__)

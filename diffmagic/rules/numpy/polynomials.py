@@ -9,8 +9,9 @@ import numpy as np
 from numpy import polynomial
 
 from diffmagic.core.device import module_of
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, Unsupported, asarray, constant, decide
-from diffmagic.core.values import is_array, plain
+from diffmagic.core.values import is_array
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import defines, implements
 from diffmagic.rules.numpy.decompositions import guard

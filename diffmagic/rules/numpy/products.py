@@ -10,10 +10,11 @@ import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.device import module_of
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, asarray, constant
-from diffmagic.core.values import Array, is_array, plain, subview
+from diffmagic.core.values import Array, is_array, subview
 from diffmagic.dispatch.formulas import tie
-from diffmagic.dispatch.registry import UFUNCS, blind, defines, implements
+from diffmagic.dispatch.registry import declare_ufunc, defines, implements, op_of
 from diffmagic.rules.numpy._arrays import transposed
 from diffmagic.rules.numpy.reductions import axes_of
 
@@ -38,41 +39,25 @@ def _matmul(left_vector: bool, right_vector: bool) -> Op:
         lambda g, out, a, b: _left_rule(g, None, None, b, vector=left_vector),
         lambda g, out, a, b: _right_rule(g, None, a, None, vector=right_vector),
     ]
-    return Op("matmul", np.matmul, rules, blind=True)
+    return Op("matmul", np.matmul, rules, replayable=True)
 
 
-class _Matmul:
-    """Chooses the op for its operands."""
-
-    def __init__(self) -> None:
-        self._ops = {(left, right): _matmul(left, right) for left in (False, True) for right in (False, True)}
-
-    def chosen(self, a: Any, b: Any) -> Op:
-        return self._ops[getattr(a, "ndim", 0) == 1, getattr(b, "ndim", 0) == 1]
-
-    def run(self, forward: Any, args: Sequence[Any]) -> Any:
-        a, b = map(asarray, args)
-        return self.chosen(a, b).run(forward, (a, b))
-
-    def __call__(self, a: Any, b: Any) -> Any:
-        return self.run(np.matmul, (a, b))
+_MATMULS = {(left, right): _matmul(left, right) for left in (False, True) for right in (False, True)}
+matmul = declare_ufunc(Op("matmul", np.matmul, choose=lambda a, b: _MATMULS[a.ndim == 1, b.ndim == 1]))
+implements(np.linalg.matmul, replayable=True)(matmul)
 
 
-UFUNCS[np.matmul] = matmul = _Matmul()  # type: ignore[assignment]
-implements(np.linalg.matmul)(matmul)
-
-
-@implements(np.dot)
+@implements(np.dot, replayable=True)
 def dot(a: Any, b: Any, out: None = None) -> Any:
     a, b = asarray(a), asarray(b)
     if np.ndim(plain(a)) == 0 or np.ndim(plain(b)) == 0:
-        return UFUNCS[np.multiply].run(np.dot, (a, b))
+        return op_of(np.multiply).run(np.dot, (a, b))
     if b.ndim <= 2:
         return matmul.run(np.dot, (a, b))
     return tie(tensordot(a, b, (-1, -2)), np.dot(plain(a), plain(b)))
 
 
-@defines(np.tensordot, np.linalg.tensordot)
+@defines(np.tensordot, np.linalg.tensordot, replayable=True)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     a, b, axes = np.reshape(a, np.shape(a)), np.reshape(b, np.shape(b)), constant(axes)
     left, right = (range(a.ndim - axes, a.ndim), range(axes)) if isinstance(axes, int | np.integer) else axes
@@ -85,32 +70,32 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     return np.reshape(a @ b, (*shape_a, *shape_b))
 
 
-@defines(np.inner)
+@defines(np.inner, replayable=True)
 def inner(a: Any, b: Any) -> Any:
     return np.multiply(a, b) if np.ndim(a) == 0 or np.ndim(b) == 0 else tensordot(a, b, (-1, -1))
 
 
-@implements(np.outer, np.linalg.outer)
+@implements(np.outer, np.linalg.outer, replayable=True)
 def outer(a: Any, b: Any, out: None = None) -> Any:
     return np.ravel(asarray(a))[:, None] * np.ravel(asarray(b))
 
 
-@defines(np.vdot)
+@defines(np.vdot, replayable=True)
 def vdot(a: Any, b: Any) -> Any:
     return np.conj(np.ravel(asarray(a))) @ np.ravel(asarray(b))
 
 
-@defines(np.vecdot, np.linalg.vecdot)
+@defines(np.vecdot, np.linalg.vecdot, replayable=True)
 def vecdot(a: Any, b: Any, /, *, axis: int = -1) -> Any:
     return np.sum(np.conj(np.moveaxis(asarray(a), axis, -1)) * np.moveaxis(asarray(b), axis, -1), -1)
 
 
-@defines(getattr(np, "matvec", None))
+@defines(getattr(np, "matvec", None), replayable=True)
 def matvec(a: Any, v: Any, /) -> Any:
     return (asarray(a) @ asarray(v)[..., None])[..., 0]
 
 
-@defines(getattr(np, "vecmat", None))
+@defines(getattr(np, "vecmat", None), replayable=True)
 def vecmat(v: Any, a: Any, /) -> Any:
     return (np.conj(v)[..., None, :] @ asarray(a))[..., 0, :]
 
@@ -147,11 +132,11 @@ _EINSUM = Op(
     "einsum",
     lambda *args, terms, result, optimize: np.einsum(",".join(terms) + "->" + result, *args, optimize=optimize),
     joint=_einsum_rule,
-    blind=True,
+    replayable=True,
 )
 
 
-@implements(np.einsum)
+@implements(np.einsum, replayable=True)
 def einsum(*args: Any, optimize: Any = False, **kwargs: Any) -> Any:
     value = np.einsum(*plain(args), optimize=optimize, **kwargs)
     if isinstance(args[0], str):
@@ -183,18 +168,15 @@ def _solve_rule(g: Any, out: Any, args: Any, wanted: Sequence[int]) -> list[Any]
     return [-adjoint @ transposed(out) if i == 0 else adjoint[..., 0] if vector else adjoint for i in wanted]
 
 
-_SOLVE = Op("solve", np.linalg.solve, joint=_solve_rule, blind=True)
-_INVERSE = Op("inv", np.linalg.inv, [lambda g, out, a: -transposed(out) @ g @ transposed(out)], blind=True)
+_SOLVE = Op("solve", np.linalg.solve, joint=_solve_rule, replayable=True)
+_INVERSE = Op("inv", np.linalg.inv, [lambda g, out, a: -transposed(out) @ g @ transposed(out)], replayable=True)
 
 
-@implements(np.linalg.solve)
+@implements(np.linalg.solve, replayable=True)
 def solve(a: Any, b: Any) -> Any:
     return _SOLVE(a, b)
 
 
-@implements(np.linalg.inv)
+@implements(np.linalg.inv, replayable=True)
 def inv(a: Any) -> Any:
     return _INVERSE(a)
-
-
-blind(__name__)

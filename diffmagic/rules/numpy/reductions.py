@@ -7,9 +7,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from diffmagic.core.device import module_of
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, Unsupported, asarray, constant, is_live
-from diffmagic.core.values import plain
-from diffmagic.dispatch.registry import blind, defines, implements
+from diffmagic.dispatch.registry import defines, implements
 from diffmagic.dispatch.routing import traced
 
 
@@ -56,9 +56,9 @@ def _extreme_tie(g: Any, out: Any, x: Any, *, shape: Any, axis: Any, where: Any 
 
 def _reduction(funcs: tuple[Any, ...], names: str, rule: Any, tie: Any = None) -> None:
     func = funcs[0]
-    op = Op(func.__name__, lambda x, *, shape, **options: func(x, **options), [rule], tie=tie, blind=True)
+    op = Op(func.__name__, lambda x, *, shape, **options: func(x, **options), [rule], tie=tie, replayable=True)
 
-    @implements(*funcs)
+    @implements(*funcs, replayable=True)
     def reduce(a: Any, *args: Any, **options: Any) -> Any:
         options = {"axis": None, **dict(zip(names.split(), args, strict=False)), **options}
         options.pop("out", None)
@@ -112,7 +112,7 @@ def _scan(ufunc: Any, a: Any, axis: Any) -> Any:
     return np.moveaxis(a, 0, axis or 0)
 
 
-@defines(np.prod)
+@defines(np.prod, replayable=True)
 def prod(
     a: Any,
     axis: Any = None,
@@ -126,7 +126,7 @@ def prod(
     return None if product is None else product * initial
 
 
-@defines(np.var)
+@defines(np.var, replayable=True)
 def var(
     a: Any,
     axis: Any = None,
@@ -150,34 +150,37 @@ def var(
     return np.sum(squares, axis, keepdims=keepdims) / (count - (ddof if correction is None else correction))
 
 
-@defines(np.std)
+@defines(np.std, replayable=True)
 def std(a: Any, *args: Any, **kwargs: Any) -> Any:
     return np.sqrt(var(a, *args, **kwargs))
 
 
-@defines(np.ptp)
+@defines(np.ptp, replayable=True)
 def ptp(a: Any, axis: Any = None, out: None = None, keepdims: bool = False) -> Any:
     return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
 
 
 _CUMSUM = Op(
-    "cumsum", np.cumsum, [lambda g, out, x, axis, dtype: np.flip(np.cumsum(np.flip(g, axis), axis), axis)], blind=True
+    "cumsum",
+    np.cumsum,
+    [lambda g, out, x, axis, dtype: np.flip(np.cumsum(np.flip(g, axis), axis), axis)],
+    replayable=True,
 )
 
 
-@implements(np.cumsum)
+@implements(np.cumsum, replayable=True)
 def cumsum(a: Any, axis: Any = None, dtype: Any = None, out: None = None) -> Any:
     a = asarray(a) if dtype is None or np.dtype(dtype).kind in "fc" else asarray(a).astype(dtype)
     return _CUMSUM(np.ravel(a) if axis is None else a, axis=axis or 0, dtype=dtype)
 
 
-@defines(np.cumprod)
+@defines(np.cumprod, replayable=True)
 def cumprod(a: Any, axis: Any = None, dtype: Any = None, out: None = None) -> Any:
     return _scan(np.multiply, a, axis)
 
 
 def _cumulative(func: Any, running: Any, neutral: float) -> None:
-    @defines(func)
+    @defines(func, replayable=True)
     def cumulative(x: Any, /, *, axis: Any = None, dtype: Any = None, include_initial: bool = False) -> Any:
         result = running(x, axis, dtype)
         widths = [(int(i == (axis or 0) % result.ndim), 0) for i in range(result.ndim)]
@@ -188,7 +191,7 @@ _cumulative(getattr(np, "cumulative_sum", None), cumsum, 0.0)
 _cumulative(getattr(np, "cumulative_prod", None), cumprod, 1.0)
 
 
-@defines(np.diff)
+@defines(np.diff, replayable=True)
 def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     a = np.moveaxis(asarray(a), axis, 0)
     if a.dtype == bool:
@@ -208,7 +211,7 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     return np.moveaxis(a, 0, axis)
 
 
-@defines(np.trace)
+@defines(np.trace, replayable=True)
 def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: None = None) -> Any:
     return np.sum(np.diagonal(a, offset, axis1, axis2), -1)
 
@@ -217,7 +220,7 @@ _NAMED: dict[Any, Any] = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.m
 _ASSOCIATIVE = (np.multiply, np.maximum, np.minimum, np.fmax, np.fmin, np.logaddexp, np.logaddexp2, np.hypot)
 
 
-@defines(np.ufunc.reduce)
+@defines(np.ufunc.reduce, replayable=True)
 def reduce(
     ufunc: Any, array: Any, axis: Any = 0, dtype: Any = None, out: None = None, keepdims: bool = False, **rest: Any
 ) -> Any:
@@ -232,7 +235,7 @@ def reduce(
     return np.reshape(total, kept) if keepdims else total
 
 
-@defines(np.ufunc.accumulate)
+@defines(np.ufunc.accumulate, replayable=True)
 def accumulate(ufunc: Any, array: Any, axis: int = 0, dtype: Any = None, out: None = None) -> Any:
     if ufunc is np.add:
         return cumsum(array, axis)
@@ -244,7 +247,7 @@ def accumulate(ufunc: Any, array: Any, axis: int = 0, dtype: Any = None, out: No
     return np.stack(rows, axis)
 
 
-@defines(np.ufunc.reduceat)
+@defines(np.ufunc.reduceat, replayable=True)
 def reduceat(ufunc: Any, array: Any, indices: Any, axis: int = 0, dtype: Any = None, out: None = None) -> Any:
     rows = np.moveaxis(asarray(array), axis, 0)
     starts = [int(start) for start in constant(indices)]
@@ -252,10 +255,7 @@ def reduceat(ufunc: Any, array: Any, indices: Any, axis: int = 0, dtype: Any = N
     return np.stack([reduce(ufunc, rows[start:end]) for start, end in zip(starts, ends, strict=True)], axis)
 
 
-@implements(np.ufunc.outer)
+@implements(np.ufunc.outer, replayable=True)
 def outer(ufunc: Any, a: Any, b: Any, /, **kwargs: Any) -> Any:
     a, b = (x if module_of(x) is not np else traced(np.asarray)(x) for x in (a, b))
     return ufunc(np.reshape(a, a.shape + (1,) * b.ndim), b, **kwargs)
-
-
-blind(__name__)

@@ -6,18 +6,19 @@ import numpy as np
 
 from diffmagic.core.device import module_of
 from diffmagic.core.indexing import setitem, settle
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray, constant
-from diffmagic.core.tape import state
-from diffmagic.core.values import is_array, plain
+from diffmagic.core.tape import open_tape
+from diffmagic.core.values import is_array
 from diffmagic.dispatch.outputs import store
-from diffmagic.dispatch.registry import blind, implements, method
+from diffmagic.dispatch.registry import implements, method
 from diffmagic.model.findings import Finding, MutationError
 
 
 def _placing(func: Any, target_name: str, position: int, name: str) -> None:
     """Declare that `func` puts the entries of its argument at `position` into its first argument."""
 
-    @implements(func, always=True)
+    @implements(func, always=True, replayable=True)
     def place(*args: Any, **kwargs: Any) -> None:
         target = args[0] if args else kwargs.pop(target_name)
         if not is_array(plain(target)):
@@ -45,7 +46,7 @@ _placing(np.fill_diagonal, "a", 1, "val")
 _placing(np.put_along_axis, "arr", 2, "values")
 
 
-@implements(np.copyto, always=True)
+@implements(np.copyto, always=True, replayable=True)
 def copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
     if not is_array(plain(dst)):
         raise Unsupported
@@ -54,22 +55,22 @@ def copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) ->
     store(np.copyto, dst, src, "unsafe" if weak else casting, where)
 
 
-@implements(method("fill"), always=True)
+@implements(method("fill"), always=True, replayable=True)
 def fill(a: Any, value: Any) -> None:
     setitem(a, ..., value)
 
 
-@implements(method("sort"), always=True)
+@implements(method("sort"), always=True, replayable=True)
 def sort(a: Any, *args: Any, **kwargs: Any) -> None:
     setitem(a, ..., np.sort(a, *args, **kwargs))
 
 
-@implements(method("partition"), always=True)
+@implements(method("partition"), always=True, replayable=True)
 def partition(a: Any, *args: Any, **kwargs: Any) -> None:
     setitem(a, ..., np.partition(a, *args, **kwargs))
 
 
-@implements(np.ufunc.at, always=True)
+@implements(np.ufunc.at, always=True, replayable=True)
 def at(ufunc: Any, a: Any, indices: Any, b: Any = None) -> None:
     if not is_array(plain(a)):
         raise Unsupported
@@ -90,12 +91,9 @@ def at(ufunc: Any, a: Any, indices: Any, b: Any = None) -> None:
     return None
 
 
-@implements(method("resize"), always=True)
+@implements(method("resize"), always=True, replayable=True)
 def resize(a: Any, *args: Any, **kwargs: Any) -> None:
     hint = "make a new array: np.resize(a, shape) repeats the entries, and np.pad adds zeros"
     label = "it moves the array's memory"
     message = "an array can't be resized in place"
-    state.tape.refuse(MutationError(Finding("mutation", "error", (), message, hint, label, state.tape.here())))
-
-
-blind(__name__)
+    open_tape().refuse(MutationError(Finding("mutation", "error", (), message, hint, label, open_tape().here())))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, Unsupported
-from diffmagic.core.values import plain
 from diffmagic.rules.numpy._arrays import adjoint, transposed
 from diffmagic.rules.scipy._formulas import array, formula_for
 from diffmagic.rules.scipy._systems import sylvester

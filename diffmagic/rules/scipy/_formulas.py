@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.indexing import setitem
+from diffmagic.core.nests import Counterpart, nested_items, plain
 from diffmagic.core.op import Unsupported, asarray, constant, step_of
-from diffmagic.core.tape import state, using
-from diffmagic.core.values import Counterpart, is_active, is_array, nested_items, plain, wrap
+from diffmagic.core.tape import open_tape, using
+from diffmagic.core.values import is_active, is_array, wrap
 from diffmagic.dispatch.escapes import escape
 from diffmagic.dispatch.formulas import agree, tie
 from diffmagic.dispatch.registry import F, implements, name_of
@@ -102,7 +103,7 @@ def _overwrite(original: Any, copy: Any, result: Any, name: str) -> None:
     left = next((part for part in parts if np.array_equal(plain(part), copy)), None)
     if left is None:
         sources = [step for step in map(step_of, parts) if step is not None]
-        left = wrap(state.tape, copy, escape(state.tape, name, sources, copy, "it overwrote its input"))
+        left = wrap(open_tape(), copy, escape(open_tape(), name, sources, copy, "it overwrote its input"))
     setitem(original, ..., left)
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from scipy import interpolate
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, constant
-from diffmagic.core.values import plain
 from diffmagic.dispatch.formulas import tie
 from diffmagic.rules.scipy._formulas import along, array, formula_for
 from diffmagic.rules.scipy._interpolants import Interpolant, held

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy import integrate
 
+from diffmagic.core.nests import Counterpart, plain
 from diffmagic.core.op import COPY, Unsupported, asarray, constant, is_live
-from diffmagic.core.tape import state
-from diffmagic.core.values import Counterpart, plain
+from diffmagic.core.tape import current_tape
 from diffmagic.dispatch.routing import traced
 from diffmagic.solvers.callbacks import Solve, solver
 from diffmagic.solvers.implicit import right_to_order, sway
@@ -88,7 +88,7 @@ class _Dense(Counterpart):
 
     def __call__(self, t: Any) -> Any:
         value, solve = self._original(plain(t)), self._solution.solve
-        return solve.attach(self._solution(t), value, "") if state.tape is solve.tape else value
+        return solve.attach(self._solution(t), value, "") if current_tape() is solve.tape else value
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._original, name)

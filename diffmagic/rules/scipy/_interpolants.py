@@ -7,9 +7,11 @@ from types import MethodType
 from typing import Any
 
 from diffmagic.core import device
+from diffmagic.core.adoption import adopt
+from diffmagic.core.nests import ATOMS, Counterpart, nested_map, plain
 from diffmagic.core.op import Unsupported
-from diffmagic.core.tape import state
-from diffmagic.core.values import ATOMS, Array, Counterpart, adopt, is_array, nested_map, plain, subview
+from diffmagic.core.tape import current_tape, open_tape
+from diffmagic.core.values import Array, is_array, subview
 from diffmagic.dispatch.foreign import answering, call_foreign
 from diffmagic.dispatch.routing import traced
 from diffmagic.rules.scipy._formulas import checked
@@ -54,7 +56,7 @@ class Interpolant(Counterpart):
         found = getattr(self._library, name)
         if type(found) is MethodType and found.__self__ is self._library:
             return partial(traced(found.__func__), self)
-        if state.tape is None or (type(found) in ATOMS and not isinstance(found, float)):
+        if current_tape() is None or (type(found) in ATOMS and not isinstance(found, float)):
             return found
         return call_foreign(answering(type(self._library), found), (self,), {}, f"`.{name}` has no rule")
 
@@ -81,4 +83,4 @@ def held(holder: Any, name: str) -> Any:
 
 
 def _recognised(value: Any) -> Any:
-    return adopt(value) if is_array(value) and id(device.owner(value)) in state.tape.owners else value
+    return adopt(value) if is_array(value) and id(device.owner(value)) in open_tape().workspace.owners else value

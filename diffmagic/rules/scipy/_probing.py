@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
+from diffmagic.core.nests import ATOMS
 from diffmagic.core.op import Op, Unsupported, constant
 from diffmagic.core.tape import using
-from diffmagic.core.values import ATOMS
 from diffmagic.rules.scipy._formulas import along
 
 _FIRST_SPACING = 16

@@ -6,8 +6,8 @@ import numpy as np
 from scipy import ndimage
 from scipy.special import cosdg, sindg
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import constant
-from diffmagic.core.values import plain
 from diffmagic.dispatch.formulas import tie
 from diffmagic.rules.scipy._formulas import along, array, chosen_axes, formula_for, per_axis
 from diffmagic.rules.scipy._probing import linear

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diffmagic.core.forms import Kind
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, constant
-from diffmagic.core.tape import Kind
-from diffmagic.core.values import plain
 from diffmagic.rules.numpy.moves import scatter
 from diffmagic.rules.scipy._formulas import along, array, padded
 from diffmagic.rules.scipy._systems import banded

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from diffmagic.core.adoption import adopt
+from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported, asarray
 from diffmagic.core.positions import is_user_class
-from diffmagic.core.values import Counterpart, adopt, is_active, is_traced, nested_items, nested_map, plain
+from diffmagic.core.values import is_active, is_traced
 from diffmagic.dispatch.formulas import agree, tie
 from diffmagic.dispatch.registry import implements
 from diffmagic.dispatch.routing import dispatch

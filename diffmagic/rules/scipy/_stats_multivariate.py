@@ -7,8 +7,9 @@ import numpy as np
 import scipy.special as sp
 from scipy import stats
 
+from diffmagic.core.adoption import adopt
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray, constant
-from diffmagic.core.values import adopt, plain
 from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import defines, implements

@@ -8,9 +8,9 @@ import numpy as np
 import scipy.special as sp
 from scipy import stats
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray, constant
 from diffmagic.core.tape import using
-from diffmagic.core.values import plain
 from diffmagic.dispatch.formulas import agree, tie
 from diffmagic.dispatch.registry import defines, flat, implements
 from diffmagic.rules.numpy.reductions import axes_of

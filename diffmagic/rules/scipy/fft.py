@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import scipy.fft
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, asarray, constant
-from diffmagic.core.values import plain
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import implements
 from diffmagic.rules.numpy.fft import covered_axes, register, resized

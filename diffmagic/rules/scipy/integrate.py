@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import integrate
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray, constant, is_live, step_of
-from diffmagic.core.values import plain
 from diffmagic.dispatch.registry import defines
 from diffmagic.dispatch.routing import callback, traced
 from diffmagic.rules.scipy import _initial_values  # noqa: F401  (it registers the ODE solvers)

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
+from diffmagic.core.forms import Kind
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, Unsupported, constant
-from diffmagic.core.tape import Kind
-from diffmagic.core.values import plain
 from diffmagic.rules.numpy._arrays import adjoint, conj, hermitian, transposed
 from diffmagic.rules.numpy.decompositions import matched
 from diffmagic.rules.numpy.moves import moves

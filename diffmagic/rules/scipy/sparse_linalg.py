@@ -9,9 +9,10 @@ from scipy.sparse import linalg
 
 from diffmagic.adapters.sparse.entries import PRODUCT, Entries, Pattern, from_dense
 from diffmagic.adapters.sparse.matrices import current, is_sparse, operands
+from diffmagic.core.nests import Counterpart, plain
 from diffmagic.core.op import Op, Unsupported, asarray, constant
-from diffmagic.core.tape import state, using
-from diffmagic.core.values import Counterpart, is_array, is_traced, plain
+from diffmagic.core.tape import current_tape, using
+from diffmagic.core.values import is_array, is_traced
 from diffmagic.dispatch.foreign import answering, call_foreign
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import implements
@@ -99,11 +100,11 @@ class Factors(Counterpart):
 
     def _solved(self, rhs: Any, x: Any, trans: str) -> Any:
         system = self._system.mapped(np.conj) if trans == "H" else self._system
-        return x if state.tape is None else _solution(_SOLVE, system, rhs, x, trans != "N")
+        return x if current_tape() is None else _solution(_SOLVE, system, rhs, x, trans != "N")
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._original, name)
-        if state.tape is None or name.startswith("_") or name in ("shape", "nnz", "perm_c", "perm_r"):
+        if current_tape() is None or name.startswith("_") or name in ("shape", "nnz", "perm_c", "perm_r"):
             return found
         return call_foreign(answering(linalg.splu, found), (self,), {}, "only its solve is followed")
 

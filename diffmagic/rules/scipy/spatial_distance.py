@@ -7,8 +7,8 @@ import numpy as np
 from scipy import spatial, special
 from scipy.spatial import distance
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, Unsupported, constant, is_live
-from diffmagic.core.values import plain
 from diffmagic.rules.numpy.moves import moves
 from diffmagic.rules.scipy._formulas import array, formula_for
 

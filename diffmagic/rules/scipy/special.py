@@ -7,9 +7,9 @@ import numpy as np
 import scipy.special as sp
 
 from diffmagic.core.device import either_special
+from diffmagic.core.forms import Kind
 from diffmagic.core.op import STOP, Op, Unsupported, asarray, constant
-from diffmagic.core.tape import Kind
-from diffmagic.dispatch.registry import UFUNCS, defines, elementwise, expands, flat, implements, words
+from diffmagic.dispatch.registry import defines, elementwise, expands, flat, implements, op_of, words
 from diffmagic.rules.numpy.elementwise import DEGREE, LOG2, LOG10
 from diffmagic.rules.numpy.reductions import unreduce
 from diffmagic.rules.scipy import _special_waves  # noqa: F401  (registers its rules)
@@ -225,8 +225,8 @@ def _ratio(x: Any, y: Any) -> Any:
     return np.divide(x, np.where(np.equal(x, 0) & np.equal(y, 0), 1, y))
 
 
-elementwise(sp.expit, lambda g, out, x: g * out * sp.expit(-x), blind=True)
-elementwise(sp.log_expit, lambda g, out, x: g * sp.expit(-x), blind=True)
+elementwise(sp.expit, lambda g, out, x: g * out * sp.expit(-x), replayable=True)
+elementwise(sp.log_expit, lambda g, out, x: g * sp.expit(-x), replayable=True)
 elementwise(sp.logit, lambda g, out, p: g / (p * (1 - p)))
 defines(getattr(sp, "softplus", None))(lambda x: np.logaddexp(0, x))
 elementwise(sp.xlogy, lambda g, out, x, y: g * np.log(y), lambda g, out, x, y: g * _ratio(x, y))
@@ -340,4 +340,4 @@ def logsumexp(a: Any, axis: Any = None, b: Any = None, keepdims: bool = False, r
 
 
 for _name in words("j1 i1 i1e yn ellipk ellipkm1 exprel boxcox boxcox1p inv_boxcox inv_boxcox1p"):
-    UFUNCS[getattr(sp, _name)].host_only = True
+    op_of(getattr(sp, _name)).host_only = True

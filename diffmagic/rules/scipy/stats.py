@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, is_live
 from diffmagic.core.positions import USER_FILES
 from diffmagic.core.tape import using
-from diffmagic.core.values import is_active, plain
+from diffmagic.core.values import is_active
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.numeric import numeric_op
 from diffmagic.dispatch.registry import defines, flat, implements

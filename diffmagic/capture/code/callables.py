@@ -1,0 +1,178 @@
+"""Telling what a callable or a subscripted object is, for the cases that the hooks can't tell at a glance."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from diffmagic.capture.code import spawning
+from diffmagic.capture.code.bytecode import is_checkpoint
+from diffmagic.capture.code.compilers import call_compiler, is_compilers
+from diffmagic.capture.code.rewrite import original
+from diffmagic.capture.state.parameters import is_container
+from diffmagic.core import device
+from diffmagic.core.adoption import adopt
+from diffmagic.core.device import MODULES
+from diffmagic.core.indexing import setitem
+from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain
+from diffmagic.core.op import is_live, step_of
+from diffmagic.core.positions import USER_FILES, is_user_class
+from diffmagic.core.tape import Tape, open_tape
+from diffmagic.core.values import Array, is_traced
+from diffmagic.dispatch.registry import home, identify, load_families, resolve, words
+from diffmagic.dispatch.routing import callback, dispatch
+
+Function = Callable[..., Any]
+# Code that only moves values around or uses their protocols, and so can be handed traced values.
+_TRANSPARENT = words("""
+    IPython _abc _bisect _collections _functools _heapq _operator _queue _thread abc asyncio autograd bisect builtins
+    collections concurrent contextlib copy dataclasses diffmagic enum functools gc heapq importlib inspect ipykernel
+    itertools logging operator queue sys threading tqdm traceback types typing warnings weakref
+""")
+
+
+def route(tape: Tape, func: Any, routed: Callable[..., Function]) -> tuple[Function, bool]:
+    """What to call in place of `func`, and whether that holds in every run. `routed` stands in for a library's."""
+    if not callable(func) or isinstance(func, Counterpart):
+        return func, False
+    own = _users(tape, func)
+    own = _special(func, routed) if own is None else own
+    if own is not None:
+        return own, False
+    load_families()
+    key, receiver = identify(func)
+    target = func.fun if getattr(func, "_is_autograd_primitive", False) and _is_numerical(func.fun) else func
+    # A decorator's wrapper takes on the module of what it wraps, but not its globals.
+    library = target.__globals__.get("__name__", "") if type(target) is FunctionType else home(target)
+    module, rule = sys.modules.get(getattr(func, "__module__", None) or ""), resolve(key)
+    lasting = receiver is None and (type(func) is np.ufunc or getattr(module, getattr(func, "__name__", ""), 0) is func)
+    if rule is not None and rule.stand_in is not None:
+        return routed(func, rule.stand_in) if rule.on_doubles else rule.stand_in, True
+    if library.partition(".")[0] in _TRANSPARENT and rule is None:
+        return func, lasting
+    if receiver is not None and is_container(receiver) and type(func) is BuiltinFunctionType:
+        return routed(func) if tape.escapes.marked else func, False  # the user's class inherits it from list or dict
+    return routed(target), lasting
+
+
+def _users(tape: Tape, func: Any) -> Function | None:
+    """For the user's own functions, classes and objects: what to call, once all that they reach is on the tape."""
+    function = func.__func__ if type(func) is MethodType else func
+    if type(function) is FunctionType:
+        if not (USER_FILES[function.__code__.co_filename] or is_checkpoint(function) or original(function.__code__)):
+            return None
+        tape.workspace.capture.reach(func)
+        followed = original(function.__code__) and not function.__code__.co_consts[-1].sourceless
+        return func if followed else lambda *args, **kwargs: adopt(func(*args, **kwargs))
+    if isinstance(func, functools.partial):
+        return lambda *args, **kwargs: callback(func.func)(*func.args, *args, **(func.keywords | kwargs))
+    if is_user_class(func if isinstance(func, type) else type(func)):
+        tape.workspace.ready[id(func)] = tape.workspace.capture.reach(func)
+        return func
+    return None
+
+
+def _special(func: Any, routed: Callable[..., Function]) -> Function | None:
+    receiver = identify(func)[1]
+    if type(receiver) in MODULES and type(adopt(receiver)) is Array:
+        return getattr(adopt(receiver), func.__name__)
+    if type(receiver) is np.ndarray and func.__name__ == "astype" and any(map(is_traced, nested_items(receiver))):
+        return functools.partial(_objects_as_type, receiver)
+    if hasattr(func, "cache_info") and type(getattr(func, "__wrapped__", None)) is FunctionType:
+        return functools.partial(_call_cached, func)
+    return functools.partial(call_compiler, func, routed(func)) if is_compilers(func) else spawning.route(func)
+
+
+def is_method_of(func: Any, holder: Any) -> bool:
+    return getattr(func, "__self__", None) is holder or isinstance(func, FunctionType | type)
+
+
+def _objects_as_type(array: Any, *args: Any, **kwargs: Any) -> Any:
+    """`astype` for an object array that holds traced numbers."""
+    result = plain(array).astype(*args, **kwargs)
+    return dispatch(np.array, (array, result.dtype), {"order": "F" if np.isfortran(result) else "C"})
+
+
+def _is_numerical(func: Any) -> bool:
+    return isinstance(func, np.ufunc) or home(func).partition(".")[0] in ("numpy", "scipy")
+
+
+def recogniser(func: Any) -> Function:
+    """What to apply to the arguments of a library's function, to find the traced values that they stand for."""
+    converter = "__float__" if home(func) == "math" or func is float else "__array__" if _is_numerical(func) else ""
+
+    def recognise(value: Any) -> Any:
+        kind = type(value)
+        if is_traced(value):
+            return value
+        if kind in MODULES:  # it may be an alias of traced memory
+            return adopt(value) if id(device.owner(value)) in open_tape().workspace.owners else value
+        converts = hasattr(kind, converter) and not (hasattr(kind, "__array_ufunc__") or isinstance(value, float))
+        # Python would refuse a traced result from the user's converter.
+        return getattr(value, converter)() if converts and is_user_class(kind) else value
+
+    return recognise
+
+
+def type_of(*args: Any, **kwargs: Any) -> Any:
+    if len(args) == 3:
+        return type(args[0], args[1], {"__module__": sys._getframe(1).f_globals.get("__name__"), **args[2]}, **kwargs)
+    if len(args) == 1 and is_traced(args[0]):
+        return args[0].__class__
+    return type(*(plain(arg) if isinstance(arg, Counterpart) else arg for arg in args), **kwargs)
+
+
+def _call_cached(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A cache would answer a traced argument with the result for an equal one, so key it by step for this run."""
+    if not is_live((args, kwargs)):
+        result = adopt(func(*args, **kwargs))
+        if is_live(result):  # in a later run it would be a constant
+            open_tape().workspace.cleanups.append(func.cache_clear)
+        return result
+    key = (func, nested_map(lambda item: step_of(item) or plain(item), (args, tuple(kwargs.items()))))
+    marked = open_tape().escapes.marked
+    if key not in marked:
+        marked[key] = (callback(func.__wrapped__)(*args, **kwargs), None)
+    return marked[key][0]
+
+
+def subscripted(holder: Any) -> Any:
+    kind = type(holder)
+    if isinstance(holder, Counterpart | type):
+        return holder
+    transparent = is_container(holder) or kind.__module__.partition(".")[0] in _TRANSPARENT
+    if transparent and id(holder) not in open_tape().escapes.marked:
+        return holder
+    return _Items(holder) if hasattr(kind, "__getitem__") or hasattr(kind, "__setitem__") else holder
+
+
+class _Items:
+    """Sends the subscripts of a library's object the way of its other methods."""
+
+    __slots__ = ("holder",)
+
+    def __init__(self, holder: Any) -> None:
+        self.holder = holder
+
+    def __getitem__(self, key: Any) -> Any:
+        holder = adopt(self.holder)
+        if holder is not self.holder or (type(holder) is np.ndarray and holder.dtype == object):
+            return holder[key]
+        return dispatch(holder.__getitem__, (key,), {})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        holder = self.holder
+        if type(holder) in MODULES and holder.dtype == object:
+            holder[key] = value
+        elif type(holder) in MODULES:
+            setitem(holder, key, value)
+        elif hasattr(holder, "__setitem__"):
+            dispatch(holder.__setitem__, (key, value), {})
+        else:
+            holder[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self.holder[plain(key)]

@@ -1,0 +1,78 @@
+"""Bringing arrays and libraries' objects from outside onto the tape, and handing arrays out."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from diffmagic.core import device
+from diffmagic.core.device import MODULES
+from diffmagic.core.tape import current_tape
+from diffmagic.core.threads import in_turn
+from diffmagic.core.values import Array, Scalar, new_memory, view
+
+
+class Adapter(NamedTuple):
+    """How a foreign type takes part in a run."""
+
+    # Sees each call with an instance among its arguments, as (func, args, kwargs). NotImplemented lets it go on.
+    intercept: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any] | None = None
+    adopt: Callable[[Any], Any] | None = None  # wraps an instance on sight, as arrays are wrapped
+    save: Callable[[Any], Callable[[], None]] | None = None  # gives what puts an instance back as it is now
+    labelled: bool = False  # NumPy gives the result of a ufunc the instance's labels
+
+
+class _Adapters(dict[type, Adapter]):
+    def __missing__(self, kind: type) -> Adapter:
+        return _NONE
+
+
+_NONE = Adapter()
+ADAPTERS = _Adapters()
+
+
+def adapt(kinds: Any, **parts: Any) -> None:
+    """Give some types these parts of an adapter."""
+    ADAPTERS.update({kind: ADAPTERS[kind]._replace(**parts) for kind in kinds})
+
+
+@in_turn
+def adopt(value: Any, foreign: bool = False) -> Any:
+    """Wrap an array that comes from outside, joining any memory that the run already knows."""
+    tape, kind = current_tape(), type(value)
+    if tape is None:
+        return value
+    if kind not in MODULES:
+        if kind is Array or kind is Scalar:
+            return value if value._tape is tape else adopt(value._value)
+        return value if (wrapper := ADAPTERS[kind].adopt) is None else wrapper(value)
+    if value.dtype.kind not in "fciub" or any(stride % value.itemsize for stride in value.strides):
+        return value
+    if tape.policy.device is not None and MODULES[kind] is not tape.policy.device:
+        value = tape.policy.relocation(value)
+    root = device.owner(value)
+    if not same_entries(root, value):  # a field of a record array, or reinterpreted bytes
+        root, foreign = value, True
+    memory = tape.workspace.owners.get(id(root))
+    if memory is None:
+        memory = tape.workspace.owners[id(root)] = new_memory(root, -1)
+        memory.fresh, memory.foreign = False, foreign
+    if memory.guards and (guard := memory.guards.by_array.get(id(value))) and guard.traced is not None:
+        return guard.traced
+    return view(tape, memory, value, () if value is memory.root else None)
+
+
+def same_entries(root: Any, value: Any) -> bool:
+    """Whether a view's entries are entries of `root`, or their real or imaginary parts."""
+    if root.dtype == value.dtype:
+        return type(root) in MODULES
+    size = root.itemsize
+    whole = all(stride % size == 0 or n == 1 for stride, n in zip(value.strides, value.shape, strict=True))
+    return bool(root.dtype.kind == "c" and value.dtype == root.real.dtype and whole)
+
+
+def expose(array: Array) -> Any:
+    """The plain array, for code that may keep it. If it comes back, `adopt` will know its memory."""
+    tape, memory = array._tape, array._memory
+    tape.workspace.owners.setdefault(id(device.owner(memory.root)), memory)
+    if memory.used:
+        tape.workspace.pinned.add(memory)
+    return array._value

@@ -1,0 +1,45 @@
+"""The kinds of step, and the form of a value's gradient."""
+
+from enum import IntEnum
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core.device import MODULES
+
+
+class Kind(IntEnum):
+    """What a step does to a gradient."""
+
+    SMOOTH = 0  # passes it on, by a rule
+    LEAF = 1  # collects it: a parameter
+    FLAT = 2  # has none to pass: a comparison, a rounding, an index
+    STOP = 3  # cuts it on purpose
+    ESCAPE = 4  # loses it: the value went where it can't be followed
+    NOISE = 5  # a continuous random draw
+    DRAW = 6  # a discrete random draw
+    MARK = 7  # only watches
+    SHARED = 8  # only notes that a thread outside the run read the value
+    HOST = 9  # only notes that a call left the GPU
+
+
+# A number or an array on any device, plain or traced. Python's types can't say that.
+Value = Any
+# The shape, dtype and array module of a value's gradient.
+Like = tuple[tuple[int, ...], np.dtype, ModuleType]
+FLOAT64 = np.dtype(float)
+REAL: Like = ((), FLOAT64, np)
+SCALAR_LIKES: dict[type, Like] = dict.fromkeys([bool, int, float, np.bool_, np.float64], REAL)
+SCALAR_LIKES |= {np.dtype(code).type: REAL for code in np.typecodes["AllInteger"]}
+SCALAR_LIKES |= {np.dtype(code).type: ((), np.dtype(code), np) for code in "efgFDG"}
+SCALAR_LIKES[complex] = SCALAR_LIKES[np.complex128]
+
+
+def like(value: Value) -> Any:
+    """The `Like` of a plain number or array, and None for anything else."""
+    module = MODULES.get(type(value))
+    if module is None:
+        return SCALAR_LIKES.get(type(value))
+    dtype = value.dtype
+    return value.shape, dtype if dtype is FLOAT64 or dtype.kind in "fc" else FLOAT64, module

@@ -1,0 +1,14 @@
+cimport cython
+
+from diffmagic.core cimport machine
+from diffmagic.core.tape cimport Step, Tape
+
+
+@cython.locals(marks="unsigned char[::1]", index=Py_ssize_t, k=Py_ssize_t)
+cdef object _follow(Tape tape, object chosen, bint only_live, int barrier)
+@cython.locals(bits=list, index=Py_ssize_t, k=Py_ssize_t)
+cpdef list dependence(Tape tape, Py_ssize_t start, Py_ssize_t end, list leaves, unsigned int through)
+@cython.locals(index=Py_ssize_t, k=Py_ssize_t, live=bint)
+cpdef demote(Tape tape, Py_ssize_t start, Py_ssize_t keep=*)
+cdef Py_ssize_t _count(Tape tape, Py_ssize_t index) except -1
+cdef Py_ssize_t _parent(Tape tape, Py_ssize_t index, Py_ssize_t k) except -2

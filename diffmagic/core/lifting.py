@@ -1,0 +1,33 @@
+"""A call as a function of just its arrays and traced numbers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from diffmagic.core.device import MODULES
+from diffmagic.core.nests import nested_map, plain
+from diffmagic.core.op import own_lists
+from diffmagic.core.values import Array, Scalar
+
+
+def lift(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Callable[..., Any], list[Any]]:
+    """A call as a function of just the arrays and traced numbers in it, however they are nested; and those."""
+    inputs: list[Any] = []
+
+    def hole(item: Any) -> Any:
+        if type(item) is Scalar or type(item) is Array or type(item) in MODULES:
+            inputs.append(item)
+            return _Hole(len(inputs) - 1)
+        return plain(item)
+
+    template = own_lists(nested_map(hole, (tuple(args), kwargs)))
+
+    def function(*values: Any) -> Any:
+        filled = nested_map(lambda item: values[item.index] if type(item) is _Hole else item, template)
+        return func(*filled[0], **filled[1])
+
+    return function, inputs
+
+
+class _Hole:
+    def __init__(self, index: int) -> None:
+        self.index = index

@@ -1,0 +1,37 @@
+cimport cython
+
+from diffmagic.core cimport machine, scalars
+from diffmagic.core.nests cimport is_flat, nested_items, nested_map, plain
+from diffmagic.core.tape cimport Step, Tape, current_tape
+from diffmagic.core.values cimport Array, Memory, Scalar, arithmetic, is_active, is_array, wrap_row
+
+cdef dict _MODULES, _SCALAR_LIKES
+cdef object _SMOOTH, _FLAT
+
+
+@cython.final
+cdef class Op:
+    cdef readonly object name, forward, joint, kind, tie, root, moves, choose
+    cdef readonly tuple rules
+    cdef readonly bint elementwise, cusp, numeric, replayable, structural
+    cdef public bint host_only
+    cdef readonly int code
+    cdef list _reads
+
+    @cython.locals(op=Op, step=Step, parent=Py_ssize_t, active=bint, live=bint)
+    cpdef object run(self, object forward, object args, object options=*)
+    @cython.locals(array=Array, memory=Memory, values=list, i=Py_ssize_t)
+    cdef save(self, Tape tape, Step step, list operands)
+    cdef bint _is_read(self, Step step, Py_ssize_t position) except -1
+
+
+cdef object _like(Tape tape, object out, Py_ssize_t row)
+cpdef bint is_large(object array) except -1
+cpdef object size_of(object value)
+cpdef object fresh(object value)
+@cython.locals(scalar=Scalar, array=Array, row=Py_ssize_t)
+cpdef Py_ssize_t row_of(object value, Tape tape) except -2
+cpdef Py_ssize_t read(Array array, Py_ssize_t source, object key, object out) except -1
+cpdef Py_ssize_t source(Array array) except -2
+@cython.locals(row=Py_ssize_t)
+cpdef Step step_of(object value)

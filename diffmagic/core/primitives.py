@@ -1,0 +1,56 @@
+"""The functions and rules of the core's own operations. What a rule reads is told from its bytecode, so it can't be
+in a compiled module.
+"""
+
+import dis
+import functools
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core.device import MODULES, module_of
+from diffmagic.core.forms import Value
+
+Pullback = Callable[..., Any]
+
+
+def reads(rule: Pullback | None) -> frozenset[int] | None:
+    """The positions among (out, *args), from -1, that a rule's code mentions; None if that can't be told."""
+    if rule is None:
+        return frozenset()
+    code = getattr(rule, "__code__", None)
+    return None if code is None or code.co_flags & 0x04 else _mentioned(code)
+
+
+@functools.lru_cache(1024)
+def _mentioned(code: CodeType) -> frozenset[int]:
+    names = set(code.co_cellvars)
+    for instruction in dis.get_instructions(code):
+        if "LOAD_FAST" in instruction.opname:
+            names.update(instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval])
+    return frozenset(i - 2 for i, name in enumerate(code.co_varnames[: code.co_argcount]) if name in names)
+
+
+def identity(x: Any) -> Any:
+    return x
+
+
+def copy(x: Any) -> Any:
+    return x.copy("K") if type(x) in MODULES else x
+
+
+def passed_on(g: Value, out: Value, x: Value, **options: Any) -> Value:
+    return g
+
+
+def take_apart(g: Value, out: Value, args: Any, wanted: Sequence[int], places: Any, **_: Any) -> list[Value]:
+    return [g[places[i]] for i in wanted]
+
+
+def assemble(*parts: Any, places: list[tuple[int, ...]], shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    out = module_of(*parts).empty(shape, dtype)
+    for place, part in zip(places, parts, strict=True):
+        out[place] = part
+    return out
