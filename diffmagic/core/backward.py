@@ -14,10 +14,11 @@ from diffmagic.core.interrupts import interruptibly, uninterrupted
 from diffmagic.core.layout import Layout
 from diffmagic.core.nests import plain
 from diffmagic.core.op import PICK, READ, WRITE, fresh, moved, picks
-from diffmagic.core.tape import Step, Tape, Write, current_tape
+from diffmagic.core.tape import LIVE, READ_CODE, WRITE_CODE, Step, Tape, Write, current_tape
 from diffmagic.core.values import Array, copied, wrap_row
 
 _NUMBER, _OBJECT, _UNDONE = 1, 2, 4  # a row's adjoint is in `_numbers`, is in `adjoints`; its write has been undone
+_LIVE, _READ, _WRITE = LIVE, READ_CODE, WRITE_CODE
 _MODULES, _float64, _ndarray, _SMOOTH, _REAL = MODULES, np.float64, np.ndarray, Kind.SMOOTH, REAL
 
 
@@ -62,15 +63,18 @@ class Backward:
         for index in range(self.end - 1, self.start - 1, -1):
             if not index & 0xFFF:
                 machine.check_signals()
+            if index >= tape.size:
+                tape.check(index)
             state = self._states[index - self.start]
-            if tape.is_general(index):
+            code = tape.codes[index]
+            if code == 0:
                 machine.check_signals()
                 self.visit(tape.step(index))
-            elif tape.is_write(index) and not self.traced:
+            elif code == _WRITE and not self.traced:
                 self._unwrite_entry(index)
-            elif state == _NUMBER and not tape.is_read(index):
+            elif state == _NUMBER and code < _READ:
                 self._arithmetic(index)
-            elif tape.is_write(index) or (state and not (state == _NUMBER and self._unread_entry(index))):
+            elif code == _WRITE or (state and not (state == _NUMBER and self._unread_entry(index))):
                 self.visit(tape.step(index))
 
     def _redo(self) -> None:
@@ -93,10 +97,11 @@ class Backward:
             tape.rights[index],
             self._numbers[index - self.start],
         )
-        x, y = tape.operand(index, left), tape.operand(index, right)
-        if tape.is_live(left):
+        x = tape.constants[index] if left < 0 else tape.values[left]
+        y = tape.constants[index] if right < 0 else tape.values[right]
+        if left >= 0 and tape.flags[left] & _LIVE:
             self._add(left, scalars.pull(code, False, g, tape.values[index], x, y))
-        if tape.is_live(right):
+        if right >= 0 and tape.flags[right] & _LIVE:
             self._add(right, scalars.pull(code, True, g, tape.values[index], x, y))
         if x * (x - y) == 0 and g != 0 and self.ties is not None and scalars.is_tie(code, x, y):
             self.ties.append((index, True))
@@ -185,7 +190,7 @@ class Backward:
             if self.tape.is_live(parent):
                 part = op.rules[k](g, step.out, *step.args)  # type: ignore[misc]
                 last = k + 1 == step.count or (k + 2 == step.count and not self.tape.is_live(step.parent(k + 1)))
-                new = part is not g and type(part) is _ndarray and part.base is None
+                new = part is not g and machine.owns_data(part)
                 if self.give(parent, part, step, new or (part is g and owned and last)) and not new:
                     owned = False
 
@@ -292,9 +297,11 @@ class Backward:
         return buffer
 
     def _unread(self, memory: int, path: Sequence[Any], key: Any, g: Value) -> None:
-        like = self.tape.like_at(memory)
-        buffer = self._own(self.take(memory), like, path)
-        self._set(memory, buffer)
+        like, found = self.tape.like_at(memory), self.adjoints.get(memory)
+        if type(found) is not Buffer:
+            found = self._own(self.take(memory), like, path)
+            self._set(memory, found)
+        buffer = found
         target, layout = buffer.at(path, like)
         if layout is not None:
             if layout.part == "imag":

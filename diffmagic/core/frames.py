@@ -20,28 +20,37 @@ class Locator:
         self._frames: list[FrameType] = []  # the user's frames at the latest step, outermost first
         self._starts: list[int] = []  # and where the range of each begins
         self._frame: FrameType | None = None
+        self._user: CodeType | None = None  # the latest code that was found to be the user's
         self._start, self._end = 0, 1
         self._contexts: list[Context | None] = [None]
         self._bounds = [0]
         self._known: dict[tuple[int, int], int] = {}
+        self._latest: dict[int, tuple[CodeType, int]] = {}  # what each position called last
 
     def position(self) -> int:
         """That of the nearest user's frame."""
-        frame = self._users(machine.frame())
+        frame = machine.frame()
+        if frame is not self._frame:
+            frame = self._users(frame)
+            if frame is not None and frame is not self._frame:
+                self._enter(frame)
         if frame is None:
             return 0
-        if frame is not self._frame:
-            self._enter(frame)
         return self._start + machine.instruction(frame)
 
     def _users(self, frame: FrameType | None) -> FrameType | None:
         while frame is not None and frame is not self.base:
-            if frame is self._frame or USER_FILES[machine.code_of(frame).co_filename]:
+            if frame is self._frame:
+                return frame
+            code = machine.code_of(frame)
+            if code is self._user or USER_FILES[code.co_filename]:
+                self._user = code
                 return frame
             frame = machine.caller(frame)
         return None
 
     def _depth(self, frame: FrameType) -> int:
+        """Where the frame is among the last few, or -1."""
         for depth in range(len(self._frames) - 1, max(len(self._frames) - 5, -1), -1):
             if self._frames[depth] is frame:
                 return depth
@@ -58,16 +67,22 @@ class Locator:
             frame = machine.caller(frame)
             if frame is not None and self._depth(frame) < 0:
                 frame = self._users(frame)
-        finished = self._frames[depth + 1 :]  # freeing their variables may run code that takes steps
-        del self._frames[depth + 1 :], self._starts[depth + 1 :]
-        for callee in reversed(new):
+        count = len(new)
+        while len(self._frames) > depth + 1:
+            new.append(self._frames.pop())  # kept to the end, since freeing its variables may take steps
+            self._starts.pop()
+        for k in range(count - 1, -1, -1):
+            callee = new[k]
             called_at = self._starts[-1] + machine.instruction(self._frames[-1]) if self._frames else 0
             self._starts.append(self._start_of(machine.code_of(callee), called_at))
             self._frames.append(callee)
         self._frame, self._start = innermost, self._starts[-1]
-        return len(finished)
+        return count
 
     def _start_of(self, code: CodeType, called_at: int) -> int:
+        latest = self._latest.get(called_at)
+        if latest is not None and latest[0] is code:
+            return latest[1]
         key = id(code), called_at
         start = self._known.get(key)
         if start is None and called_at and (len(self._bounds) > _MOST_CONTEXTS or self._end > 2**30):
@@ -77,6 +92,7 @@ class Locator:
             self._contexts.append(Context(code, *self.decode(called_at)))
             self._bounds.append(start)
             self._end += len(code.co_code) // 2
+        self._latest[called_at] = code, start
         return start
 
     def decode(self, position: int) -> tuple[Context | None, int]:

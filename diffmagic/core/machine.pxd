@@ -4,8 +4,11 @@ cpdef object caller(object frame)
 cpdef object code_of(object frame)
 cpdef Py_ssize_t instruction(object frame) except -1
 cpdef int check_signals() except -1
+cpdef object untracked(object container)
 cpdef object float64(double number)
 cpdef Py_ssize_t size(object array) except -1
+cpdef Py_ssize_t nbytes(object array) except -1
+cpdef bint owns_data(object array) noexcept
 cpdef Py_ssize_t address(object array) except? -1
 cpdef bint has_form(object array, tuple shape, object dtype) except -1
 cpdef bint is_doubles(object array) noexcept

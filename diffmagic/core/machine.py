@@ -36,8 +36,22 @@ def check_signals() -> None:
     """Let Ctrl-C through, as the interpreter does by itself."""
 
 
+def untracked(container: Any) -> Any:
+    """Hide a list or a nest of tuples that is in no cycle from the garbage collector, which would only waste time."""
+    return container
+
+
 def size(array: Any) -> int:
     return getattr(array, "size", 1)
+
+
+def nbytes(array: Any) -> int:
+    return int(array.nbytes)
+
+
+def owns_data(array: Any) -> bool:
+    """Whether `array` is a host array, and no view."""
+    return type(array) is np.ndarray and array.base is None
 
 
 def address(array: Any) -> int:

@@ -17,6 +17,7 @@ cdef extern from "Python.h":
     object PyType_GenericAlloc(PyTypeObject*, Py_ssize_t)
     int PyFrame_GetLasti(PyFrameObject*)
     Py_ssize_t PyNumber_AsSsize_t(object, PyObject*) except? -1
+    void PyObject_GC_UnTrack(void*)
     void Py_DECREF(PyObject*)
     ctypedef struct PyFloatObject:
         double ob_fval
@@ -59,6 +60,14 @@ cpdef int check_signals() except -1:
     return PyErr_CheckSignals()
 
 
+cpdef object untracked(object container):
+    if type(container) is list or type(container) is tuple:
+        PyObject_GC_UnTrack(<void*>container)
+        for part in (<tuple>container) if type(container) is tuple else ():
+            untracked(part)
+    return container
+
+
 cpdef object float64(double number):
     made = PyType_GenericAlloc(<PyTypeObject*>_float64, 0)
     (<PyFloatObject*>made).ob_fval = number  # it derives from float
@@ -72,6 +81,14 @@ cpdef Py_ssize_t size(object array) except -1:
     for axis in range(cnp.PyArray_NDIM(<cnp.ndarray>array)):
         total *= cnp.PyArray_DIM(<cnp.ndarray>array, axis)
     return total
+
+
+cpdef Py_ssize_t nbytes(object array) except -1:
+    return size(array) * cnp.PyArray_ITEMSIZE(<cnp.ndarray>array) if type(array) is _ndarray else array.nbytes
+
+
+cpdef bint owns_data(object array) noexcept:
+    return type(array) is _ndarray and cnp.PyArray_BASE(<cnp.ndarray>array) == NULL
 
 
 cpdef Py_ssize_t address(object array) except? -1:

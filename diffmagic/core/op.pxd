@@ -18,7 +18,7 @@ cdef class Op:
     cdef readonly int code
     cdef list _reads
 
-    @cython.locals(op=Op, step=Step, parent=Py_ssize_t, active=bint, live=bint)
+    @cython.locals(op=Op, step=Step, parent=Py_ssize_t, latest=Py_ssize_t, operands=list, values=list, parents=list, live=bint)
     cpdef object run(self, object forward, object args, object options=*)
     @cython.locals(array=Array, memory=Memory, values=list, i=Py_ssize_t)
     cdef save(self, Tape tape, Step step, list operands)

@@ -79,14 +79,14 @@ class Op:
                     return out
         values: list[Value] = []
         operands, parents = [], []
-        active = live = False
+        latest, live = -1, False
         for arg in args:
             arg = asarray(arg) if type(arg) is list or type(arg) is tuple else arg
             if tape is not None and tape.policy.device is not None and self is not MOVE:
                 arg = placed(arg)
             parent = row_of(arg, tape)
             if parent >= 0 and tape is not None:
-                active = True
+                latest = parent
                 if self.kind is _SMOOTH and tape.is_live(parent):
                     if self.joint is None and self.choose is None and self.rules[len(values)] is None:
                         raise Unsupported(f"argument {len(values) + 1} of {self.name} has no rule")
@@ -100,10 +100,10 @@ class Op:
         out = forward(*values, **options) if options else forward(*values)
         if tape is None:
             return out
-        if not active:
+        if latest < 0:
             return wrap_row(tape, out, -1) if type(out) in _MODULES else nested_map(fresh, out)
         op = self if self.choose is None else self.choose(*values)
-        step = tape.record(op, values, parents, out, _like(tape, out, max(parents)), live, options)
+        step = tape.record(op, values, parents, out, _like(tape, out, latest), live, options)
         op.save(tape, step, operands)
         if type(out) in _MODULES:
             return wrap_row(tape, out, step.index)
@@ -134,18 +134,18 @@ class Op:
                 elif memory is not None:
                     memory.count(tape)
                 else:
-                    tape.bytes += value.nbytes
+                    tape.bytes += machine.nbytes(value)
             elif memory is not None and not memory.foreign:
                 memory.used = True
                 memory.count(tape)
             else:
                 values[i] = value.copy()
-                tape.bytes += value.nbytes
+                tape.bytes += machine.nbytes(value)
         if type(step.out) in _MODULES:
             if is_large(step.out) and not self._is_read(step, -1):
                 step.out = None
             else:
-                tape.bytes += step.out.nbytes
+                tape.bytes += machine.nbytes(step.out)
         elif type(step.out) not in _SCALAR_LIKES:
             tape.bytes += size_of(step.out)
         if step.options is not None or self.moves is not None:

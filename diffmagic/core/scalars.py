@@ -17,6 +17,7 @@ CODES: dict[Any, int] = {getattr(np, name): code for code, name in enumerate(_UF
 ADD, SUBTRACT, MULTIPLY, DIVIDE, POWER, MAXIMUM, MINIMUM, NEGATIVE, ABSOLUTE, FABS, SQUARE = range(1, 12)
 SQRT, EXP, LOG, LOG1P, SIN, COS, TAN, ATAN, TANH = range(12, 21)
 LESS, LESS_EQUAL, GREATER, GREATER_EQUAL, EQUAL, NOT_EQUAL = range(21, 27)
+_NAN = np.nan
 
 
 def is_comparison(code: int) -> bool:
@@ -27,12 +28,7 @@ def is_unary(code: int) -> bool:
     return NEGATIVE <= code <= TANH
 
 
-def is_choice(code: int) -> bool:
-    """Whether the result is one of the operands, with that one's type."""
-    return MAXIMUM <= code <= MINIMUM
-
-
-def value(code: int, x: float, y: float) -> float:
+def _value(code: int, x: float, y: float) -> float:
     if code <= POWER:
         if code <= SUBTRACT:
             return x + y if code == ADD else x - y
@@ -52,13 +48,15 @@ def value(code: int, x: float, y: float) -> float:
     return machine.tan(x) if code == TAN else machine.atan(x) if code == ATAN else machine.tanh(x)
 
 
-def is_usual(code: int, x: float, y: float, out: float) -> bool:
-    """Whether Python and NumPy are sure to give `out` without an error or a warning."""
-    if is_comparison(code) or is_choice(code):
-        return x == x and y == y
+def usual_value(code: int, x: float, y: float) -> float:
+    """The value, or NaN unless Python and NumPy are sure to give it without an error or a warning."""
+    out = _value(code, x, y)
+    if code >= LESS or MAXIMUM <= code <= MINIMUM:
+        return out if x == x and y == y else _NAN
     if 2.3e-308 <= abs(out) <= 1.7e308:
-        return True
-    return out == 0 and (code <= SUBTRACT or x == 0 or (code == MULTIPLY and y == 0))  # it is no underflow
+        return out
+    exact = code <= SUBTRACT or x == 0 or (code == MULTIPLY and y == 0) or (code == LOG and x == 1)
+    return out if out == 0 and exact else _NAN  # any other zero may be an underflow
 
 
 def pull(code: int, second: bool, g: float, out: float, x: float, y: float) -> float:
@@ -86,4 +84,4 @@ def pull(code: int, second: bool, g: float, out: float, x: float, y: float) -> f
 
 def is_tie(code: int, x: float, y: float) -> bool:
     """Whether a convention decides the derivative."""
-    return x == y if is_choice(code) else x == 0 and ABSOLUTE <= code <= FABS
+    return x == y if MAXIMUM <= code <= MINIMUM else x == 0 and ABSOLUTE <= code <= FABS

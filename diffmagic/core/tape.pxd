@@ -3,7 +3,7 @@ cimport cython
 from diffmagic.core cimport machine, scalars
 from diffmagic.core.frames cimport Locator
 
-cdef int _LIVE, _DECIDES, _TYPE_SHIFT, _CONSTANT_SHIFT, _FLOAT, _NUMPY, _INT, _READ, _WRITE, _FLAT
+cdef int _LIVE, _DECIDES, _TYPE_SHIFT, _CONSTANT_SHIFT, _FLOAT, _NUMPY, _INT, _LESS, _READ, _WRITE, _FLAT
 cdef object _TAPE, _float64, _int64
 cdef list OPS
 
@@ -22,7 +22,6 @@ cdef class Write:
 
 
 @cython.final
-@cython.no_gc
 cdef class Step:
     cdef readonly Tape tape
     cdef readonly Py_ssize_t index, count
@@ -55,10 +54,9 @@ cdef class Tape:
     cpdef int set_number(self, Py_ssize_t index, double value, int number_type) except -1
     cpdef bint is_live(self, Py_ssize_t index) noexcept
     cpdef bint is_general(self, Py_ssize_t index) noexcept
-    cpdef bint is_read(self, Py_ssize_t index) noexcept
     cpdef bint is_write(self, Py_ssize_t index) noexcept
-    cpdef double operand(self, Py_ssize_t index, Py_ssize_t parent) noexcept
     cpdef Py_ssize_t check(self, Py_ssize_t index) except -1
+    @cython.locals(step=Step)
     cpdef object like_at(self, Py_ssize_t index)
     @cython.locals(step=Step, code=int, parent=Py_ssize_t)
     cpdef Step step(self, Py_ssize_t index)
@@ -67,7 +65,6 @@ cdef class Tape:
 
 
 cpdef int type_of_number(object value) except -1
-cpdef int promoted(int left, int right) noexcept
 cpdef object boxed(double number, int number_type)
 @cython.locals(tape=Tape)
 cpdef Tape current_tape()

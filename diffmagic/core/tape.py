@@ -16,6 +16,7 @@ from contextvars import ContextVar
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import cython
 import numpy as np
 
 from diffmagic.core import limits, machine, scalars
@@ -32,7 +33,8 @@ if TYPE_CHECKING:
 
 _LIVE, _DECIDES, _TYPE_SHIFT, _CONSTANT_SHIFT = 1, 2, 2, 4  # the bits of `flags`
 _FLOAT, _NUMPY, _INT = 1, 2, 3  # the types that a double in a column can stand for
-_READ, _WRITE, _FLAT = 62, 63, Kind.FLAT
+_LESS, _READ, _WRITE, _FLAT = scalars.CODES[np.less], 62, 63, Kind.FLAT
+LIVE, READ_CODE, WRITE_CODE = _LIVE, _READ, _WRITE  # a compiled module's own constants are private to it
 _COLUMNS = {"codes": "B", "kinds": "B", "flags": "B", "lefts": "i", "rights": "i", "positions": "i", "slots": "i"}
 _COLUMNS |= {"values": "d", "constants": "d"}
 _ROW_BYTES, _STEP_BYTES = 35, 400
@@ -61,11 +63,6 @@ def type_of_number(value: object) -> int:
     return 0
 
 
-def promoted(left: int, right: int) -> int:
-    """The type of the result of arithmetic, or 0 if that isn't on doubles."""
-    return _NUMPY if left == _NUMPY or right == _NUMPY else 0 if left == right == _INT else _FLOAT
-
-
 def boxed(number: float, number_type: int) -> Value:
     if number_type == _NUMPY:
         return machine.float64(number)
@@ -86,6 +83,8 @@ class Policy:
         self.seeded: list[bool] = []  # for each generator that it made or seeded: whether it is new, with a fixed seed
 
 
+@cython.no_gc
+@cython.cclass
 class Write:
     """What a write replaced. Its step has `args` (path, key) and `parents` (the memory before, the value)."""
 
@@ -96,6 +95,8 @@ class Write:
         self.won = won  # where an index appears twice: the entries of the value that survive
 
 
+@cython.no_gc
+@cython.cclass
 class Step:
     """One row as an object. That of a bare row is made when it is asked for, so compare steps with `==`.
 
@@ -213,11 +214,14 @@ class Tape:
         while self.size >= self._room:
             self.make_room()
         index = self.size
+        if left >= index or right >= index:
+            self.check(max(left, right))
         flags = number_type << _TYPE_SHIFT | constant_type << _CONSTANT_SHIFT
-        if scalars.is_comparison(code):
+        if _LESS <= code < _READ:
             self.kinds[index], self.flags[index] = _FLAT, flags | _DECIDES
         else:
-            self.kinds[index], self.flags[index] = 0, flags | (self.is_live(left) or self.is_live(right))
+            live = (self.flags[left] if left >= 0 else 0) | (self.flags[right] if right >= 0 else 0)
+            self.kinds[index], self.flags[index] = 0, flags | live & _LIVE
         self.codes[index], self.lefts[index], self.rights[index] = code, left, right
         self.values[index], self.constants[index], self.positions[index] = value, constant, position
         self.size = index + 1
@@ -237,6 +241,7 @@ class Tape:
             self.make_room()
         step = Step.__new__(Step)
         step.tape, step.op, step.args, step.out, step.like, step.options = self, op, args, out, like, options
+        machine.untracked(args)
         step.count = len(parents)
         if step.count > 2:
             step._more = parents[2:]
@@ -276,18 +281,13 @@ class Tape:
     def is_general(self, index: int) -> bool:
         return 0 <= index < self.size and self.codes[index] == 0
 
-    def is_read(self, index: int) -> bool:
-        return 0 <= index < self.size and self.codes[index] == _READ
-
     def is_write(self, index: int) -> bool:
         return 0 <= index < self.size and self.codes[index] == _WRITE
 
-    def operand(self, index: int, parent: int) -> float:
-        return self.constants[index] if parent < 0 else self.values[parent]
-
     def like_at(self, index: int) -> Like:
         if self.is_general(index):
-            return self.step(index).like
+            step: Step = self.table[self.slots[index]]
+            return step.like
         return (self.table[self.slots[index]].shape, FLOAT64, np) if self.is_write(index) else REAL
 
     def check(self, index: int) -> int:
@@ -318,7 +318,7 @@ class Tape:
 
     def _argument(self, index: int, parent: int) -> Value:
         flags = self.flags[index] >> _CONSTANT_SHIFT if parent < 0 else self.flags[parent] >> _TYPE_SHIFT
-        return boxed(self.operand(index, parent), flags & 3)
+        return boxed(self.constants[index] if parent < 0 else self.values[parent], flags & 3)
 
     def steps(self, start: int = 0, end: int | None = None) -> list[Step]:
         return [self.step(index) for index in range(start, self.size if end is None else end)]
@@ -358,8 +358,7 @@ class Tape:
         self.size = self._room = 0
         self._resize(0)
         self.table, self.events, self.escapes = [], [], Escapes()
-        self.workspace.pinned.clear()
-        self.workspace.ready.clear()
+        self.workspace, self.policy.sampler = Workspace(), None  # the collector can't see a cycle through a scalar
 
 
 def current_tape() -> Tape | None:

@@ -1,7 +1,7 @@
 cimport cython
 
 from diffmagic.core cimport machine, scalars
-from diffmagic.core.tape cimport Step, Tape, boxed, current_tape, promoted, type_of_number
+from diffmagic.core.tape cimport Step, Tape, boxed, current_tape, type_of_number
 
 cdef int _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _POWER, _NEGATIVE, _ABSOLUTE, _FLOAT, _NUMPY, _INT
 cdef int _LESS, _LESS_EQUAL, _GREATER, _GREATER_EQUAL, _EQUAL, _NOT_EQUAL
@@ -10,7 +10,6 @@ cdef object _int64, _numpy_true, _numpy_false
 
 
 @cython.final
-@cython.no_gc
 cdef class Scalar:
     cdef readonly Tape _tape
     cdef readonly Py_ssize_t _row
@@ -33,7 +32,6 @@ cdef class Memory:
 
 
 @cython.final
-@cython.no_gc
 cdef class Array:
     cdef readonly Tape _tape
     cdef readonly Memory _memory
@@ -43,7 +41,7 @@ cdef class Array:
 
 @cython.locals(scalar=Scalar)
 cpdef Scalar number(Tape tape, Py_ssize_t row, double value, int number_type)
-@cython.locals(tape=Tape, scalar=Scalar, x=double, y=double, out=double, left=Py_ssize_t, right=Py_ssize_t, row=Py_ssize_t, x_type=int, y_type=int, out_type=int)
+@cython.locals(tape=Tape, scalar=Scalar, x=double, y=double, out=double, left=Py_ssize_t, right=Py_ssize_t, row=Py_ssize_t, x_type=int, y_type=int, out_type=int, whole=bint, unary=bint)
 cpdef object arithmetic(int code, object a, object b, bint by_math=*, object function=*)
 cdef object _or_general(object result, str name, Scalar scalar, object other)
 cpdef Scalar as_float(Scalar scalar)

@@ -6,12 +6,13 @@ A tracer stands for a number or an array during a run. On any other tape, or non
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import cython
 import numpy as np
 
 from diffmagic.core import machine, scalars
 from diffmagic.core.device import MODULES
 from diffmagic.core.forms import REAL, Value
-from diffmagic.core.tape import Step, Tape, boxed, current_tape, promoted, type_of_number
+from diffmagic.core.tape import Step, Tape, boxed, current_tape, type_of_number
 
 if TYPE_CHECKING:
     from diffmagic.core.guards import Guards
@@ -30,6 +31,9 @@ _LESS, _LESS_EQUAL, _GREATER, _GREATER_EQUAL, _EQUAL, _NOT_EQUAL = map(
 GENERAL: dict[str, Callable[..., Any]] = {}
 
 
+@cython.no_gc
+@cython.freelist(32)
+@cython.cclass
 class Scalar:
     """The tracer of a Python or NumPy number. If `_type` isn't 0, it is the double `_number` too."""
 
@@ -131,10 +135,12 @@ class Memory:
         """Note that the tape keeps this memory alive."""
         if not self.counted:
             self.counted = True
-            tape.bytes += self.root.nbytes
+            tape.bytes += machine.nbytes(self.root)
         return 0
 
 
+@cython.freelist(32)
+@cython.cclass
 class Array:
     """The tracer of a view into a `Memory`. It is *passive* while that holds only constants, and then just sees writes.
 
@@ -170,7 +176,7 @@ def arithmetic(code: int, a: Value, b: Value, by_math: bool = False, function: A
     `min`, or else that of a ufunc `function`.
     """
     tape = current_tape()
-    if tape is None or tape.waits():
+    if tape is None or (tape.shared and tape.waits()):
         return None
     x = y = 0.0
     left = right = -1
@@ -184,26 +190,25 @@ def arithmetic(code: int, a: Value, b: Value, by_math: bool = False, function: A
         y, y_type, right = scalar._number, scalar._type if scalar._tape is tape else 0, scalar._row
     elif y_type := type_of_number(b):
         y = float(b)
-    if not (x_type and y_type) or left == right == -1:
+    whole = (x_type == _INT or type(a) is _int64) and (y_type == _INT or type(b) is _int64)
+    if not (x_type and y_type) or whole or left == right == -1:
         return None
-    if (type(a) is _int64 or type(b) is _int64) and not promoted(x_type if left >= 0 else y_type, _INT):
+    out = scalars.usual_value(code, x, y)
+    if out != out or (code >= _LESS and tape.policy.in_rules):
         return None
-    out = scalars.value(code, x, y)
-    out_type = _NUMPY if function is not None else _FLOAT if by_math else promoted(x_type, y_type)
-    if not promoted(x_type, y_type) or not scalars.is_usual(code, x, y, out):
-        return None
-    if scalars.is_choice(code) and function is None:
-        if type(a) is _int64 or type(b) is _int64 or type(a) is bool or type(b) is bool:
+    unary, out_type = _NEGATIVE <= code < _LESS, _NUMPY if x_type == _NUMPY or y_type == _NUMPY else _FLOAT
+    if function is not None:  # NumPy's own routines may round differently
+        out, out_type = float(function(x) if unary else function(x, y)), _NUMPY
+    elif _POWER < code < _NEGATIVE:  # max and min give one of their operands
+        chosen = a if out == x else b
+        if type(chosen) is _int64 or type(chosen) is bool:
             return None
         out_type = x_type if out == x else y_type
-    if scalars.is_comparison(code) and tape.policy.in_rules:
-        return None
-    if function is not None:  # NumPy's own routines may round differently
-        out = float(function(x) if scalars.is_unary(code) else function(x, y))
+    elif by_math:
+        out_type = _FLOAT
     constant_type = x_type if left < 0 else y_type if right < 0 else 0
-    right = -1 if scalars.is_unary(code) else right
-    row = tape.row(code, left, right, out, out_type, x if left < 0 else y, constant_type)
-    if scalars.is_comparison(code):
+    row = tape.row(code, left, -1 if unary else right, out, out_type, x if left < 0 else y, constant_type)
+    if code >= _LESS:
         return (_numpy_true if out else _numpy_false) if out_type == _NUMPY else out != 0
     return number(tape, row, out, out_type)
 

@@ -7,7 +7,7 @@ from diffmagic.core.forms import Kind
 from diffmagic.core.op import READ
 from diffmagic.core.tape import Step
 from diffmagic.diagnose import report as words
-from diffmagic.diagnose.graph import CLOSE, Graph
+from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.report import Report
 
 _MANY_DRAWS = 2000
@@ -135,11 +135,6 @@ def missing(
 
 def searches(graph: Graph, report: Report, present: set[str]) -> None:
     """Report a bisection: its answer follows the parameters only through the branches that it took."""
-    runs: dict[tuple[int, int], int] = {}
-    for step in graph.events:
-        if step.op.name.startswith(("less", "greater")) and all(isinstance(arg, float) for arg in step.args):
-            (a, b), place = step.args, step.place
-            close = a != b and abs(a - b) < CLOSE * abs(a) and sum(p is not None and p.live for p in step.parents) == 1
-            runs[place] = runs.get(place, 0) + 1 if close else 0
-            if runs[place] == _SEARCH_STEPS and step in graph.steering:
-                report.add(words.SEARCH, present.intersection(graph.moving(step.parents)), step)
+    for step in graph.closing_in(_SEARCH_STEPS):
+        if step in graph.steering:
+            report.add(words.SEARCH, present.intersection(graph.moving(step.parents)), step)

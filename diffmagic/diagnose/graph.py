@@ -11,7 +11,7 @@ from diffmagic.core.scalars import CODES
 from diffmagic.core.tape import Step, Tape
 
 TINY = 1e-6  # a test of an exact zero against a tolerance up to this stands for `== 0`
-CLOSE = 1e-5  # the relative gap at which a comparison may be part of a search
+_CLOSE = 1e-5  # the relative gap at which a comparison may be part of a search
 
 
 class Graph:
@@ -36,7 +36,7 @@ class Graph:
         found = self._within(self.tape.events)
         rows = self._comparisons
         if rows.size and not any(step.op.kind in (Kind.NOISE, Kind.DRAW) for step in self.tape.events):
-            rows = self._close_calls(rows)
+            rows = self._special_cases(rows)
         return self._merged(found, rows)
 
     @cached_property
@@ -52,21 +52,39 @@ class Graph:
 
     @cached_property
     def _comparisons(self) -> np.ndarray:
-        rows = self.start + np.flatnonzero(self.tape.column("kinds")[self.start : self.end].view(bool))
+        rows = self.start + np.flatnonzero(self.tape.column("kinds")[self.start : self.end] != 0)
         return rows[self.tape.column("codes")[rows] != 0]
 
-    def _close_calls(self, rows: np.ndarray) -> np.ndarray:
-        """The equalities that held, the tests of a zero against a tolerance, and all tests at a place where the two
-        sides were close.
-        """
+    def _sides(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The operands of bare comparisons, and whether each is a test of equality."""
         column = self.tape.column
         x, y = (
             np.where(parents < 0, column("constants")[rows], column("values")[parents])
             for parents in (column("lefts")[rows], column("rights")[rows])
         )
-        equality = np.isin(column("codes")[rows], [CODES[np.equal], CODES[np.not_equal]])
-        places, close = column("positions")[rows], (x != y) & (abs(x - y) < CLOSE * abs(x))
-        return rows[np.where(equality, x == y, (x == 0) & (y > 0) & (y <= TINY) | np.isin(places, places[close]))]
+        return x, y, np.isin(column("codes")[rows], [CODES[np.equal], CODES[np.not_equal]])
+
+    def _special_cases(self, rows: np.ndarray) -> np.ndarray:
+        """The equalities that held, and the tests of a zero against a tolerance."""
+        x, y, equality = self._sides(rows)
+        return rows[np.where(equality, x == y, (x == 0) & (y > 0) & (y <= TINY))]
+
+    def closing_in(self, count: int) -> list[Step]:
+        """The comparisons of a moving number with a fixed one that end a run of `count` close calls at one place."""
+        rows = self._comparisons
+        if len(rows) < count:
+            return []
+        column = self.tape.column
+        with np.errstate(all="ignore"):
+            x, y, equality = self._sides(rows)
+            close = ~equality & (x != y) & (abs(x - y) < _CLOSE * abs(x))
+        found: list[Step] = []
+        places = column("positions")[rows]
+        for place in np.flatnonzero(np.bincount(places[close]) >= count):
+            here = np.flatnonzero(places == place)
+            windows = np.lib.stride_tricks.sliding_window_view(close[here], count).all(axis=1)
+            found += map(self.tape.step, rows[here[count - 1 :][windows]].tolist())
+        return [step for step in found if sum(p is not None and p.live for p in step.parents) == 1]
 
     @cached_property
     def unwatched(self) -> list[Step]:

@@ -1,3 +1,4 @@
+# cython: binding=False, always_allow_keywords=False
 """What rewritten code calls. With no tape running, each hook changes nothing."""
 
 from collections import OrderedDict, defaultdict, deque

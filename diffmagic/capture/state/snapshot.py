@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import operator
 from collections import deque
 from collections.abc import Iterator
 from types import CellType
@@ -109,7 +110,7 @@ class Snapshot(Walk):
                 if holder.cell_contents is not items:
                     yield holder, tree.Attr("cell_contents"), holder.cell_contents
             elif type(holder) is list:
-                if len(holder) != len(items) or any(a is not b for a, b in zip(holder, items, strict=True)):
+                if len(holder) != len(items) or any(map(operator.is_not, holder, items)):
                     yield holder, None, list(holder)
             else:
                 before = dict(attributes) | (items if type(items) is dict else {})
@@ -124,7 +125,7 @@ def _refill(holder: Any, items: Any, attributes: list[tuple[Any, Any]]) -> None:
         now, before = (
             (holder, items) if type(items) is list else ([*holder, *holder.values()], [*items, *items.values()])
         )
-        if len(now) != len(before) or any(a is not b for a, b in zip(now, before, strict=True)):
+        if len(now) != len(before) or any(map(operator.is_not, now, before)):
             holder.clear()
             (holder.extend if isinstance(holder, list | deque) else holder.update)(items)
     own = tree.own_dict(holder)

@@ -148,7 +148,11 @@ class Walk:
             if issubclass(kind, defaultdict):
                 self._visit(value.default_factory)
             items = value.values() if kind is dict else value if kind is list else None
-            if items is None or not _SKIPPED.issuperset(map(type, items)):
+            if items is not None and _SKIPPED.issuperset(map(type, items)):
+                return
+            if kind is list:
+                self._swap_items(value)
+            else:
                 self._swap(value, tree.slots(value))
         else:
             self.other(value)
@@ -163,6 +167,14 @@ class Walk:
             new = self._visit(value)
             if new is not value:
                 tree.put(holder, key, new)
+
+    def _swap_items(self, items: list[Any]) -> None:
+        """A list may hold a number for each turn of a long loop."""
+        convert, visit = self.convert, self._visit
+        for i, item in enumerate(items):
+            new = convert(item) if type(item) is Scalar else visit(item)
+            if new is not item:
+                items[i] = new
 
     def _class(self, cls: type) -> None:
         for base in cls.__mro__:
