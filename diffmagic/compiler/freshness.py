@@ -14,8 +14,8 @@ from diffmagic.capture.code.recompile import nested
 from diffmagic.capture.programs import Cell
 from diffmagic.capture.state.parameters import Parameters
 from diffmagic.capture.state.walk import INDIRECT, Walk
-from diffmagic.compiler.threads import share
 from diffmagic.core import device
+from diffmagic.core.cores import share
 from diffmagic.core.nests import ATOMS
 from diffmagic.core.positions import is_user_class, is_user_module
 from diffmagic.core.randomness import is_generator, shared_generators

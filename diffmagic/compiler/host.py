@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from diffmagic.compiler.llvm import module_source
 from diffmagic.compiler.loops import Loop, Template
 from diffmagic.compiler.statements import Call
-from diffmagic.compiler.threads import share
+from diffmagic.core.cores import share
 
 _SOLVE = 0  # in place of a kernel's address
 
