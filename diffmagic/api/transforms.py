@@ -17,6 +17,8 @@ from diffmagic.capture.code.relevance import is_idle
 from diffmagic.capture.programs import Cell, Thunk
 from diffmagic.capture.state.parameters import Parameters, number_kind
 from diffmagic.compiler.replayed import Replayed, require_numba
+from diffmagic.core import device
+from diffmagic.core.blocks import LONG
 from diffmagic.core.forms import Kind, like
 from diffmagic.core.graph import demote
 from diffmagic.core.interrupts import interruptibly
@@ -32,7 +34,7 @@ from diffmagic.diagnose.jacobian import require_room
 from diffmagic.dispatch.whole import refuse
 from diffmagic.model.findings import ABSENCES, DiffmagicError, Finding, MutationError, merged, warn
 from diffmagic.model.results import Gradients
-from diffmagic.run.evaluate import as_result, finished, gradients_of, pull_all, require_scalar, traced_run
+from diffmagic.run.evaluate import as_result, finished, gradients_of, is_spare, pull_all, require_scalar, traced_run
 from diffmagic.run.recording import recording, turn
 
 Function = Callable[..., Any]
@@ -128,11 +130,13 @@ def _differentiate(
             if not nested:
                 stack.callback(tape.release)
             start = tape.size
-            made = {leaf.name: argument(leaf.name, leaf.value) for leaf in inputs.leaves}
+            swap.reach((f, [arg for n, arg in enumerate(args) if n not in numbers and n - len(args) not in numbers]))
+            kwargs = swap.reach(dict(kwargs))
+            made = {leaf.name: argument(leaf.name, leaf.value, _is_alone(tape, leaf.value)) for leaf in inputs.leaves}
             given = list(args)
             for name, n in zip(names, numbers, strict=True):
                 given[n] = inputs.tree.children[name].build(lambda path: made[path][1], keep=True)
-            given, kwargs = swap.reach(given), swap.reach(dict(kwargs))
+            given = swap.reach(given)
             try:
                 result = interruptibly(functools.partial(hooks.call(swap.reach(f)), *given, **kwargs))
                 hooks.caught()
@@ -156,6 +160,12 @@ def _differentiate(
         return parts[0] if isinstance(argnum, int) else parts
 
     return result if nested else plain(result), outputs.tree.children["result"].build(arranged)
+
+
+def _is_alone(tape: Tape, value: Any) -> bool:
+    """Whether an argument is an array that is too long to copy lightly, and that the function has no other way to."""
+    long = type(value) is np.ndarray and value.size >= LONG and value.dtype.kind in "fc" and value.flags.forc
+    return long and id(device.owner(value)) not in tape.workspace.owners
 
 
 class _Compiled:
@@ -256,6 +266,7 @@ def _pull(
     whole = {leaf.name for leaf in inputs.leaves if leaf.whole}
     graphs = {output: Graph(tape, start, leaves, step) for output, (_, step) in results.items()}
     moved: set[str] = set()
+    handed: set[int] = set()
     if as_jacobian:
         sizes = [[value for value, _ in results.values()], plain(list(inputs.values().values()))]
         require_room(*(sum(map(np.size, values)) for values in sizes))
@@ -277,5 +288,5 @@ def _pull(
             if g is None:
                 shape, dtype, module = like(raw)
                 g = module.zeros((np.shape(value) if as_jacobian else ()) + shape, dtype)
-            found[output][leaf.name] = COPY(g) if is_active(g) else fresh(finished(plain(g), raw))
+            found[output][leaf.name] = COPY(g) if is_active(g) else fresh(finished(plain(g), raw, is_spare(g, handed)))
     return found, merged(findings, moved, moved)  # a parameter need only move one of the outputs

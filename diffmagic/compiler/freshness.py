@@ -15,7 +15,7 @@ from diffmagic.capture.programs import Cell
 from diffmagic.capture.state.parameters import Parameters
 from diffmagic.capture.state.walk import INDIRECT, Walk
 from diffmagic.core import device
-from diffmagic.core.cores import share
+from diffmagic.core.cores import CORES, share
 from diffmagic.core.nests import ATOMS
 from diffmagic.core.positions import is_user_class, is_user_module
 from diffmagic.core.randomness import is_generator, shared_generators
@@ -145,7 +145,7 @@ def _same_bits(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray) and a.size > _PIECE and len(a) > 1:
         a, b = (a.T, b.T) if a.flags.f_contiguous else (a, b)
         rows = max(_PIECE * len(a) // a.size, 1)
-        return all(share(lambda at: _same_piece(a[at : at + rows], b[at : at + rows]), range(0, len(a), rows)))
+        return all(share(lambda at: _same_piece(a[at : at + rows], b[at : at + rows]), range(0, len(a), rows), CORES))
     return _same_piece(a, b)
 
 

@@ -15,6 +15,7 @@ from diffmagic.compiler.loops import Loop, Template
 from diffmagic.compiler.statements import Call
 from diffmagic.core.cores import share
 
+_THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 _SOLVE = 0  # in place of a kernel's address
 
 
@@ -111,4 +112,4 @@ class Host:
 
     def together(self, loops: Sequence[Loop], templates: Sequence[Template]) -> Callable[[], Any]:
         tables = [self._table([(loop, [template])]) for loop, template in zip(loops, templates, strict=True)]
-        return functools.partial(share, functools.partial(_run, self._memory), tables)
+        return functools.partial(share, functools.partial(_run, self._memory), tables, _THREADS)

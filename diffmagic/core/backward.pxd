@@ -8,7 +8,7 @@ from diffmagic.core.op cimport Op, fresh, is_large
 from diffmagic.core.tape cimport Step, Tape, Write, current_tape
 from diffmagic.core.values cimport Array, wrap_row
 
-cdef int _NUMBER, _OBJECT, _UNDONE, _LIVE, _READ, _WRITE
+cdef int _NUMBER, _OBJECT, _DEFERRED, _UNDONE, _LONG, _LIVE, _READ, _WRITE
 cdef dict _MODULES
 cdef object _float64, _ndarray, _SMOOTH, _REAL
 
@@ -22,7 +22,7 @@ cdef class Backward:
     cdef bint _direct
     cdef double[::1] _numbers
     cdef unsigned char[::1] _states
-    cdef dict _undone
+    cdef dict _undone, _outers
     cdef Py_ssize_t _lowest
 
     @cython.locals(index=Py_ssize_t)
@@ -39,13 +39,14 @@ cdef class Backward:
     cpdef object take(self, Py_ssize_t index)
     @cython.locals(op=Op, buffer=Buffer, owned=bint, k=Py_ssize_t, wanted=list)
     cpdef visit(self, Step step)
-    @cython.locals(op=Op, k=Py_ssize_t, parent=Py_ssize_t)
+    @cython.locals(op=Op, k=Py_ssize_t, parent=Py_ssize_t, defers=bint)
     cdef _pull_directly(self, Step step, object g, bint owned)
     @cython.locals(buffer=Buffer, shape=tuple)
     cpdef bint give(self, Py_ssize_t index, object g, Step giver=*, bint owned=*) except -1
     cdef _structural(self, Step step, object g)
     cdef _set(self, Py_ssize_t index, object g)
     cdef object _fitted(self, Py_ssize_t index, object g, object like, Step giver)
+    @cython.locals(record=Write)
     cdef _undo(self, Step step)
     cdef _put(self, Write record, object values)
     @cython.locals(buffer=Buffer)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import machine, scalars
+from diffmagic.core.blocks import LONG, by_rows, chain_from, pull_chain
 from diffmagic.core.buffers import Buffer, distinct, fit, takes_device_gradient
 from diffmagic.core.device import MODULES, cupy_loaded, module_of
 from diffmagic.core.forms import REAL, Kind, Like, Value
@@ -17,7 +18,9 @@ from diffmagic.core.op import PICK, READ, WRITE, fresh, moved, picks
 from diffmagic.core.tape import LIVE, READ_CODE, WRITE_CODE, Step, Tape, Write, current_tape
 from diffmagic.core.values import Array, copied, wrap_row
 
-_NUMBER, _OBJECT, _UNDONE = 1, 2, 4  # a row's adjoint is in `_numbers`, is in `adjoints`; its write has been undone
+# A row's adjoint has parts in `_numbers`, in `adjoints` and in `_outers`; and its write has been undone.
+_NUMBER, _OBJECT, _DEFERRED, _UNDONE = 1, 2, 4, 8
+_LONG, _MOST_DEFERRED = LONG, 256
 _LIVE, _READ, _WRITE = LIVE, READ_CODE, WRITE_CODE
 _MODULES, _float64, _ndarray, _SMOOTH, _REAL = MODULES, np.float64, np.ndarray, Kind.SMOOTH, REAL
 
@@ -44,6 +47,7 @@ class Backward:
         self._states = memoryview(np.zeros(self.end - self.start, np.uint8))  # type: ignore[arg-type]
         self._undone: dict[int, Value] = {}  # what writes other than bare rows had written
         self._lowest = self.end
+        self._outers: dict[int, list[tuple[Value, Value]]] = {}
 
     def run(self, seeds: Iterable[tuple[Step, Value]]) -> dict[Step, Value]:
         """Send each seed back from its step. Returns the adjoint of every leaf that one reached."""
@@ -149,6 +153,8 @@ class Backward:
         """Remove a row's adjoint, and return it. It is None if none has reached the row."""
         if not self.start <= index < self.end:
             return self.adjoints.pop(index, None)
+        if self._states[index - self.start] & _DEFERRED:
+            self._settle(index)
         state = self._states[index - self.start]
         self._states[index - self.start] = 0
         g = self.adjoints.pop(index) if state & _OBJECT else None
@@ -171,6 +177,8 @@ class Backward:
             return self._structural(step, g)
         if g is None or op.kind is not _SMOOTH:
             return None
+        if self._direct and type(g) is _ndarray and machine.size(g) >= _LONG and self._chain(step, g):
+            return None
         if op.tie is not None and self.ties is not None:
             # A zero adjoint makes a corner harmless, but not to the derivative of that adjoint.
             tied = op.tie(1.0 if self.traced else plain(g), step.out, *step.args, **(step.options or {}))
@@ -182,12 +190,45 @@ class Backward:
             self.give(step.parent(which), part, step)
         return None
 
+    def _chain(self, last: Step, g: Value) -> bool:
+        """Run the rules of a chain of long elementwise steps block by block, if `last` ends one."""
+        chain = chain_from(last, self.start) if current_tape() is None else []
+        if chain:
+            given = {step.index: self.take(step.index) for step in chain} | {last.index: g}
+            arrays = {row: x.array if type(x) is Buffer else x for row, x in given.items() if x is not None}
+            found, ties = pull_chain(chain, arrays)
+            for row, part in found.items():
+                self.give(row, part, last, machine.owns_data(part))
+            if self.ties is not None:
+                self.ties += [(row, True) for row in sorted(ties, reverse=True)]
+        return bool(chain)
+
+    def _defer(self, index: int, factors: tuple[Value, Value]) -> None:
+        """Outer products that go to one row are summed as one matrix product."""
+        pending = self._outers.setdefault(index, [])
+        pending.append((factors[0].copy(), factors[1].copy()))  # a write may be undone in the meantime
+        self._states[index - self.start] |= _DEFERRED
+        if len(pending) == _MOST_DEFERRED:
+            self._settle(index)
+
+    def _settle(self, index: int) -> None:
+        columns, rows = map(np.array, zip(*self._outers.pop(index), strict=True))
+        self._states[index - self.start] &= ~_DEFERRED
+        total = columns.T @ rows if len(rows) > 1 else by_rows(np.multiply, (columns.T, rows), np.multiply)
+        self.give(index, total, None, True)
+
     def _pull_directly(self, step: Step, g: Value, owned: bool) -> None:
         """One rule at a time. A rule is linear in `g`, so it gives `g`, a view of it, or a new array."""
         op = step.op
         for k in range(step.count):
             parent = step.parent(k)
-            if self.tape.is_live(parent):
+            if not self.tape.is_live(parent):
+                continue
+            defers = op.outer is not None and type(g) is _ndarray and parent >= self.start and current_tape() is None
+            factors = op.outer(k, g, *step.args) if defers else None  # type: ignore[misc]
+            if factors is not None:
+                self._defer(parent, factors)
+            else:
                 part = op.rules[k](g, step.out, *step.args)  # type: ignore[misc]
                 last = k + 1 == step.count or (k + 2 == step.count and not self.tape.is_live(step.parent(k + 1)))
                 new = part is not g and machine.owns_data(part)
@@ -227,11 +268,12 @@ class Backward:
                 buffer = before
                 if type(buffer.array) is Array:
                     setitem(buffer.array, ..., g, True)
-                else:
+                elif not machine.add_short(buffer.array, g):
                     buffer.array += g
                 return False
             if before is not None and owned and type(before) is _ndarray:
-                g += before
+                if not machine.add_short(g, before):
+                    g += before
             elif before is not None:
                 g = before + g
                 owned = bool(shape) and (current_tape() is None or type(g) is Array)
@@ -274,12 +316,13 @@ class Backward:
             self._states[index - self.start] |= _OBJECT
 
     def _undo(self, step: Step) -> None:
-        if step.options is not None:
-            self._undone[step.index] = entries(step.options.target, step.options.key)
+        record = step.options
+        if record is not None and (record.memory is None or record.memory.read or not self._direct):
+            self._undone[step.index] = entries(record.target, record.key)
             if self.start <= step.index < self.end:
                 self._lowest = step.index
                 self._states[step.index - self.start] = _UNDONE
-            self._put(step.options, step.options.old)
+            self._put(record, record.old)
 
     def _put(self, record: Write, values: Value) -> None:
         if self.traced:
@@ -310,10 +353,10 @@ class Backward:
                 target, key, g = distinct(buffer.flat, target, path, key, g)
         if type(target) is Array or not (key is None or is_basic(key)):
             setitem(target, ... if key is None else key, g, True)
-        elif key is None:
-            target += g
-        else:
+        elif key is not None:
             target[key] += g
+        elif not machine.add_short(target, g):
+            target += g
 
     def _unwrite(self, step: Step, g: Value) -> None:
         (path, key), before, value, record = step.args, step.parent(0), step.parent(1), step.options

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.core.blocks import summed_to
 from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.forms import SCALAR_LIKES, Kind, Like, Value
 from diffmagic.core.layout import Layout, lay
@@ -58,6 +59,8 @@ def distinct(flat: Any, target: Any, path: Sequence[Any], key: Any, g: Any) -> t
 def fit(g: Any, like: Like, giver: Step | None) -> Any:
     """Undo broadcasting, and restore the realness and the dtype."""
     shape, dtype, _ = like
+    if not shape and type(g) is np.ndarray and g.dtype is dtype:
+        return summed_to(g, ())
     raw = plain(g)
     have = getattr(raw, "shape", ())
     if have != shape:
@@ -67,10 +70,7 @@ def fit(g: Any, like: Like, giver: Step | None) -> Any:
             message = f"the rule for {name} gave a gradient of shape {have} for a value of shape {shape}"
             hint = "a rule must return an array of its argument's shape"
             raise DiffmagicError(Finding("rule", "error", (), message, hint, "", spans))
-        axes = (*range(extra), *(extra + i for i, n in enumerate(shape) if n == 1 and have[extra + i] != 1))
-        g = summed(g, axes)
-        if len(axes) > extra:
-            g = g.reshape(shape)
+        g = summed_to(g, shape)
         raw = plain(g)
     if not hasattr(raw, "dtype"):
         g = np.float64(1) * g
@@ -90,10 +90,8 @@ def takes_device_gradient(step: Step) -> bool:
     return numbers and (arithmetic or op.kind is Kind.LEAF)
 
 
-def summed(g: Value, axes: tuple[int, ...]) -> Value:
-    """NumPy's `sum` is slow over a large array whose last axis is short, and `einsum` is not."""
-    if type(g) is not np.ndarray or g.size < 4096 or g.itemsize < 8 or len(axes) == g.ndim or g.shape[-1] > 32:
-        return g.sum(axis=axes)
-    if g.shape[-1] <= 4 and g.ndim - 1 not in axes:
-        return np.stack([g[..., k].sum(axis=axes) for k in range(g.shape[-1])], -1)
-    return np.einsum(g, range(g.ndim), [axis for axis in range(g.ndim) if axis not in axes])
+def spread(g: Value, shape: tuple[int, ...]) -> Value:
+    """`np.broadcast_to`, which for a number takes longer than most rules."""
+    if issubclass(type(g), np.generic):
+        return np.ndarray(shape, g.dtype, g, 0, (0,) * len(shape))
+    return np.broadcast_to(g, shape)

@@ -4,7 +4,13 @@ import concurrent.futures
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+_AVAILABLE = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_ASKED = os.environ.get("OMP_NUM_THREADS", "")
+CORES = max(min(int(_ASKED) if _ASKED.isdigit() else _AVAILABLE, _AVAILABLE, 8), 1)
 
 
 @functools.cache
@@ -13,19 +19,22 @@ def _pool(process: int) -> concurrent.futures.ThreadPoolExecutor:
     return concurrent.futures.ThreadPoolExecutor(thread_name_prefix="diffmagic")
 
 
-def share(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """The results for all the items, in no fixed order. Each thread takes the next item when it is free."""
-    from numba import config
+_submit = concurrent.futures.ThreadPoolExecutor.submit  # as it is outside a run, so that these tasks don't join one
 
-    waiting = iter(items)
 
-    def work() -> list[Any]:
-        return list(map(function, waiting))
+def share(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    """The results for all the items. Each thread takes the next item when it is free."""
+    waiting, results = iter(list(enumerate(items))), list[Any]([None] * len(items))
 
-    helpers = min(len(items), config.NUMBA_NUM_THREADS) - 1  # type: ignore[attr-defined]
-    futures = [_pool(os.getpid()).submit(work) for _ in range(helpers)]
+    def work() -> None:
+        for i, item in waiting:
+            results[i] = function(item)
+
+    futures = [_submit(_pool(os.getpid()), work) for _ in range(min(len(items), threads) - 1)]
     try:
-        mine = work()
+        work()
     finally:
-        theirs = [result for future in futures if not future.cancel() for result in future.result()]
-    return mine + theirs
+        for future in futures:
+            if not future.cancel():
+                future.result()
+    return results

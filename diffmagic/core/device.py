@@ -98,6 +98,8 @@ def fetch(scalars: Sequence[Any]) -> list[float]:
 
 def owner(array: Any) -> Any:
     """The array whose memory `array` looks into."""
+    if type(array) is np.ndarray and array.base is None:
+        return array
     base = array
     while base is not None:
         if isinstance(base, np.ndarray) or type(base) in MODULES:

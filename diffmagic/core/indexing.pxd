@@ -18,6 +18,6 @@ cpdef object getitem(Array array, object key)
 @cython.locals(scalar=Scalar, written=Py_ssize_t, entry=Py_ssize_t, new=double)
 cdef bint _write_entry(Array array, object key, object value) except -1
 cpdef object setitem(object destination, object key, object value, bint add=*)
-@cython.locals(before=Py_ssize_t, shared=bint, whole=bint)
+@cython.locals(before=Py_ssize_t, shared=bint, whole=bint, record=Write)
 cdef object _write(Array array, object key, object value, bint add)
 cdef object _store(object target, object key, object value, bint add)

@@ -164,6 +164,7 @@ def _write(array: Array, key: Any, value: Value, add: bool) -> None:
     before = -1 if whole else memory.row
     constant = module_of(raw).array(raw) if tape.policy.compiling and parent < 0 else None
     record = Write(target, key, old, constant, add, won)
+    record.memory = memory
     form = tape.like_at(memory.row) if memory.row >= 0 else like(memory.root)
     path = array._path if array._path is not None else path_of(array)
     step = tape.record(WRITE, (path, key), [before, parent], memory.root, form, moving or tape.is_live(before), record)

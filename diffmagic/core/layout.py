@@ -1,14 +1,33 @@
 """Where a view lies in its memory, in a form that can be laid over that memory's gradient."""
 
-import math
+import functools
 from typing import Any
 
-from diffmagic.core import device
+from diffmagic.core import device, machine
 from diffmagic.core.values import Array, view
 
 
-def _entry_strides(array: Any, size: int) -> tuple[int, ...]:
-    return tuple([stride // size if n > 1 else 0 for stride, n in zip(array.strides, array.shape, strict=True)])
+@functools.lru_cache(1024)
+def _entry_strides(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> tuple[int, ...]:
+    return tuple([stride // size if n > 1 else 0 for stride, n in zip(strides, shape, strict=True)])
+
+
+@functools.lru_cache(1024)
+def _arrangement(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> tuple[tuple[Any, ...], int]:
+    """The offset, shape and strides of an array in a flat buffer that just holds it; and that buffer's length."""
+    strides = _entry_strides(shape, strides, size)
+    reaches = [stride * (n - 1) for stride, n in zip(strides, shape, strict=True)]
+    return (-sum([reach for reach in reaches if reach < 0]), shape, strides), 1 + sum(map(abs, reaches))
+
+
+@functools.lru_cache(1024)
+def _repeats(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    reach = 0
+    for stride, n in sorted(zip(map(abs, strides), shape, strict=True)):
+        if n > 1 and stride <= reach:
+            return 0 not in shape
+        reach += stride * (n - 1)
+    return False
 
 
 class Layout:
@@ -17,19 +36,13 @@ class Layout:
     `part` is "real" or "imag" for such a view of complex memory.
     """
 
-    __slots__ = ("length", "offset", "part", "root", "shape", "strides")
-
     def __init__(self, array: Any, root: Any) -> None:
         size = root.itemsize
-        root_strides = _entry_strides(root, size)
-        reaches = [stride * (n - 1) for stride, n in zip(root_strides, root.shape, strict=True)]
-        start = -sum(reach for reach in reaches if reach < 0)
-        self.root = (start, root.shape, root_strides)
-        self.length = 1 + sum(map(abs, reaches))
-        entries, rest = divmod(device.address(array) - device.address(root), size)
-        self.offset = start + entries if array.size else 0
+        self.root, self.length = _arrangement(root.shape, root.strides, size)
+        entries, rest = divmod(machine.address(array) - machine.address(root), size)
+        self.offset = self.root[0] + entries if array.size else 0
         self.shape = array.shape
-        self.strides = _entry_strides(array, size) if array.size else (0,) * array.ndim
+        self.strides = _entry_strides(array.shape, array.strides, size) if array.size else (0,) * array.ndim
         self.part = None if array.dtype == root.dtype else "imag" if rest else "real"
 
     def over(self, flat: Any) -> Any:
@@ -38,14 +51,7 @@ class Layout:
 
     def repeats(self) -> bool:
         """Whether the view may show an entry twice, as a broadcast or a sliding window does."""
-        if math.prod(self.shape) == 0:
-            return False
-        reach = 0
-        for stride, n in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
-            if n > 1 and stride <= reach:
-                return True
-            reach += stride * (n - 1)
-        return False
+        return _repeats(self.shape, self.strides)
 
 
 def lay(flat: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], part: str | None = None) -> Any:

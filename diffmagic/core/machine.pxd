@@ -16,6 +16,7 @@ cpdef bint is_writeable(object array) noexcept
 cpdef Py_ssize_t entry_number(object view, object root, object key) except -2
 cpdef double load(object root, Py_ssize_t number) except? -1
 cpdef int store(object root, Py_ssize_t number, double value) except -1
+cpdef bint add_short(object target, object addend) except -1
 cpdef double divide(double x, double y) noexcept
 cpdef double power(double x, double y) noexcept
 cpdef double sqrt(double x) noexcept

@@ -98,6 +98,11 @@ def store(root: Any, number: int, value: float) -> None:
         ctypes.c_double.from_address(address(root) + 8 * number).value = value
 
 
+def add_short(target: Any, addend: Any) -> bool:
+    """Do `target += addend` if that is quicker here than in NumPy, and say whether it was."""
+    return False
+
+
 def _total(function: Callable[..., float], ufunc: np.ufunc) -> Callable[..., float]:
     def call(*args: float) -> float:
         try:

@@ -149,6 +149,19 @@ cpdef int store(object root, Py_ssize_t number, double value) except -1:
     return 0
 
 
+cpdef bint add_short(object target, object addend) except -1:
+    if not (is_doubles(target) and is_doubles(addend) and is_writeable(target)) or size(target) > 1024:
+        return False
+    cdef Py_ssize_t count = size(target), gap = address(target) - address(addend)
+    if not cnp.PyArray_SAMESHAPE(<cnp.ndarray>target, <cnp.ndarray>addend) or -8 * count < gap < 8 * count:
+        return False
+    cdef double* total = <double*>address(target)
+    cdef double* more = <double*>address(addend)
+    for i in range(count):
+        total[i] += more[i]
+    return True
+
+
 cpdef double divide(double x, double y) noexcept: return x / y
 cpdef double power(double x, double y) noexcept: return math.pow(x, y)
 cpdef double sqrt(double x) noexcept: return math.sqrt(x)

@@ -6,26 +6,31 @@ from diffmagic.core.tape cimport Step, Tape, current_tape
 from diffmagic.core.values cimport Array, Memory, Scalar, arithmetic, is_active, is_array, wrap_row
 
 cdef dict _MODULES, _SCALAR_LIKES
-cdef object _SMOOTH, _FLAT
+cdef object _SMOOTH, _FLAT, _ndarray
+cdef tuple _OPERATORS
+cdef double _LONG
 
 
 @cython.final
 cdef class Op:
-    cdef readonly object name, forward, joint, kind, tie, root, moves, choose
+    cdef readonly object name, forward, joint, kind, tie, root, moves, outer, choose
     cdef readonly tuple rules
     cdef readonly bint elementwise, cusp, numeric, replayable, structural
     cdef public bint host_only
     cdef readonly int code
     cdef list _reads
 
-    @cython.locals(op=Op, step=Step, parent=Py_ssize_t, latest=Py_ssize_t, operands=list, values=list, parents=list, live=bint)
+    @cython.locals(op=Op, step=Step, parent=Py_ssize_t, latest=Py_ssize_t, entries=double, array=Array, reads=long, operands=list, values=list, parents=list, live=bint)
     cpdef object run(self, object forward, object args, object options=*)
-    @cython.locals(array=Array, memory=Memory, values=list, i=Py_ssize_t)
-    cdef save(self, Tape tape, Step step, list operands)
-    cdef bint _is_read(self, Step step, Py_ssize_t position) except -1
+    @cython.locals(array=Array, memory=Memory, values=list, i=Py_ssize_t, reads=long, is_read=long)
+    cdef long save(self, Tape tape, Step step, list operands) except? -1
+    @cython.locals(reads=long, i=Py_ssize_t)
+    cdef long _reads_of(self, Step step) except? -1
 
 
+@cython.locals(known=tuple)
 cdef object _like(Tape tape, object out, Py_ssize_t row)
+@cython.locals(least=Py_ssize_t)
 cpdef bint is_large(object array) except -1
 cpdef object size_of(object value)
 cpdef object fresh(object value)

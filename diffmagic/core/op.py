@@ -1,5 +1,6 @@
 """Operations: a function of plain values with its rules, and the recording of one call."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from diffmagic.core import machine, primitives, scalars
 from diffmagic.core.adoption import adopt
+from diffmagic.core.blocks import LONG, by_rows
 from diffmagic.core.device import MODULES, module_of, transfer
 from diffmagic.core.forms import FLOAT64, SCALAR_LIKES, Kind, Like, Value, like
 from diffmagic.core.layout import path_of
@@ -18,6 +20,7 @@ from diffmagic.core.values import Array, Scalar, arithmetic, copied, is_active, 
 
 KEEP_BELOW = 4096  # smaller arrays are kept whether or not a rule reads them
 _MODULES, _SCALAR_LIKES, _ndarray, _SMOOTH, _FLAT = MODULES, SCALAR_LIKES, np.ndarray, Kind.SMOOTH, Kind.FLAT
+_LONG, _OPERATORS = LONG, (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
 
 
 class Unsupported(Exception):
@@ -50,13 +53,14 @@ class Op:
         replayable: bool = False,  # its rules choose nothing by plain values, so their steps can be replayed
         moves: Any = None,  # if it only moves entries: their numbers in the result, and each argument's first number
         structural: bool = False,  # the backward sweep handles it itself
+        outer: Callable[..., Any] | None = None,  # (k, g, *args) -> None, or rule k's result as two factors
         choose: Callable[..., "Op"] | None = None,  # given the plain arguments, the op whose rules apply
     ) -> None:
         self.name, self.forward, self.rules, self.joint, self.kind = name, forward, tuple(rules), joint, kind
         self.elementwise, self.tie, self.cusp, self.root, self.numeric = elementwise, tie, cusp, root, numeric
         self.host_only, self.replayable, self.moves, self.structural = host_only, replayable, moves, structural
-        self.choose, self.code = choose, 0
-        self._reads: list[frozenset[int] | None] = []
+        self.outer, self.choose, self.code = outer, choose, 0
+        self._reads: list[int] = []
 
     def with_rows(self) -> "Op":
         """Declare this the op of its ufunc, so that steps on doubles are bare rows if `scalars` has that."""
@@ -79,7 +83,7 @@ class Op:
                     return out
         values: list[Value] = []
         operands, parents = [], []
-        latest, live = -1, False
+        latest, entries, live = -1, 1.0, False
         for arg in args:
             arg = asarray(arg) if type(arg) is list or type(arg) is tuple else arg
             if tape is not None and tape.policy.device is not None and self is not MOVE:
@@ -94,19 +98,28 @@ class Op:
             operands.append(arg)
             values.append(plain(arg) if type(arg) is Array or type(arg) is Scalar else arg)
             parents.append(parent)
+            if type(values[-1]) is _ndarray:
+                entries *= machine.size(values[-1])  # no fewer than the result has
         if self.host_only and live and module_of(*values) is not np:
             raise Unsupported("its rule needs a function that CuPy lacks")
         options = constant(options) if options else None
-        out = forward(*values, **options) if options else forward(*values)
+        if options:
+            out = forward(*values, **options)
+        elif entries >= _LONG and tape is not None and self.code and (forward is self.forward or forward in _OPERATORS):
+            out = by_rows(forward, values, None if forward is operator.pow else self.forward)
+        else:
+            out = forward(*values)
         if tape is None:
             return out
         if latest < 0:
             return wrap_row(tape, out, -1) if type(out) in _MODULES else nested_map(fresh, out)
         op = self if self.choose is None else self.choose(*values)
         step = tape.record(op, values, parents, out, _like(tape, out, latest), live, options)
-        op.save(tape, step, operands)
+        reads = op.save(tape, step, operands)
         if type(out) in _MODULES:
-            return wrap_row(tape, out, step.index)
+            array = wrap_row(tape, out, step.index)
+            array._memory.read = reads & 1 != 0 or not op.replayable
+            return array
         if type(out) in _SCALAR_LIKES:
             whole = self.kind is _FLAT and not isinstance(out, (float, complex, np.inexact))
             if whole and not (tape.policy.in_rules and self.elementwise):
@@ -117,9 +130,13 @@ class Op:
             return picks(tape, step)
         raise Unsupported(f"{self.name} gave a {type(out).__name__}")
 
-    def save(self, tape: Tape, step: Step, operands: list[Value]) -> None:
-        """Make sure that the step's arrays stay right until its rule runs, and drop large ones that it won't read."""
+    def save(self, tape: Tape, step: Step, operands: list[Value]) -> int:
+        """Keep the step's arrays right until its rules run, and drop large ones that they won't read.
+
+        Returns what they read, as `primitives.reads` does.
+        """
         values: Any = step.args
+        reads = self._reads_of(step)
         for i in range(len(operands)):
             value = values[i]
             if type(value) not in _MODULES:
@@ -128,7 +145,8 @@ class Op:
             if type(operands[i]) is Array:
                 array = operands[i]
                 memory = array._memory if array._tape is tape else None
-            if is_large(value) and not self._is_read(step, i) and not (tape.policy.compiling and step.parent(i) < 0):
+            is_read = reads >> min(i + 1, 30) & 1
+            if not is_read and is_large(value) and not (tape.policy.compiling and step.parent(i) < 0):
                 if step.parent(i) >= 0:
                     values[i] = None  # a diagnosis can work it out again
                 elif memory is not None:
@@ -136,13 +154,13 @@ class Op:
                 else:
                     tape.bytes += machine.nbytes(value)
             elif memory is not None and not memory.foreign:
-                memory.used = True
+                memory.used, memory.read = True, memory.read or is_read != 0 or not self.replayable
                 memory.count(tape)
             else:
                 values[i] = value.copy()
                 tape.bytes += machine.nbytes(value)
         if type(step.out) in _MODULES:
-            if is_large(step.out) and not self._is_read(step, -1):
+            if not reads & 1 and is_large(step.out):
                 step.out = None
             else:
                 tape.bytes += machine.nbytes(step.out)
@@ -150,17 +168,20 @@ class Op:
             tape.bytes += size_of(step.out)
         if step.options is not None or self.moves is not None:
             tape.bytes += size_of((step.options, self.moves))
+        return reads
 
-    def _is_read(self, step: Step, position: int) -> bool:
-        """Whether a rule that will run reads argument `position`. The result is at -1."""
+    def _reads_of(self, step: Step) -> int:
         if self.kind is not _SMOOTH:
-            return position < 0
+            return 1
         if not self._reads:
             self._reads = [primitives.reads(rule) for rule in (self.joint, self.tie, *self.rules)]
+        reads = self._reads[0 if self.joint is not None else 1]
         if self.joint is not None:
-            return self._reads[0] is None or min(position, 0) in self._reads[0]
-        due = [self._reads[2 + i] for i in range(step.count) if step.tape.is_live(step.parent(i))]
-        return any([reads is None or position in reads for reads in [self._reads[1], *due]])  # noqa: C419
+            return reads | -2 if reads & 2 else reads & 1  # it has the arguments as one
+        for i in range(step.count):
+            if step.tape.is_live(step.parent(i)):
+                reads |= self._reads[2 + i]
+        return reads
 
     def pull(self, g: Value, out: Value, args: Sequence[Value], wanted: Sequence[int], options: Any) -> Sequence[Value]:
         """The adjoints of the arguments at `wanted`."""
@@ -172,16 +193,20 @@ class Op:
 
 
 def _like(tape: Tape, out: Value, row: int) -> Like:
-    """Most results have the form of an operand, and then share its description."""
+    """Most results have the form of an operand or of a recent result, and then share its description."""
     known = tape.like_at(row)
     if known is not None and known[2] is np and machine.has_form(out, known[0], known[1]):
         return known
-    found: Like = (out.shape, FLOAT64, np) if machine.is_doubles(out) else like(out)
-    return found
+    known = tape.latest_like
+    if known is None or known[2] is not np or not machine.has_form(out, known[0], known[1]):
+        known = machine.untracked((out.shape, FLOAT64, np)) if machine.is_doubles(out) else like(out)
+        tape.latest_like = known if type(out) is _ndarray else tape.latest_like
+    return known
 
 
 def is_large(array: Value) -> bool:
-    return machine.size(array) >= KEEP_BELOW
+    least = KEEP_BELOW
+    return machine.size(array) >= least
 
 
 def size_of(value: Any) -> int:

@@ -4,6 +4,7 @@ in a compiled module.
 
 import dis
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
@@ -16,21 +17,19 @@ from diffmagic.core.forms import Value
 Pullback = Callable[..., Any]
 
 
-def reads(rule: Pullback | None) -> frozenset[int] | None:
-    """The positions among (out, *args), from -1, that a rule's code mentions; None if that can't be told."""
-    if rule is None:
-        return frozenset()
+def reads(rule: Pullback | None) -> int:
+    """A bit for each of (out, *args) that a rule's code mentions. All bits are set if that can't be told."""
     code = getattr(rule, "__code__", None)
-    return None if code is None or code.co_flags & 0x04 else _mentioned(code)
+    return 0 if rule is None else -1 if code is None or code.co_flags & inspect.CO_VARARGS else _mentioned(code)
 
 
 @functools.lru_cache(1024)
-def _mentioned(code: CodeType) -> frozenset[int]:
+def _mentioned(code: CodeType) -> int:
     names = set(code.co_cellvars)
     for instruction in dis.get_instructions(code):
         if "LOAD_FAST" in instruction.opname:
             names.update(instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval])
-    return frozenset(i - 2 for i, name in enumerate(code.co_varnames[: code.co_argcount]) if name in names)
+    return sum(1 << i for i, name in enumerate(code.co_varnames[1 : code.co_argcount]) if name in names)
 
 
 def identity(x: Any) -> Any:

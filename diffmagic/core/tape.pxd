@@ -17,7 +17,7 @@ cdef class Policy:
 
 @cython.final
 cdef class Write:
-    cdef public object target, key, old, value, won
+    cdef public object target, key, old, value, won, memory
     cdef public bint add
 
 
@@ -43,6 +43,7 @@ cdef class Tape:
     cdef readonly Locator locator
     cdef readonly Policy policy
     cdef readonly object escapes, workspace
+    cdef public object latest_like
     cdef public bint running, shared
     cdef object __weakref__
 

@@ -30,6 +30,7 @@ from diffmagic.model.findings import DiffmagicError, Finding, Span
 
 if TYPE_CHECKING:
     from diffmagic.core.op import Op
+    from diffmagic.core.values import Memory
 
 _LIVE, _DECIDES, _TYPE_SHIFT, _CONSTANT_SHIFT = 1, 2, 2, 4  # the bits of `flags`
 _FLOAT, _NUMPY, _INT = 1, 2, 3  # the types that a double in a column can stand for
@@ -92,6 +93,7 @@ class Write:
         self, target: Value, key: Any, old: Value, value: Value = None, add: bool = False, won: Value = None
     ) -> None:
         self.target, self.key, self.old, self.value, self.add = target, key, old, value, add
+        self.memory: Memory | None = None  # if it is known
         self.won = won  # where an index appears twice: the entries of the value that survive
 
 
@@ -181,6 +183,7 @@ class Tape:
         self.table: list[Any] = []
         self.events: list[Step] = []  # the steps in `table` that aren't smooth, so that diagnosis needn't search
         self.locator, self.policy, self.escapes, self.workspace = Locator(base), Policy(), Escapes(), Workspace()
+        self.latest_like: Any = None
         self.running = True
         self.shared = False  # other threads have joined the run
         self._resize(0)

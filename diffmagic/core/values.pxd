@@ -24,7 +24,7 @@ cdef class Scalar:
 cdef class Memory:
     cdef readonly object root
     cdef public Py_ssize_t row, version, slot
-    cdef public bint used, fresh, foreign, counted, mixed
+    cdef public bint used, read, fresh, foreign, counted, mixed
     cdef public object guards
     cdef object __weakref__
 

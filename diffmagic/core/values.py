@@ -125,6 +125,7 @@ class Memory:
     version: int
     slot: int  # the place of `root` in the tape's table, or -1
     used: bool  # a step refers to these entries, so overwriting them must be logged
+    read: bool  # a rule reads them, so the backward sweep must undo writes
     fresh: bool  # made by this run, or already backed up
     foreign: bool  # other code may read or write it unseen
     counted: bool  # towards the tape's size
@@ -223,6 +224,7 @@ def new_memory(root: Value, row: int) -> Memory:
     memory = Memory.__new__(Memory)
     memory.root, memory.row, memory.version, memory.slot, memory.guards = root, row, 0, -1, None
     memory.used, memory.fresh, memory.foreign, memory.counted, memory.mixed = row >= 0, True, False, False, False
+    memory.read = row >= 0
     return memory
 
 

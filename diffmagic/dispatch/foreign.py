@@ -51,7 +51,14 @@ def call_foreign(
     `why` explains the lack of a rule, and `also` are steps that the call depends on besides its arguments.
     """
     tape = open_tape()
-    receiver, library = identify(func)[1], home(func).partition(".")[0]
+    items = nested_items((args, kwargs))
+    passive = [item for item in items if type(item) is Array and item._tape is tape and item._memory.row < 0]
+    receiver = identify(func)[1]
+    untouched = len(passive) == len(items) and receiver is None and not (also or tape.escapes.marked)
+    if untouched and is_pure(func, kwargs):
+        marker = _Marker(tape, "", [], passive, "", True, False, False)  # no parameter is near
+        return marker.mark(func(*plain(tuple(args)), **plain(kwargs)))
+    library = home(func).partition(".")[0]
     figure = is_figures(tape, home(func), receiver)
     display = figure or (library in DISPLAYS and library not in FIGURES)
     if display:
@@ -260,6 +267,8 @@ class _Marker:
     def _array_or_self(self, result: Any) -> Any:
         if not is_array(result):
             return adopt(result)
+        if self.pure and result.base is None and not self.arrays:
+            return adopt(result) if id(result) in self.tape.workspace.owners else fresh(result)
         known = self._view(result)
         if known is not None:
             return known

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core import device
+from diffmagic.core import device, machine
 from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.forms import like
 from diffmagic.core.nests import nested_map, rebuild
-from diffmagic.core.op import Op, Unsupported, fresh
+from diffmagic.core.op import COPY, Op, Unsupported, fresh
 from diffmagic.core.values import is_active
 
 
@@ -33,10 +33,12 @@ def tie(formula: Any, value: Any) -> Any:
         return parts if type(value) is list else rebuild(value, parts)
     if not is_active(formula):
         return nested_map(fresh, value)
-    if like(value) is None or np.shape(value) != np.shape(formula._value):
+    if like(value) is None or getattr(value, "shape", ()) != getattr(formula._value, "shape", ()):
         raise Unsupported
     if type(value) in MODULES and value.base is not None:
         value = value.copy("K")
+    if type(value) is np.ndarray and machine.has_form(formula._value, value.shape, value.dtype):
+        return COPY.run(lambda _: value, (formula,))
     sample = module_of(value).empty(0, value.dtype) if type(value) in MODULES else value
     return CAST.run(lambda *_, **__: value, (formula,), {"like": sample})
 
@@ -49,6 +51,8 @@ def agree(formula: Any, value: Any) -> bool:
     if like(value) is None or like(formula) is None or np.shape(formula) != np.shape(value):
         return False
     if module_of(value, formula) is not np:  # looking would stall the device
+        return True
+    if type(value) is type(formula) and (value == formula if not like(value)[0] else (value == formula).all()):
         return True
     tolerance = max(np.finfo(like(value)[1]).eps, np.finfo(like(formula)[1]).eps) ** 0.4
     if np.ndim(value) == 0:

@@ -16,6 +16,7 @@ cdef int _notice(object value) except -1
 cdef class Operator:
     cdef readonly object func, ufunc, name, reflected
     cdef readonly bint swapped
+    cdef bint _unary
     cdef Op _op
 
     cpdef object apply(self, object mine, object other)

@@ -43,12 +43,13 @@ class Operator:
         self.name, self.func, self.ufunc, self.swapped = name, getattr(operator, f"__{name}__"), ufunc, swapped
         self.reflected = f"__r{name}__" if hasattr(np.ndarray, f"__r{name}__") else f"__{name}__"
         self._op: Op | None = None
+        self._unary = ufunc.nin == 1
 
     def apply(self, mine: Value, other: Value) -> Value:
         _notice(mine)
         if self._op is None:  # the rules are loaded after this module
             self._op = op_of(self.ufunc)
-        if self.ufunc.nin == 1:
+        if self._unary:
             return self._op.run(self.func, (mine,))
         a, b = (other, mine) if self.swapped else (mine, other)
         return self._op.run(self.func, (a, b)) if is_operand(other) else self._unusual(a, b, mine, other)

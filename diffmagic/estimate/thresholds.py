@@ -14,7 +14,7 @@ from scipy import special
 
 from diffmagic.core.buffers import Buffer
 from diffmagic.core.forms import Kind
-from diffmagic.core.op import READ
+from diffmagic.core.op import COPY, READ
 from diffmagic.core.tape import Step
 from diffmagic.dispatch.formulas import CAST
 
@@ -122,7 +122,7 @@ def _transformed(step: Step, side: int, image: Image) -> Image | None:
         return Image(
             image.noise, read(image.entries).astype(int), read(image.scale), read(image.shift), image.logarithm
         )
-    if step.op is CAST:
+    if step.op is CAST or step.op is COPY:
         return image
     name, other = step.op.name, step.args[1 - side] if len(step.args) == 2 else None
     if image.logarithm:

@@ -168,6 +168,15 @@ def finished(gradient: Any, value: Any, owned: bool = False) -> Any:
     return dtype.type(gradient) if isinstance(value, np.generic) else np.asarray(gradient, dtype).item()
 
 
+def is_spare(g: Any, handed: set[int]) -> bool:
+    """Whether a rule's result is as good as a copy: it fills memory of its own, which no other leaf has been handed."""
+    if not is_array(g) or g.size < 2 or not device.writeable(g):
+        return False
+    owner, before = device.owner(g), len(handed)
+    handed.add(id(owner))
+    return len(handed) > before and (owner is g or (owner.size == g.size and g.flags.c_contiguous))
+
+
 def gradients_of(run: Run, as_jacobian: bool = False, program: Program | None = None) -> Gradients:
     parameters, value = run.parameters, plain(run.result)
     if not as_jacobian:
@@ -182,13 +191,10 @@ def gradients_of(run: Run, as_jacobian: bool = False, program: Program | None = 
             findings = [finding for finding in findings if finding.kind != "unused"]
             for leaf in [leaf for leaf in parameters.leaves if leaf.name in unused]:
                 parameters.skip(leaf, "the loss doesn't depend on it")
-    entries, handed = {}, set()
+    entries, handed = {}, set[int]()
     for leaf in parameters.leaves:
         g: Any = found.get(leaf.name)
-        # A rule's fresh result is as good as a copy, unless another leaf has it too.
-        own = is_array(g) and g.base is None and id(g) not in handed and g.size > 1
-        handed.add(id(g))
-        entries[leaf.name] = finished(g, leaf.value, own or as_jacobian)
+        entries[leaf.name] = finished(g, leaf.value, is_spare(g, handed) or as_jacobian)
     details = Details(parameters.values(), parameters.tree, parameters.skipped, "Jacobian" if as_jacobian else "")
     seen = probes.collected()
     details.probes = [probe for label, probe in seen.items() if isinstance(label, str)]

@@ -8,6 +8,7 @@ from diffmagic.core import device
 from diffmagic.core.adoption import same_entries
 from diffmagic.core.forms import Kind
 from diffmagic.core.indexing import getitem
+from diffmagic.core.machine import has_form
 from diffmagic.core.nests import nested_items, plain
 from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, fresh, is_live
 from diffmagic.core.values import Array, is_active, is_array, is_traced, subview
@@ -23,6 +24,8 @@ def converted(source: Any, result: Any) -> Any:
         if not same_entries(source._memory.root, result):
             raise Unsupported("it reads the bytes as another type")
         return subview(source, result)
+    if type(source) is Array and type(result) is np.ndarray and has_form(source._value, result.shape, result.dtype):
+        return tie(source, result)
     if is_array(result) or (np.isscalar(result) and not isinstance(result, str | bytes)):
         source, dtype = asarray(source), np.result_type(result)
         if np.shape(source) != np.shape(result):
@@ -52,7 +55,7 @@ def _conversion(func: Any, name: str) -> None:
         if type(source) is np.ndarray and source.dtype == object:
             kwargs = kwargs if rest or "dtype" in kwargs or func is np.float64 else kwargs | {"dtype": object}
             source = source.tolist()
-        return converted(source, func(plain(source), *constant(rest), **constant(kwargs)))
+        return converted(source, func(plain(source), *map(constant, rest), **(kwargs and constant(kwargs))))
 
 
 _func: Any

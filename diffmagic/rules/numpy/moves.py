@@ -60,12 +60,17 @@ def _is_loose(value: Any) -> bool:
 
 def move(func: Any, args: Sequence[Any], kwargs: dict[str, Any], names: Sequence[str | None]) -> Any:
     """Call `func`, whose arguments at the places and under the keywords of `names` hold the entries that it moves."""
+    result = None
+    if args and type(args[0]) is Array and names[0] and not nested_items((args[1:], kwargs)):
+        result = func(args[0]._value, *args[1:], **kwargs)
+        if type(result) is np.ndarray and device.owner(result) is device.owner(args[0]._value):
+            return subview(args[0], result)
     holds = [name is not None for name in names] if names != ["*"] else [True] * len(args)
     holds += [False] * (len(args) - len(holds))
     args = [arg.tolist() if type(arg) is np.ndarray and arg.dtype == object else arg for arg in args]
     args = [arg if held else constant(arg) for arg, held in zip(args, holds, strict=False)]
     kwargs = {key: value if key in names else constant(value) for key, value in kwargs.items()}
-    result = func(*plain(args), **plain(kwargs))
+    result = func(*plain(args), **plain(kwargs)) if result is None else result
     parts = list(result) if isinstance(result, tuple | list) else [result]
     loose = [arg for arg, held in zip(args, holds, strict=False) if held and _is_loose(arg)]
     loose += [value for key, value in kwargs.items() if key in names and _is_loose(value)]

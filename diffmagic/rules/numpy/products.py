@@ -21,36 +21,41 @@ from diffmagic.rules.numpy.reductions import axes_of
 
 def _left_rule(g: Any, out: Any, a: Any, b: Any, *, vector: bool) -> Any:
     if b.ndim == 1:
-        return g[..., None] * b
+        return g * b if vector else g[..., None] * b
+    if b.ndim == 2 and g.ndim > 2:  # one matrix for a whole stack
+        return (g.reshape(math.prod(g.shape[:-1]), g.shape[-1]) @ b.T).reshape(*g.shape[:-1], len(b))
     return (b @ g[..., None])[..., 0] if vector and b.ndim > 2 else g @ transposed(b)
 
 
-def _right_rule(g: Any, out: Any, a: Any, b: Any, *, vector: bool) -> Any:
+def _right_rule(g: Any, out: Any, a: Any, b: Any, *, vector: bool, shared: bool) -> Any:
     if a.ndim == 1:
         return g * a if vector else a[:, None] * g[..., None, :]
     if vector:
         return g @ a if a.ndim == 2 else (g[..., None, :] @ a)[..., 0, :]
+    if shared and a.ndim > 2:  # one matrix for a whole stack: sum over the stack in the product
+        return a.reshape(math.prod(a.shape[:-1]), a.shape[-1]).T @ g.reshape(math.prod(a.shape[:-1]), g.shape[-1])
     return transposed(a) @ g
 
 
-def _matmul(left_vector: bool, right_vector: bool) -> Op:
-    """There is one op for each kind of operand, so that neither rule has to keep its own argument."""
+def _matmul(left: int, right: int) -> Op:
+    """There is one op for each number of axes, so that neither rule has to keep its own argument."""
     rules = [
-        lambda g, out, a, b: _left_rule(g, None, None, b, vector=left_vector),
-        lambda g, out, a, b: _right_rule(g, None, a, None, vector=right_vector),
+        lambda g, out, a, b: _left_rule(g, None, None, b, vector=left == 1),
+        lambda g, out, a, b: _right_rule(g, None, a, None, vector=right == 1, shared=right == 2),
     ]
-    return Op("matmul", np.matmul, rules, replayable=True)
+    outers = {(2, 1): lambda k, g, a, b: None if k else (g, b), (1, 2): lambda k, g, a, b: (a, g) if k else None}
+    return Op("matmul", np.matmul, rules, replayable=True, outer=outers.get((left, right)))
 
 
-_MATMULS = {(left, right): _matmul(left, right) for left in (False, True) for right in (False, True)}
-matmul = declare_ufunc(Op("matmul", np.matmul, choose=lambda a, b: _MATMULS[a.ndim == 1, b.ndim == 1]))
+_MATMULS = {(left, right): _matmul(left, right) for left in (1, 2, 3) for right in (1, 2, 3)}
+matmul = declare_ufunc(Op("matmul", np.matmul, choose=lambda a, b: _MATMULS[min(a.ndim, 3), min(b.ndim, 3)]))
 implements(np.linalg.matmul, replayable=True)(matmul)
 
 
 @implements(np.dot, replayable=True)
 def dot(a: Any, b: Any, out: None = None) -> Any:
     a, b = asarray(a), asarray(b)
-    if np.ndim(plain(a)) == 0 or np.ndim(plain(b)) == 0:
+    if not (getattr(a, "ndim", 0) and getattr(b, "ndim", 0)):
         return op_of(np.multiply).run(np.dot, (a, b))
     if b.ndim <= 2:
         return matmul.run(np.dot, (a, b))

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from diffmagic.core.blocks import LONG, by_rows
+from diffmagic.core.buffers import spread
 from diffmagic.core.device import module_of
-from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, Unsupported, asarray, constant, is_live
 from diffmagic.dispatch.registry import defines, implements
 from diffmagic.dispatch.routing import traced
@@ -27,7 +28,7 @@ def unreduce(value: Any, shape: tuple[int, ...], axis: Any) -> Any:
 
 
 def _sum_rule(g: Any, out: Any, x: Any, *, shape: Any, axis: Any, where: Any = None, **_: Any) -> Any:
-    g = np.broadcast_to(unreduce(g, shape, axis), shape)
+    g = spread(unreduce(g, shape, axis), shape)
     return g if where is None else np.where(where, g, 0)
 
 
@@ -55,22 +56,29 @@ def _extreme_tie(g: Any, out: Any, x: Any, *, shape: Any, axis: Any, where: Any 
 
 
 def _reduction(funcs: tuple[Any, ...], names: str, rule: Any, tie: Any = None) -> None:
-    func = funcs[0]
-    op = Op(func.__name__, lambda x, *, shape, **options: func(x, **options), [rule], tie=tie, replayable=True)
+    func, keywords = funcs[0], names.split()
+
+    def forward(x: Any, *, shape: tuple[int, ...], **options: Any) -> Any:
+        long = type(x) is np.ndarray and x.size >= LONG and x.flags.c_contiguous and "where" not in options
+        if long and options["axis"] in (-1, x.ndim - 1) and x.ndim > 1:
+            return by_rows(lambda rows: func(rows, **options), [x])
+        return func(x, **options)
+
+    op = Op(func.__name__, forward, [rule], tie=tie, replayable=True)
 
     @implements(*funcs, replayable=True)
     def reduce(a: Any, *args: Any, **options: Any) -> Any:
-        options = {"axis": None, **dict(zip(names.split(), args, strict=False)), **options}
+        options = {"axis": None, **dict(zip(keywords, args, strict=False)), **options}
         options.pop("out", None)
         if options.get("where") is True:
             del options["where"]
-        if is_live(options.get("initial")):
+        if "initial" in options and is_live(options["initial"]):
             initial, options["initial"] = options["initial"], _NEUTRAL[func][1]
             return _NEUTRAL[func][0](reduce(a, **options), initial)
         if options.get("dtype") is not None and np.dtype(options["dtype"]).kind not in "fc":
             a = asarray(a).astype(options["dtype"])
         a = asarray(a)
-        return op(a, shape=np.shape(plain(a)), **options)
+        return op(a, shape=getattr(a, "shape", ()), **options)
 
 
 _NEUTRAL = {np.sum: (np.add, 0), np.max: (np.maximum, -np.inf), np.min: (np.minimum, np.inf)}

@@ -1,0 +1,9 @@
+cimport cython
+
+from diffmagic.core cimport machine
+from diffmagic.core.values cimport Array, view
+
+
+@cython.final
+cdef class Layout:
+    cdef readonly object length, offset, part, root, shape, strides
