@@ -62,7 +62,7 @@ def history(values: Any) -> list[Step]:
     return list(ancestors(open_tape(), steps)) if steps else []
 
 
-def sway(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[Step] = ()) -> float:
+def sensitivity(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[Step] = ()) -> float:
     """How much the sum of `value * weights` moves when each thing that the steps from `start` on have read moves.
 
     Where those things move together and cancel, give their `history` as `earlier`.

@@ -12,7 +12,7 @@ from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray, is_live
 from diffmagic.core.tape import Step, open_tape
 from diffmagic.solvers.corners import corners, lookups
-from diffmagic.solvers.implicit import history, sway
+from diffmagic.solvers.implicit import history, sensitivity
 from diffmagic.solvers.switches import Switches
 
 Function = Callable[..., Any]
@@ -64,8 +64,8 @@ def _panel(func: Switches, piece: Function, low: float, high: float, earlier: li
     terms = np.transpose(values) * (asarray(stretches) * ((high - low) * slopes))
     raw = plain(terms)
     mix = np.cos(np.arange(raw[..., 0].size)).reshape(*raw.shape[:-1], 1)
-    sizes = [np.sum(abs(raw) @ _WEIGHTS), sway(start, [(terms, mix * _WEIGHTS)], earlier)]
-    errors = [np.sum(abs(raw @ _NULL)), sway(start, [(terms, mix * _NULL)], earlier)]
+    sizes = [np.sum(abs(raw) @ _WEIGHTS), sensitivity(start, [(terms, mix * _WEIGHTS)], earlier)]
+    errors = [np.sum(abs(raw @ _NULL)), sensitivity(start, [(terms, mix * _NULL)], earlier)]
     value = np.transpose(terms @ _WEIGHTS)
     return _Panel(piece, low, high, value, np.array(sizes), np.array(errors), places, corners(nodes, seen))
 

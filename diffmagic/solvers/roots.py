@@ -12,7 +12,7 @@ from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray
 from diffmagic.core.tape import open_tape
 from diffmagic.dispatch.formulas import tie
-from diffmagic.solvers.implicit import corrected, gradient_of, linearise, sway
+from diffmagic.solvers.implicit import corrected, gradient_of, linearise, sensitivity
 
 Function = Callable[..., Any]
 _MOST_STEPS = 4
@@ -55,7 +55,7 @@ class Newton:
     def reach(self, i: int) -> float:
         """How far unknown `i` moves when what the equations read moves by its own size."""
         row = self._inverse[i] if self._inverse.ndim == 2 else self._inverse * (np.arange(len(self._inverse)) == i)
-        return sway(self._start, [(self._first, row.reshape(np.shape(self._first)))])
+        return sensitivity(self._start, [(self._first, row.reshape(np.shape(self._first)))])
 
     def root(self) -> Any:
         """`x`, moving as the root does."""

@@ -14,7 +14,7 @@ from scipy.sparse.linalg import splu
 from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, Op, Unsupported, asarray, fresh, step_of
 from diffmagic.core.tape import Step, current_tape, open_tape, using
-from diffmagic.solvers.implicit import SparseJacobians, Tangents, corrected, sway
+from diffmagic.solvers.implicit import SparseJacobians, Tangents, corrected, sensitivity
 from diffmagic.solvers.switches import Switches
 
 Function = Callable[..., Any]
@@ -166,8 +166,8 @@ class Trajectory:
         self._wanted = None if wanted is None else np.sort(self.sign * wanted)
         start = open_tape().size
         self._march(None)
-        error, allowed = sway(start, self._errors) / _LEEWAY, math.sqrt(len(self._errors) * len(self.y0))
-        if error > allowed and error > allowed + sway(start, self._sizes):
+        error, allowed = sensitivity(start, self._errors) / _LEEWAY, math.sqrt(len(self._errors) * len(self.y0))
+        if error > allowed and error > allowed + sensitivity(start, self._sizes):
             self._march(Tangents())
 
     def repeat(self, mesh: list[float], method: str) -> None:

@@ -45,10 +45,10 @@ def moved(cp, value):
 
 def on_device(cp, scope, library):
     """The names of an expression, with arrays moved. `library` is what `np` stands for: CuPy or NumPy."""
-    twins = {np: cp, np.linalg: cp.linalg, np.fft: cp.fft}
-    twins[scipy.special] = importlib.import_module("cupyx.scipy.special")
+    on_gpu = {np: cp, np.linalg: cp.linalg, np.fft: cp.fft}
+    on_gpu[scipy.special] = importlib.import_module("cupyx.scipy.special")
     names = {name: moved(cp, value) for name, value in ({"np": np} | CONSTANTS | scope).items()}
-    return {n: twins.get(v, v) if library is cp and type(v) is type(np) else v for n, v in names.items()}
+    return {n: on_gpu.get(v, v) if library is cp and type(v) is type(np) else v for n, v in names.items()}
 
 
 def forms(cp, expression, scope, libraries):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from diffmagic.adapters.pandas.calls import Call, rule
-from diffmagic.adapters.pandas.holders import TABLES, labelled, same_labels, twin_of
+from diffmagic.adapters.pandas.holders import TABLES, labelled, same_labels, shadow_of
 from diffmagic.adapters.pandas.numbering import columns, precision, resolve
 from diffmagic.core.forms import like
 from diffmagic.core.nests import nested_items, plain
@@ -38,14 +38,14 @@ def _meeting(operand: Any, result: Any, axis: Any, level: Any = None) -> Any:
     if not isinstance(operand, TABLES):
         operand = asarray(operand)
         return operand[:, None] if along_rows and np.ndim(operand) == 1 else operand
-    twin = twin_of(operand)
-    if twin.ndim < result.ndim and twin.index.equals(result.axes[not along_rows]):
-        return _meeting(resolve(twin), result, axis)
-    if not same_labels(twin, result):
+    shadow = shadow_of(operand)
+    if shadow.ndim < result.ndim and shadow.index.equals(result.axes[not along_rows]):
+        return _meeting(resolve(shadow), result, axis)
+    if not same_labels(shadow, result):
         zeros = type(result)(0.0, *result.axes)
-        twin = zeros.add(twin, axis=int(result.ndim == 2 and not along_rows), level=level)
-        twin = twin if same_labels(twin, result) else twin.reindex_like(zeros)
-    return resolve(twin)
+        shadow = zeros.add(shadow, axis=int(result.ndim == 2 and not along_rows), level=level)
+        shadow = shadow if same_labels(shadow, result) else shadow.reindex_like(zeros)
+    return resolve(shadow)
 
 
 def elementwise(call: Call, /, *operands: Any) -> Any:
@@ -94,14 +94,14 @@ def clip(call: Call, table: Any, lower: Any = None, upper: Any = None, *, axis: 
 @rule("dot")
 def dot(call: Call, a: Any, other: Any) -> Any:
     if isinstance(a, TABLES) and isinstance(other, TABLES) and not a.axes[-1].equals(other.index):
-        other = resolve(twin_of(other).reindex(a.axes[-1]))
-    a, other = (resolve(twin_of(x)) if isinstance(x, TABLES) else asarray(x) for x in (a, other))
+        other = resolve(shadow_of(other).reindex(a.axes[-1]))
+    a, other = (resolve(shadow_of(x)) if isinstance(x, TABLES) else asarray(x) for x in (a, other))
     return labelled(call.value, a @ other)
 
 
 @rule("diff pct_change")
 def change(call: Call, table: Any, periods: Any = 1, axis: Any = 0, fill_method: None = None) -> Any:
-    now, before = resolve(twin_of(table)), resolve(twin_of(table).shift(constant(periods), axis=axis))
+    now, before = resolve(shadow_of(table)), resolve(shadow_of(table).shift(constant(periods), axis=axis))
     gaps = np.isnan(plain(now)) | np.isnan(plain(before))
     now, before = np.where(gaps, 1, now), np.where(gaps, 1, before)
     return labelled(call.value, now - before if call.name == "diff" else now / before - 1)
@@ -112,10 +112,10 @@ def interpolate(call: Call, table: Any, method: str = "linear", **options: Any) 
     """Each entry lies between its neighbours as its position, interpolated in the same way, lies between theirs."""
     if method not in ("linear", "time", "index", "values", "nearest") or options.get("axis", 0) not in (0, "index"):
         raise Unsupported
-    twin = twin_of(table)
-    rows = (twin * 0).add(np.arange(len(twin)), axis=0)
+    shadow = shadow_of(table)
+    rows = (shadow * 0).add(np.arange(len(shadow)), axis=0)
     share = (rows.interpolate(method, **options) - rows.ffill()) / (rows.bfill() - rows.ffill())
-    left, right = resolve(twin.ffill().bfill()), resolve(twin.bfill().ffill())
+    left, right = resolve(shadow.ffill().bfill()), resolve(shadow.bfill().ffill())
     return labelled(call.value, left + share.fillna(0).to_numpy() * (right - left))
 
 

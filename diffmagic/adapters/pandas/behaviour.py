@@ -112,17 +112,17 @@ def _add_operator(func: Any) -> None:
         _BEHAVIOUR[f"__i{name}__"] = lambda self, other: update(self, name, other)
 
 
-_mended: set[Tape] = set()
+_patched: set[Tape] = set()
 
 
-def _mend(tape: Tape) -> None:
+def _patch(tape: Tape) -> None:
     """For this run, have `@`, `+=` and `df.column = ...` yield to a traced operand, and watch loops."""
 
     def replace(cls: type, name: str, new: Callable[..., Any]) -> None:
         tape.workspace.cleanups.append(functools.partial(setattr, cls, name, vars(cls)[name]))
         setattr(cls, name, new)
 
-    def mend(cls: type, name: str, at: int, traced: Callable[..., Any]) -> None:
+    def defer(cls: type, name: str, at: int, traced: Callable[..., Any]) -> None:
         original = vars(cls)[name]
 
         def yielding(self: Any, *args: Any) -> Any:
@@ -139,32 +139,32 @@ def _mend(tape: Tape) -> None:
 
     base = pd.core.generic.NDFrame
     plainly, iterate = base.__setattr__, pd.Series.__iter__
-    _mended.add(tape)
-    tape.workspace.cleanups += [lambda: _mended.remove(tape), writes.SEEN.clear]
-    mend(base, "__setattr__", 1, set_attribute)
+    _patched.add(tape)
+    tape.workspace.cleanups += [lambda: _patched.remove(tape), writes.SEEN.clear]
+    defer(base, "__setattr__", 1, set_attribute)
     replace(pd.core.base.IndexOpsMixin, "__iter__", lambda self: loops.watched(iterate(self), self._values))
-    mend(base, "_inplace_method", 0, lambda self, other, op: update(self, op.__name__.strip("_"), other))
+    defer(base, "_inplace_method", 0, lambda self, other, op: update(self, op.__name__.strip("_"), other))
     for cls in TABLES:
-        mend(cls, "__matmul__", 0, lambda self, other: operate(operator.matmul, self, other))
+        defer(cls, "__matmul__", 0, lambda self, other: operate(operator.matmul, self, other))
 
 
 def _adopt(value: Any) -> Any:
     """On sight of a plain table: trace the columns that are a parameter's memory. It stays the same object."""
     table = value if type(value) in TABLES else value.obj
-    if current_tape() not in _mended:
-        _mend(open_tape())
+    if current_tape() not in _patched:
+        _patch(open_tape())
     if type(table) not in TABLES:
         return value
     if writes.has_views():
         writes.SEEN[id(table)] = table
     if any(memory.row >= 0 for memory in sharing.known(table)):
-        twin = None
+        shadow = None
         for i, column in enumerate(columns(holders.alias(table))):
             array = adopt(column.to_numpy())
             if is_moving(array) and step_of(array) is not None:
-                twin = with_column(table.copy() if twin is None else twin, i, number(array))
-        if twin is not None:
-            holders.promote(table, twin)
+                shadow = with_column(table.copy() if shadow is None else shadow, i, number(array))
+        if shadow is not None:
+            holders.promote(table, shadow)
     return value
 
 

@@ -1,6 +1,6 @@
 """Methods that call a function: `apply`, `map`, `agg`, `transform` and their like.
 
-The function runs once, on traced values, while pandas goes over the twin. Then pandas goes over the real object,
+The function runs once, on traced values, while pandas goes over the shadow. Then pandas goes over the real object,
 and is given the same answers in plain values.
 """
 
@@ -14,7 +14,7 @@ import pandas as pd
 
 from diffmagic.adapters.pandas import groups, moves
 from diffmagic.adapters.pandas.calls import Call, quietly
-from diffmagic.adapters.pandas.holders import TABLES, WINDOWS, hold, is_held, paired, realised, twin_of
+from diffmagic.adapters.pandas.holders import TABLES, WINDOWS, hold, is_held, paired, realised, shadow_of
 from diffmagic.adapters.pandas.reductions import REDUCERS
 from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported
@@ -27,7 +27,7 @@ FUNCTION_AT: dict[str, tuple[tuple[str, ...], int]] = dict.fromkeys(
     ["agg", "aggregate", "apply", "applymap", "filter", "map", "transform"], (("func", "arg"), 0)
 )
 FUNCTION_AT["pivot_table"] = (("aggfunc",), 3)
-_MOVING = ("first", "last", "size", "count", "shift", "ffill", "bfill", "cumcount", "ngroup")  # these work on twins
+_MOVING = ("first", "last", "size", "count", "shift", "ffill", "bfill", "cumcount", "ngroup")  # these work on shadows
 _NUMERICAL = ("numpy", "scipy", "math")
 
 
@@ -48,7 +48,7 @@ def hooked(function: Any) -> Callable[..., Any]:
 
 
 class _Answers:
-    """One function's answers in the pass over the twin, kept for the pass over the real object."""
+    """One function's answers in the pass over the shadow, kept for the pass over the real object."""
 
     def __init__(self, function: Any, by_column: bool) -> None:
         self.function, self.by_column = function, by_column
@@ -78,10 +78,10 @@ class _Answers:
             except Exception as error:  # pandas may try again in another way
                 self.kept.append((None, error))
                 raise
-            twin = twin_of(result)
+            shadow = shadow_of(result)
             self.kept.append((plain(result), None))
-            self.traced = self.traced or twin is not self.kept[-1][0]
-            return twin
+            self.traced = self.traced or shadow is not self.kept[-1][0]
+            return shadow
 
         return self._named(record)
 
@@ -124,11 +124,13 @@ def with_function(call: Call, receiver: Any, /, *args: Any, **kwargs: Any) -> An
     if type(spec) is str and len(args) == 1 and (table or call.name != "transform"):
         return getattr(moves.as_holder(receiver), spec)(**kwargs)
     if type(spec) is str and spec in REDUCERS and len(args) == 1 and not isinstance(plain(receiver), WINDOWS):
-        return call.run(lambda *_, **__: groups.reduce_groups(call.value, twin_of(receiver), call.name, spec, **kwargs))
+        return call.run(
+            lambda *_, **__: groups.reduce_groups(call.value, shadow_of(receiver), call.name, spec, **kwargs)
+        )
 
-    held, twin = is_held(receiver), twin_of(receiver)
+    held, shadow = is_held(receiver), shadow_of(receiver)
     functions = list(nested_items((args, kwargs)))
-    if held and any(map(is_users, functions)) and _dtypes(twin) != _dtypes(plain(receiver)):
+    if held and any(map(is_users, functions)) and _dtypes(shadow) != _dtypes(plain(receiver)):
         raise Unsupported("its traced columns aren't float64")
     answers: list[_Answers | None] = []
 
@@ -144,13 +146,13 @@ def with_function(call: Call, receiver: Any, /, *args: Any, **kwargs: Any) -> An
         options = {key: _each(arg, convert) if key in keys else rest(arg) for key, arg in kwargs.items()}
         return call.func(target, *given, **options)
 
-    twin_result = run(twin, recording, twin_of if call.name == "pivot_table" else lambda arg: arg)
+    shadow_result = run(shadow, recording, shadow_of if call.name == "pivot_table" else lambda arg: arg)
     if not held and not any(each is not None and each.traced for each in answers):
-        return twin_result
+        return shadow_result
     pending = iter(answers)
     with quietly():
         call.value = run(plain(receiver), lambda f: f if (each := next(pending)) is None else each.replaying(), plain)
-        return paired(call.value, twin_result)
+        return paired(call.value, shadow_result)
 
 
 def _dtypes(value: Any) -> list[Any]:
@@ -159,12 +161,12 @@ def _dtypes(value: Any) -> list[Any]:
 
 
 def assign(table: Any, /, **columns: Any) -> Any:
-    result = hold(plain(table).assign(), twin_of(table).copy())
+    result = hold(plain(table).assign(), shadow_of(table).copy())
     for name, column in columns.items():
         if hasattr(column, "_eval_expression"):
             column = column._eval_expression(result)
         result[name] = hooked(column)(result) if callable(column) else column
-    return paired(plain(result), twin_of(result))
+    return paired(plain(result), shadow_of(result))
 
 
 def pipe(receiver: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from diffmagic.adapters.pandas.holders import TABLES, hold, promote
-from diffmagic.adapters.pandas.numbering import entries, kinds, number, twin_with
+from diffmagic.adapters.pandas.numbering import entries, kinds, number, shadow_with
 from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported, decide, step_of
 from diffmagic.core.tape import open_tape
@@ -36,7 +36,7 @@ def rule(names: str, *tables: dict[str, Any]) -> Callable[[F], F]:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """For work on twins and formulas. The real call has its say; a failure here only means that there is no rule."""
+    """For work on shadows and formulas. The real call has its say; a failure here only means that there is no rule."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         try:
@@ -96,9 +96,9 @@ class Call:
         call.__name__, call.__module__ = self.name, "pandas"
         probe = call_foreign(call, self.args, self.kwargs, why)
         if self.target is not None:
-            twin = self._twin(plain(self.target), probe)
-            if twin is not None:
-                promote(self.target, twin)
+            shadow = self._shadow(plain(self.target), probe)
+            if shadow is not None:
+                promote(self.target, shadow)
             return None if self._value is None else self.target
         if not tables:
             return probe
@@ -106,11 +106,11 @@ class Call:
 
     def _marked(self, item: Any, probe: Any) -> Any:
         if type(item) in TABLES:
-            twin = self._twin(item, probe)
-            return item if twin is None else hold(item, twin)
+            shadow = self._shadow(item, probe)
+            return item if shadow is None else hold(item, shadow)
         return probe + item if isinstance(item, float | np.ndarray) and np.result_type(item).kind in "fc" else item
 
-    def _twin(self, table: Any, probe: Any) -> Any:
+    def _shadow(self, table: Any, probe: Any) -> Any:
         step = step_of(probe)
         if step is None:
             return None
@@ -121,7 +121,7 @@ class Call:
                 let_loose(open_tape(), escape(open_tape(), self.name, [step], None, "labels can't hold traced values"))
         if set(kinds(table)) & set("iub"):
             decide(probe)
-        return twin_with(table, number(probe + entries(table), own=True), "fcO")
+        return shadow_with(table, number(probe + entries(table), own=True), "fcO")
 
 
 def invoker(name: str) -> Callable[..., Any]:

@@ -15,10 +15,10 @@ from diffmagic.adapters.pandas.holders import (
     realised,
     same_labels,
     settled,
+    shadow_of,
     steering,
-    twin_of,
 )
-from diffmagic.adapters.pandas.numbering import all_entries, entries, is_number, number, resolve, twin_with
+from diffmagic.adapters.pandas.numbering import all_entries, entries, is_number, number, resolve, shadow_with
 from diffmagic.adapters.pandas.reductions import REDUCERS
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, is_live
@@ -35,19 +35,19 @@ _DECAYS = {
 
 @rule("groupby resample rolling expanding ewm")
 def group(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
-    value, twin = call.value, twin_of(table)
+    value, shadow = call.value, shadow_of(table)
     decay = None
     if call.name == "ewm":
         kwargs = dict(zip(_DECAYS, args, strict=False)) | kwargs
         args = args[len(_DECAYS) :]
         decay = next((_DECAYS[name](kwargs.pop(name)) for name in _DECAYS if is_live(kwargs.get(name))), None)
-    keys = [twin[key] for key in vars(value).get("exclusions", ()) if key in twin]
+    keys = [shadow[key] for key in vars(value).get("exclusions", ()) if key in shadow]
     if is_live((args, kwargs)) or any(is_number(all_entries(key)).any() for key in keys):
         raise Unsupported("the groups depend on traced values")
-    if not same_labels(value.obj, twin):
+    if not same_labels(value.obj, shadow):
         raise Unsupported("sort the rows by time first")
     steering((args, kwargs))
-    other = over(value, twin)
+    other = over(value, shadow)
     vars(other)["traced_decay"] = decay
     return hold(value, other)
 
@@ -60,15 +60,15 @@ def group(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
     GROUP_RULES,
 )
 def move(call: Call, grouped: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if vars(twin_of(grouped)).get("traced_decay") is not None:
+    if vars(shadow_of(grouped)).get("traced_decay") is not None:
         raise Unsupported("select the columns before calling ewm")
-    return paired(call.value, call.on(twin_of))
+    return paired(call.value, call.on(shadow_of))
 
 
 @rule("cumsum cumprod cummax cummin diff pct_change", GROUP_RULES)
 def within_groups(call: Call, grouped: Any, /, *args: Any, **kwargs: Any) -> Any:
-    twin = twin_of(grouped).transform(lambda part: twin_of(getattr(realised(part), call.name)(*args, **kwargs)))
-    return paired(call.value, twin)
+    shadow = shadow_of(grouped).transform(lambda part: shadow_of(getattr(realised(part), call.name)(*args, **kwargs)))
+    return paired(call.value, shadow)
 
 
 @rule(" ".join(REDUCERS), GROUP_RULES)
@@ -78,11 +78,11 @@ def reduce(call: Call, grouped: Any, /, *args: Any, **options: Any) -> Any:
     how = "apply" if isinstance(plain(grouped), WINDOWS) else "agg"
     if args and call.name not in ("quantile", "std", "var", "sem"):
         raise Unsupported
-    return reduce_groups(call.value, twin_of(grouped), how, call.name, *args, **options)
+    return reduce_groups(call.value, shadow_of(grouped), how, call.name, *args, **options)
 
 
-def reduce_groups(value: Any, twin: Any, how: str, name: str, /, *args: Any, **options: Any) -> Any:
-    """Have pandas hand over the twin's groups and place a ticket for each; then reduce them all at once."""
+def reduce_groups(value: Any, shadow: Any, how: str, name: str, /, *args: Any, **options: Any) -> Any:
+    """Have pandas hand over the shadow's groups and place a ticket for each; then reduce them all at once."""
     groups: list[Any] = []
     size = 0
 
@@ -100,7 +100,7 @@ def reduce_groups(value: Any, twin: Any, how: str, name: str, /, *args: Any, **o
         return _TICKET * len(groups)
 
     options.pop("numeric_only", None)
-    tickets = twin.apply(collect, raw=True) if how == "apply" else getattr(twin, how)(collect)
+    tickets = shadow.apply(collect, raw=True) if how == "apply" else getattr(shadow, how)(collect)
     tickets = tickets if value.ndim == 1 or tickets.columns.equals(value.columns) else tickets[value.columns]
     if not same_labels(tickets, value):
         raise Unsupported
@@ -110,7 +110,7 @@ def reduce_groups(value: Any, twin: Any, how: str, name: str, /, *args: Any, **o
         results = _reduce_each(groups, lambda x, valid: REDUCERS[name](x, valid, *args, **options))
         formula = results[(tickets[ticketed] / _TICKET).astype(np.intp) - 1]
         numbers[ticketed] = number(settled(formula, numbers[ticketed]), own=True)
-    return paired(value, twin_with(value, numbers, "fO"))
+    return paired(value, shadow_with(value, numbers, "fO"))
 
 
 def _reduce_each(groups: list[Any], reducer: Any) -> Any:
@@ -127,12 +127,12 @@ def _reduce_each(groups: list[Any], reducer: Any) -> Any:
 
 
 def _exponential_mean(call: Call, window: Any) -> Any:
-    real, twin = plain(window), twin_of(window)
+    real, shadow = plain(window), shadow_of(window)
     if call.name != "mean" or real.times is not None or hasattr(real, "_grouper"):
         raise Unsupported
-    decay = vars(twin).get("traced_decay")
+    decay = vars(shadow).get("traced_decay")
     decay = _DECAYS["com"](real._com) if decay is None else decay
-    x = resolve(twin._selected_obj)
+    x = resolve(shadow._selected_obj)
     valid = ~np.isnan(plain(x))
     started = np.logical_or.accumulate(valid)
     if np.any(started & ~valid) and (real.ignore_na or not real.adjust):

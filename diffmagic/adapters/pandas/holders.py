@@ -1,4 +1,4 @@
-"""Pandas objects that hold traced values: each is a real object with the plain values, beside its twin.
+"""Pandas objects that hold traced values: each is a real object with the plain values, beside its shadow.
 
 A Series or a DataFrame changes class for the rest of the run when it comes to hold a traced value, so that every
 reference to it sees that. Their behaviour is in `behaviour`.
@@ -34,7 +34,7 @@ _set_class = vars(object)["__class__"].__set__
 class Pair:
     tape: Tape
     real: Any
-    twin: Any
+    shadow: Any
     holder: weakref.ref[Any]
 
 
@@ -51,9 +51,9 @@ class Holder(Counterpart):
         if pair.tape is not current_tape() or not pair.tape.running:
             return []
         if isinstance(self, Table):
-            return numbering.sources(pair.twin, pair.tape)
-        decay = vars(pair.twin).get("traced_decay")
-        return numbering.sources(pair.twin.obj, pair.tape) + ([] if decay is None else [decay])
+            return numbering.sources(pair.shadow, pair.tape)
+        decay = vars(pair.shadow).get("traced_decay")
+        return numbering.sources(pair.shadow.obj, pair.tape) + ([] if decay is None else [decay])
 
 
 class Table(Holder):
@@ -75,9 +75,9 @@ class Grouped(Holder):
 _tables: dict[Tape, weakref.WeakValueDictionary[int, Any]] = {}
 
 
-def _register(holder: Any, real: Any, twin: Any) -> Any:
+def _register(holder: Any, real: Any, shadow: Any) -> Any:
     tape, key = open_tape(), id(holder)
-    PAIRS[key] = Pair(tape, real, twin, weakref.ref(holder, lambda _: PAIRS.pop(key, None)))
+    PAIRS[key] = Pair(tape, real, shadow, weakref.ref(holder, lambda _: PAIRS.pop(key, None)))
     if isinstance(holder, Table):
         if tape not in _tables:
             _tables[tape] = weakref.WeakValueDictionary()
@@ -99,23 +99,23 @@ def alias(value: Any, cls: type | None = None) -> Any:
     return other
 
 
-def hold(real: Any, twin: Any) -> Any:
-    """A new holder. With the real object as its own twin, it holds only constants."""
+def hold(real: Any, shadow: Any) -> Any:
+    """A new holder. With the real object as its own shadow, it holds only constants."""
     if not isinstance(real, TABLES):
-        return _register(Grouped(), real, twin)
+        return _register(Grouped(), real, shadow)
     if type(real) not in TABLES:
         raise Unsupported("subclasses of Series and DataFrame can't hold traced values")
-    return _register(alias(real, Series if real.ndim == 1 else DataFrame), real, twin)
+    return _register(alias(real, Series if real.ndim == 1 else DataFrame), real, shadow)
 
 
-def promote(table: Any, twin: Any) -> None:
-    """Give a Series or a DataFrame a new twin, in place."""
+def promote(table: Any, shadow: Any) -> None:
+    """Give a Series or a DataFrame a new shadow, in place."""
     real = plain(table) if isinstance(table, Table) else alias(table)
     frame = vars(real).get("_cacher", (None, lambda: None))[1]()  # before pandas 3, a frame keeps its columns' objects
     if frame is not None:
         plain(frame)._clear_item_cache()
     _set_class(table, Series if real.ndim == 1 else DataFrame)
-    _register(table, real, twin)
+    _register(table, real, shadow)
 
 
 def is_held(value: Any) -> bool:
@@ -130,14 +130,14 @@ def over(grouped: Any, table: Any) -> Any:
     return other
 
 
-def twin_of(value: Any) -> Any:
-    """The twin of anything, or of all in a nest."""
-    return nested_map(_twin_item, value)
+def shadow_of(value: Any) -> Any:
+    """The shadow of anything, or of all in a nest."""
+    return nested_map(_shadow_item, value)
 
 
-def _twin_item(value: Any) -> Any:
+def _shadow_item(value: Any) -> Any:
     if is_held(value):
-        return PAIRS[id(value)].twin
+        return PAIRS[id(value)].shadow
     if type(value) in TABLES and numbering.precision(value) != np.float64:
         return numbering.widened(value)
     return number(value) if is_moving(value) else decide(value) if is_traced(value) else plain(value)
@@ -158,58 +158,61 @@ def same_labels(a: Any, b: Any) -> bool:
     return a.ndim == b.ndim and all(x.equals(y) for x, y in zip(a.axes, b.axes, strict=True))
 
 
-def paired(real: Any, twin: Any) -> Any:
-    """What an operation gave for real objects, traced by what it gave for their twins."""
+def paired(real: Any, shadow: Any) -> Any:
+    """What an operation gave for real objects, traced by what it gave for their shadows."""
     if isinstance(real, TABLES):
-        if not isinstance(twin, TABLES) or not same_labels(real, twin):
+        if not isinstance(shadow, TABLES) or not same_labels(real, shadow):
             raise Unsupported("its labels depend on traced values")
-        return hold(real, twin) if _has_numbers(real, twin) else real
+        return hold(real, shadow) if _has_numbers(real, shadow) else real
     if isinstance(real, GROUPS + WINDOWS):
-        return hold(real, twin) if is_number(all_entries(twin.obj)).any() else real
+        return hold(real, shadow) if is_number(all_entries(shadow.obj)).any() else real
     if type(real) in SCALAR_LIKES:
-        if type(twin) not in SCALAR_LIKES:
+        if type(shadow) not in SCALAR_LIKES:
             raise Unsupported
-        return settled(resolve(twin), real)
+        return settled(resolve(shadow), real)
     if isinstance(real, np.ndarray):
-        if real.shape != np.shape(twin):
+        if real.shape != np.shape(shadow):
             raise Unsupported
-        if not _has_numbers(real, twin):
+        if not _has_numbers(real, shadow):
             return adopt(real, foreign=real.base is not None)
         if is_array(real):
-            return sharing.lent(real, settled(resolve(twin), real))
+            return sharing.lent(real, settled(resolve(shadow), real))
         cells = np.empty(real.shape, object)
         for place in np.ndindex(real.shape):
-            cells[place] = paired(real[place], twin[place])
+            cells[place] = paired(real[place], shadow[place])
         return cells
     if isinstance(real, list | tuple | dict):
-        if type(twin) is not type(real) and not isinstance(real, tuple) or len(real) != len(twin):  # noqa: RUF021
+        if type(shadow) is not type(real) and not isinstance(real, tuple) or len(real) != len(shadow):  # noqa: RUF021
             raise Unsupported
         if isinstance(real, dict):
-            return dict(zip(real, map(paired, real.values(), twin.values()), strict=True))
-        items = list(map(paired, real, twin))
+            return dict(zip(real, map(paired, real.values(), shadow.values()), strict=True))
+        items = list(map(paired, real, shadow))
         return items if isinstance(real, list) else rebuild(real, items)
     if isinstance(real, Iterator):
-        return map(paired_item, real, twin)
-    if isinstance(real, pd.api.extensions.ExtensionArray | pd.Index) and is_number(all_entries(np.asarray(twin))).any():
+        return map(paired_item, real, shadow)
+    if (
+        isinstance(real, pd.api.extensions.ExtensionArray | pd.Index)
+        and is_number(all_entries(np.asarray(shadow))).any()
+    ):
         raise Unsupported
     return real
 
 
-def paired_item(real: Any, twin: Any) -> Any:
+def paired_item(real: Any, shadow: Any) -> Any:
     """A loop is under way, so it is too late to decline the call."""
     try:
-        return paired(real, twin)
+        return paired(real, shadow)
     except Unsupported:
-        for source in numbering.sources(pd.Series([twin], dtype=object), open_tape()):
+        for source in numbering.sources(pd.Series([shadow], dtype=object), open_tape()):
             leak(source, "a loop over a pandas object")
         return real
 
 
-def _has_numbers(real: Any, twin: Any) -> bool:
-    found = all_entries(twin)
+def _has_numbers(real: Any, shadow: Any) -> bool:
+    found = all_entries(shadow)
     if is_number(found).any():
         return True
-    if real is not twin and not agree(found, all_entries(real)):  # the numbers were computed with, and are gone
+    if real is not shadow and not agree(found, all_entries(real)):  # the numbers were computed with, and are gone
         raise Unsupported
     return False
 
@@ -238,25 +241,25 @@ def labelled(value: Any, formula: Any) -> Any:
         decide(formula)
         return value
     formula = settled(formula, numbering.entries(value), numbering.precision(value))
-    return hold(value, numbering.twin_with(value, number(formula, own=True))) if is_active(formula) else value
+    return hold(value, numbering.shadow_with(value, number(formula, own=True))) if is_active(formula) else value
 
 
-def realised(twin: Any) -> Any:
-    """The traced value that a piece of a twin stands for."""
-    if isinstance(twin, float):
-        found = resolve(twin)
-        return settled(found, type(twin)(plain(found)))
-    if isinstance(twin, np.ndarray):
-        return paired(numbering.present(twin), twin)
-    if not isinstance(twin, TABLES):
-        return twin
-    real = twin.copy()  # pandas uses one object for every row
-    for i, column in enumerate(numbering.columns(twin)):
+def realised(shadow: Any) -> Any:
+    """The traced value that a piece of a shadow stands for."""
+    if isinstance(shadow, float):
+        found = resolve(shadow)
+        return settled(found, type(shadow)(plain(found)))
+    if isinstance(shadow, np.ndarray):
+        return paired(numbering.present(shadow), shadow)
+    if not isinstance(shadow, TABLES):
+        return shadow
+    real = shadow.copy()  # pandas uses one object for every row
+    for i, column in enumerate(numbering.columns(shadow)):
         if is_number(numbering.entries(column)).any():
             real = numbering.with_column(real, i, numbering.present(column.to_numpy()))
-    if "name" in vars(twin):  # the key of a group
-        vars(real)["name"] = vars(twin)["name"]
-    return paired(real, twin.copy())
+    if "name" in vars(shadow):  # the key of a group
+        vars(real)["name"] = vars(shadow)["name"]
+    return paired(real, shadow.copy())
 
 
 def array_of(value: Any) -> Any:
@@ -264,4 +267,4 @@ def array_of(value: Any) -> Any:
     if not isinstance(value, (*TABLES, pd.Index, pd.api.extensions.ExtensionArray)):
         return value
     real = np.asarray(plain(value))
-    return paired(real, np.asarray(twin_of(value))) if is_held(value) else real
+    return paired(real, np.asarray(shadow_of(value))) if is_held(value) else real

@@ -8,35 +8,35 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from diffmagic.adapters.pandas.holders import alias, is_held, paired_item, twin_of
+from diffmagic.adapters.pandas.holders import alias, is_held, paired_item, shadow_of
 from diffmagic.adapters.pandas.numbering import columns
 from diffmagic.core.nests import plain
 from diffmagic.core.tape import current_tape, open_tape
 
 
 class _Loop:
-    """The array that a loop reads from, and its twin once a table with traced values has written there."""
+    """The array that a loop reads from, and its shadow once a table with traced values has written there."""
 
     def __init__(self, array: Any) -> None:
         self.array, self.tape = array, open_tape()
-        self.twin: Any = None
+        self.shadow: Any = None
         _open.add(self)
 
     def item(self, i: int, real: Any) -> Any:
-        if self.twin is None or self.tape is not current_tape() or not self.tape.running:
+        if self.shadow is None or self.tape is not current_tape() or not self.tape.running:
             return real
-        if self.twin.ndim == 1:
-            return paired_item(real, self.twin[i])
-        return real[0], paired_item(real[1], pd.Series(self.twin[i], real[1].index, name=real[0], copy=True))
+        if self.shadow.ndim == 1:
+            return paired_item(real, self.shadow[i])
+        return real[0], paired_item(real[1], pd.Series(self.shadow[i], real[1].index, name=real[0], copy=True))
 
-    def follow(self, column: Any, twin: Any) -> None:
-        """Take the twins of those entries that lie in `column`, which are found by their addresses."""
+    def follow(self, column: Any, shadow: Any) -> None:
+        """Take the shadows of those entries that lie in `column`, which are found by their addresses."""
         offsets = np.tensordot(self.array.strides, np.indices(self.array.shape), 1)
         rows, rest = np.divmod(offsets + (self.array.ctypes.data - column.ctypes.data), column.strides[0])
         inside = (rest == 0) & (rows >= 0) & (rows < len(column))
-        if self.twin is None:
-            self.twin = self.array.astype(np.result_type(self.array, twin))
-        self.twin[inside] = twin[rows[inside]]
+        if self.shadow is None:
+            self.shadow = self.array.astype(np.result_type(self.array, shadow))
+        self.shadow[inside] = shadow[rows[inside]]
 
 
 _open: weakref.WeakSet[_Loop] = weakref.WeakSet()
@@ -61,7 +61,7 @@ def note_write(table: Any) -> None:
     """A holder has been changed in place."""
     if not _open:
         return
-    for column, twin in zip(columns(plain(table)), columns(twin_of(table)), strict=True):
+    for column, shadow in zip(columns(plain(table)), columns(shadow_of(table)), strict=True):
         for loop in _open:
             if type(column._values) is np.ndarray and np.may_share_memory(loop.array, column._values):
-                loop.follow(column._values, twin.to_numpy())
+                loop.follow(column._values, shadow.to_numpy())

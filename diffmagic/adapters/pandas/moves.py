@@ -1,4 +1,4 @@
-"""Operations that only move entries. They run on the twins too, and leave nothing on the tape."""
+"""Operations that only move entries. They run on the shadows too, and leave nothing on the tape."""
 
 import dataclasses
 from collections import deque
@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from diffmagic.adapters.pandas.calls import GROUP_RULES, Call, rule
-from diffmagic.adapters.pandas.holders import hold, is_held, paired, steering, twin_of
-from diffmagic.adapters.pandas.numbering import columns, entries, is_number, kinds, twin_with, widened, with_column
+from diffmagic.adapters.pandas.holders import hold, is_held, paired, shadow_of, steering
+from diffmagic.adapters.pandas.numbering import columns, entries, is_number, kinds, shadow_with, widened, with_column
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported
 from diffmagic.core.values import is_traced
@@ -26,12 +26,12 @@ from diffmagic.core.values import is_traced
     """
 )
 def move(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    return paired(call.value, call.on(twin_of))
+    return paired(call.value, call.on(shadow_of))
 
 
 def construct(call: Call, /, *args: Any, dtype: Any = None, **kwargs: Any) -> Any:
     """Constructors, and the functions of pandas that join or reshape tables."""
-    return paired(call.value, call.func(*twin_of(args), **twin_of(kwargs)))
+    return paired(call.value, call.func(*shadow_of(args), **shadow_of(kwargs)))
 
 
 def as_nest(value: Any) -> Any:
@@ -52,36 +52,36 @@ def as_nest(value: Any) -> Any:
 def to_numpy(call: Call, table: Any, dtype: Any = None, copy: bool = False, *args: Any, **kwargs: Any) -> Any:
     if call.value.dtype.kind in "iub" and "f" in kinds(table):
         return flat(call, table)
-    return paired(call.value, twin_of(table).to_numpy(None, False, *twin_of(args), **twin_of(kwargs)))
+    return paired(call.value, shadow_of(table).to_numpy(None, False, *shadow_of(args), **shadow_of(kwargs)))
 
 
 @rule("astype convert_dtypes")
 def astype(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Text keeps its numbers, in case it is parsed back."""
-    twin = widened(call.value)
-    for i, (old, before, after) in enumerate(zip(columns(twin_of(table)), kinds(table), kinds(twin), strict=True)):
+    shadow = widened(call.value)
+    for i, (old, before, after) in enumerate(zip(columns(shadow_of(table)), kinds(table), kinds(shadow), strict=True)):
         if after == "b" or (after in "iu" and before not in "iu"):
             steering(table)
         elif is_number(entries(old)).any():
-            twin = with_column(twin, i, old.to_numpy())
-    return paired(call.value, twin)
+            shadow = with_column(shadow, i, old.to_numpy())
+    return paired(call.value, shadow)
 
 
 @rule("replace")
 def replace(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not is_held(table):
         return move(call)
-    if twin_of((args, kwargs)) != plain((args, kwargs)):
+    if shadow_of((args, kwargs)) != plain((args, kwargs)):
         raise Unsupported
     new = entries(call.value)
-    kept = np.where(entries(plain(table)) == new, entries(twin_of(table)), new)
-    return paired(call.value, twin_with(call.value, kept, "f"))
+    kept = np.where(entries(plain(table)) == new, entries(shadow_of(table)), new)
+    return paired(call.value, shadow_with(call.value, kept, "f"))
 
 
 @rule("sort_values nlargest nsmallest drop_duplicates query sample")
 def choose_rows(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The values choose the rows, so the twin takes the same ones."""
-    real, twin, value = steering(table), twin_of(table), call.value
+    """The values choose the rows, so the shadow takes the same ones."""
+    real, shadow, value = steering(table), shadow_of(table), call.value
     steering((args, kwargs))
     if real.index.is_unique and not kwargs.get("ignore_index"):
         rows = real.index.get_indexer(value.index)
@@ -90,8 +90,8 @@ def choose_rows(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
         rows = call.func(real.reset_index(drop=True), *plain(args), **options).index
     else:
         raise Unsupported("its rows can't be told apart")
-    twin = twin.take(rows).set_axis(value.index)
-    return paired(value, twin if twin.ndim == 1 or twin.columns.equals(value.columns) else twin[value.columns])
+    shadow = shadow.take(rows).set_axis(value.index)
+    return paired(value, shadow if shadow.ndim == 1 or shadow.columns.equals(value.columns) else shadow[value.columns])
 
 
 @rule("all any argmax argmin argsort between duplicated equals idxmax idxmin isin nunique rank")

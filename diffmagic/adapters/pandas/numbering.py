@@ -1,6 +1,6 @@
 """Entry numbers: floats that stand for traced entries, so that pandas itself can move them around.
 
-A *twin* is a pandas object like a real one, with the number of each traced entry in place of its value. Constants
+A *shadow* is a pandas object like a real one, with the number of each traced entry in place of its value. Constants
 and NaNs stay as they are, so keys, masks and missing values mean the same in both.
 """
 
@@ -51,22 +51,22 @@ def _places(numbers: Any) -> tuple[Any, Any]:
     return np.divmod(((numbers.real - _FIRST) / _UNIT).astype(np.int64), _SPAN)
 
 
-def sources(twin: Any, tape: Tape) -> list[Any]:
-    """The traced values that a twin refers to."""
-    found = all_entries(twin)
+def sources(shadow: Any, tape: Tape) -> list[Any]:
+    """The traced values that a shadow refers to."""
+    found = all_entries(shadow)
     which = ((found[is_number(found)].real - _FIRST) / (_UNIT * _SPAN)).astype(np.int64)
     return [_sources[tape][k] for k in np.sort(pd.unique(which))]
 
 
-def resolve(twin: Any) -> Any:
-    """The traced array or scalar that a twin's entries stand for. It may be a view, and must not be written to."""
-    if isinstance(twin, float | complex):
-        if not is_number(twin):
-            return twin
-        k, place = divmod(int((twin.real - _FIRST) / _UNIT), _SPAN)
+def resolve(shadow: Any) -> Any:
+    """The traced array or scalar that a shadow's entries stand for. It may be a view, and must not be written to."""
+    if isinstance(shadow, float | complex):
+        if not is_number(shadow):
+            return shadow
+        k, place = divmod(int((shadow.real - _FIRST) / _UNIT), _SPAN)
         source = _sources[open_tape()][k]
         return source[place] if isinstance(source, np.ndarray) else source
-    found = entries(twin)
+    found = entries(shadow)
     flat = found.ravel()
     if flat.size > 1 and is_number(flat[0]) and (np.diff(flat) == _UNIT).all():  # the usual case: one unbroken run
         k, place = _places(flat[0])
@@ -97,9 +97,9 @@ def resolve(twin: Any) -> Any:
     return parts[0] if found.ndim == 1 else parts[0].reshape(found.shape)
 
 
-def present(twin: Any) -> Any:
-    """The plain values that an array of a twin's entries stands for."""
-    values, found = twin.copy(), entries(twin)
+def present(shadow: Any) -> Any:
+    """The plain values that an array of a shadow's entries stands for."""
+    values, found = shadow.copy(), entries(shadow)
     numbered = is_number(found)
     which, places = _places(found[numbered])
     new = np.empty(len(which))
@@ -189,15 +189,15 @@ def with_column(table: Any, position: int, values: Any) -> Any:
     return table
 
 
-def twin_with(table: Any, numbers: Any, only: str = "fciuO") -> Any:
-    """A twin of `table` from numbers for all its entries. Only columns of some kinds take them."""
+def shadow_with(table: Any, numbers: Any, only: str = "fciuO") -> Any:
+    """A shadow of `table` from numbers for all its entries. Only columns of some kinds take them."""
     found = kinds(table)
     if table.ndim == 2 and all(kind in only and kind != "O" for kind in found):
         return pd.DataFrame(numbers, table.index, table.columns)
-    twin = table if table.ndim == 1 and found[0] in only and found[0] != "O" else widened(table)
+    shadow = table if table.ndim == 1 and found[0] in only and found[0] != "O" else widened(table)
     for i, (column, new) in enumerate(zip(columns(table), np.atleast_2d(numbers.T), strict=True)):
         if found[i] in only and found[i] != "O":
-            twin = with_column(twin, i, new)
+            shadow = with_column(shadow, i, new)
         elif _may_hold_numbers(column):
-            twin = with_column(twin, i, np.where(np.isnan(new), column.to_numpy(), new))
-    return twin
+            shadow = with_column(shadow, i, np.where(np.isnan(new), column.to_numpy(), new))
+    return shadow

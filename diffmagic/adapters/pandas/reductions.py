@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.adapters.pandas.calls import Call, rule
-from diffmagic.adapters.pandas.holders import labelled, twin_of
+from diffmagic.adapters.pandas.holders import labelled, shadow_of
 from diffmagic.adapters.pandas.numbering import resolve
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, constant
@@ -63,10 +63,10 @@ def reduce(call: Call, table: Any, /, *args: Any, **options: Any) -> Any:
         raise Unsupported
     options = dict(zip(names, args, strict=False)) | options
     options = {name: option for name, option in options.items() if option is not None}
-    axis, skipna, twin = options.pop("axis", 0), options.pop("skipna", True), twin_of(table)
-    if options.pop("numeric_only", False) and twin.ndim == 2:
-        twin = twin.select_dtypes(["number", "bool"])
-    x = resolve(twin)
+    axis, skipna, shadow = options.pop("axis", 0), options.pop("skipna", True), shadow_of(table)
+    if options.pop("numeric_only", False) and shadow.ndim == 2:
+        shadow = shadow.select_dtypes(["number", "bool"])
+    x = resolve(shadow)
     x = np.ravel(x) if np.ndim(call.value) == 0 else x.T if axis in (1, "columns") else x
     valid = ~np.isnan(plain(x)) | (not skipna)
     return labelled(call.value, REDUCERS[call.name](x, valid, **options))
@@ -75,7 +75,7 @@ def reduce(call: Call, table: Any, /, *args: Any, **options: Any) -> Any:
 @rule(" ".join(_RUNNING))
 def running(call: Call, table: Any, axis: Any = 0, skipna: bool = True, dtype: None = None, out: None = None) -> Any:
     ufunc, neutral = _RUNNING[call.name]
-    x = resolve(twin_of(table))
+    x = resolve(shadow_of(table))
     return labelled(call.value, ufunc.accumulate(_filled(x, ~np.isnan(plain(x)), neutral), int(axis in (1, "columns"))))
 
 
@@ -85,9 +85,9 @@ def covariance(call: Call, table: Any, other: Any = None, *, method: str = "pear
     if method != "pearson":
         raise Unsupported
     if table.ndim == 1:
-        x, y = map(resolve, twin_of(table).align(twin_of(other), join="inner"))
+        x, y = map(resolve, shadow_of(table).align(shadow_of(other), join="inner"))
     else:
-        both = resolve(twin_of(table))
+        both = resolve(shadow_of(table))
         x, y = np.broadcast_arrays(both[:, :, None], both[:, None, :])
     valid = ~np.isnan(plain(x) + plain(y))
     x, y = (_filled(each - _mean(each, valid), valid, 0) for each in (x, y))

@@ -40,7 +40,7 @@ _FLAT = {pd.isna, pd.notna, pd.cut, pd.qcut}
 
 
 def _moving(values: Any) -> bool:
-    """Whether anything in a nest needs a twin. A holder is the answer itself, so its entries aren't searched."""
+    """Whether anything in a nest needs a shadow. A holder is the answer itself, so its entries aren't searched."""
     return any(is_held(item) or is_moving(item) for item in nested_items(values))
 
 
@@ -199,7 +199,7 @@ def interpose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(receiver, TABLES) and isinstance(receiver.obj, Table):  # grouped before it held any
             table = receiver.obj
             receiver = holders.hold(
-                holders.over(receiver, plain(table)), holders.over(receiver, holders.twin_of(table))
+                holders.over(receiver, plain(table)), holders.over(receiver, holders.shadow_of(table))
             )
         if getattr(getattr(type(plain(receiver)), func.__name__, None), "__name__", None) == func.__name__:
             return method(func.__name__, invoker(func.__name__), receiver, args, kwargs)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from diffmagic.adapters.pandas import loops, sharing
 from diffmagic.adapters.pandas.calls import Call, quietly
-from diffmagic.adapters.pandas.holders import PAIRS, is_held, paired, promote, twin_of
+from diffmagic.adapters.pandas.holders import PAIRS, is_held, paired, promote, shadow_of
 from diffmagic.adapters.pandas.numbering import columns, entries, is_number, number, widened, with_column
 from diffmagic.core.nests import nested_items, plain
 from diffmagic.core.op import step_of
@@ -27,16 +27,16 @@ def has_views() -> bool:
 
 
 def write(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Make the same write to the twin."""
-    twin = twin_of(table) if is_held(table) else plain(table).copy()
-    narrow = any(block.dtype.kind == "f" and block.itemsize < 8 for block in sharing.blocks(twin))
-    if narrow and not (twin.ndim == 2 and args and type(args[0]) is str and args[0] not in twin.index):
-        twin = widened(twin)  # the write is to entries, not of a whole column
-    twin_args, twin_kwargs = twin_of((args, kwargs))
+    """Make the same write to the shadow."""
+    shadow = shadow_of(table) if is_held(table) else plain(table).copy()
+    narrow = any(block.dtype.kind == "f" and block.itemsize < 8 for block in sharing.blocks(shadow))
+    if narrow and not (shadow.ndim == 2 and args and type(args[0]) is str and args[0] not in shadow.index):
+        shadow = widened(shadow)  # the write is to entries, not of a whole column
+    shadow_args, shadow_kwargs = shadow_of((args, kwargs))
     _write_real(call, table, args[-1] if call.name == "__setitem__" else None)
     with quietly():
-        taken = call.func(twin, *twin_args, **twin_kwargs)
-        promote(table, twin)
+        taken = call.func(shadow, *shadow_args, **shadow_kwargs)
+        promote(table, shadow)
         _mark_views(table)
         return paired(call.value, taken)
 
@@ -45,12 +45,13 @@ def overwrite(result: Any) -> Callable[..., Any]:
     """The rule for a call that turns its table into `result`."""
 
     def rule(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
-        twin = twin_of(result).copy()
+        shadow = shadow_of(result).copy()
         _write_real(call, table, None)
         real = plain(table)
         with quietly():
             promote(
-                table, twin if twin.index.equals(real.index) and twin.shape == real.shape else twin.reindex_like(real)
+                table,
+                shadow if shadow.index.equals(real.index) and shadow.shape == real.shape else shadow.reindex_like(real),
             )
             _mark_views(table)
         return None if call.value is None else table
@@ -65,7 +66,7 @@ def _write_real(call: Call, table: Any, value: Any) -> None:
 
 
 def _mark_views(table: Any) -> None:
-    """Loops and other tables that show the written entries have values that their twins know nothing of."""
+    """Loops and other tables that show the written entries have values that their shadows know nothing of."""
     loops.note_write(table)
     if not has_views():
         return
@@ -73,8 +74,8 @@ def _mark_views(table: Any) -> None:
     others = [*SEEN.values(), *(pair.holder() for pair in list(PAIRS.values()) if hasattr(pair.real, "_mgr"))]
     others = [other for other in others if other is not table and _overlap(sharing.blocks(real), plain(other))]
     if others:
-        both = zip(columns(real), columns(twin_of(table)), strict=True)
-        written = [column.to_numpy() for column, twin in both if is_number(entries(twin)).any()]
+        both = zip(columns(real), columns(shadow_of(table)), strict=True)
+        written = [column.to_numpy() for column, shadow in both if is_number(entries(shadow)).any()]
         for other in others:
             for i, column in enumerate(columns(plain(other))):
                 if _overlap(written, column):
@@ -84,7 +85,7 @@ def _mark_views(table: Any) -> None:
                         open_tape(), "a write through a view", steps, values, "use df.loc[rows, column] = ..."
                     )
                     numbers = number(wrap(open_tape(), values, step), own=True)
-                    promote(other, with_column(twin_of(other).copy(), i, numbers))
+                    promote(other, with_column(shadow_of(other).copy(), i, numbers))
 
 
 def _overlap(arrays: list[Any], table: Any) -> bool:

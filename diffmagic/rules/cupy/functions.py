@@ -1,4 +1,4 @@
-"""CuPy's functions and ufuncs, each sent to its twin: the function of the same name in NumPy or SciPy."""
+"""CuPy's functions and ufuncs, each sent to the function of the same name in NumPy or SciPy."""
 
 import functools
 import importlib
@@ -18,19 +18,19 @@ from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import implements, method, resolve
 from diffmagic.dispatch.routing import dispatch
 
-# For each of CuPy's functions, what gives its twin. SciPy's special functions are only imported when one is used.
-_TWINS: dict[Any, Callable[[], Any]] = {}
+# For each of CuPy's functions, what gives the host's. SciPy's special functions are only imported when one is used.
+_ON_HOST: dict[Any, Callable[[], Any]] = {}
 _signature = functools.cache(inspect.signature)
 
 
-def _through(func: Any, twin: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call `twin` in place of `func`. Given device arrays, NumPy hands the plain call back to CuPy."""
+def _through(func: Any, on_host: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call `on_host` in place of `func`. Given device arrays, NumPy hands the plain call back to CuPy."""
     if kwargs and inspect.isfunction(func):
         args, kwargs = _by_position(func, args, kwargs)
     if module_of(*nested_items((args, kwargs))) is not np:
-        return dispatch(twin, args, kwargs)
+        return dispatch(on_host, args, kwargs)
     value = func(*plain(args), **plain(kwargs))  # from numbers alone, CuPy still makes a device array
-    return tie(dispatch(twin, args, kwargs), value)
+    return tie(dispatch(on_host, args, kwargs), value)
 
 
 def _by_position(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -46,15 +46,15 @@ def _by_position(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
 def _enter(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     items = list(nested_items((args, kwargs)))
     if not any(map(is_active, items)):  # it may still write to an array, or call back
-        handler = None if isinstance(func, cupy.ufunc) else resolve(_TWINS[func]())
+        handler = None if isinstance(func, cupy.ufunc) else resolve(_ON_HOST[func]())
         if handler is None or not handler.always or module_of(*items) is np:
             raise Unsupported
-    return _through(func, _TWINS[func](), args, kwargs)
+    return _through(func, _ON_HOST[func](), args, kwargs)
 
 
-def _link(func: Any, twin: Callable[[], Any]) -> None:
-    if func not in _TWINS:
-        _TWINS[func] = twin
+def _link(func: Any, on_host: Callable[[], Any]) -> None:
+    if func not in _ON_HOST:
+        _ON_HOST[func] = on_host
         implements(func, always=True, replayable=True)(functools.partial(_enter, func))
 
 
@@ -64,10 +64,10 @@ def _special(name: str) -> Any:
 
 def _link_modules() -> None:
     for ours, theirs in ((cupy, np), (cupy.linalg, np.linalg), (cupy.fft, np.fft)):
-        for name, twin in vars(theirs).items():
-            func = vars(ours).get(name, twin)
+        for name, on_host in vars(theirs).items():
+            func = vars(ours).get(name, on_host)
             # The others, such as `zeros` and `array`, would make their result on the host.
-            if func is not twin and (isinstance(twin, np.ufunc) or hasattr(twin, "_implementation")):
+            if func is not on_host and (isinstance(on_host, np.ufunc) or hasattr(on_host, "_implementation")):
                 _link(func, functools.partial(getattr, theirs, name))
     for name, func in vars(cupyx.scipy.special).items():
         if name[0] != "_" and name not in _GONE and (isinstance(func, cupy.ufunc) or inspect.isfunction(func)):
@@ -83,12 +83,12 @@ _link_modules()
 def _ufunc_method(name: str) -> None:
     @implements(getattr(cupy.ufunc, name), always=name == "at", replayable=True)
     def call(ufunc: Any, /, *args: Any, **kwargs: Any) -> Any:
-        twin = getattr(_TWINS[ufunc](), name, None) if ufunc in _TWINS else None
-        if twin is None:
+        on_host = getattr(_ON_HOST[ufunc](), name, None) if ufunc in _ON_HOST else None
+        if on_host is None:
             raise Unsupported
         if name == "reduceat" and len(args) > 1:  # NumPy won't hand a list to CuPy
             args = (args[0], dispatch(cupy.asarray, args[1:2], {}), *args[2:])
-        return _through(getattr(ufunc, name), twin, args, kwargs)
+        return _through(getattr(ufunc, name), on_host, args, kwargs)
 
 
 for _name in ("reduce", "accumulate", "reduceat", "outer", "at"):

@@ -60,11 +60,11 @@ def full(shape: Any, fill_value: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _from_numbers(func: Any, twin: Any) -> None:
+def _from_numbers(func: Any, on_host: Any) -> None:
     @implements(func, replayable=True)
     def make(*args: Any, **kwargs: Any) -> Any:
         numbers = nested_map(lambda x: x if module_of(x) is np else x.item(), (args, kwargs))
-        return tie(dispatch(twin, *numbers), func(*plain(args), **plain(kwargs)))
+        return tie(dispatch(on_host, *numbers), func(*plain(args), **plain(kwargs)))
 
 
 _from_numbers(cupy.arange, np.arange)

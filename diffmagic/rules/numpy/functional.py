@@ -74,9 +74,9 @@ def vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             named[key] = flat[named[key]].item() if type(named[key]) is int else flat[named[key]]
         return _kept(call(function, named), results)
 
-    twin = copy.copy(self)
-    twin.pyfunc, twin._ufunc = each, {}
-    value = call(twin, given)
+    looping = copy.copy(self)
+    looping.pyfunc, looping._ufunc = each, {}
+    value = call(looping, given)
     order: Any = slice(None)
     if self.signature is None and _moves(results):  # the loop follows memory, and a trial call may come before it
         turns = itertools.count(-np.size(value[0] if type(value) is tuple else value))

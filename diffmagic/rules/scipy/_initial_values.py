@@ -12,7 +12,7 @@ from diffmagic.core.op import COPY, Unsupported, asarray, constant, is_live
 from diffmagic.core.tape import current_tape
 from diffmagic.dispatch.routing import traced
 from diffmagic.solvers.callbacks import Solve, solver
-from diffmagic.solvers.implicit import right_to_order, sway
+from diffmagic.solvers.implicit import right_to_order, sensitivity
 from diffmagic.solvers.roots import Newton
 from diffmagic.solvers.stepping import METHODS, Trajectory
 from diffmagic.solvers.switches import jump
@@ -67,7 +67,9 @@ class _Solution:
         if not _HARMLESS < gap < _HARMFUL:
             return bool(gap <= _HARMLESS)
         weights = np.outer(np.linspace(1, 2, len(size)) / size**2, durations)  # uneven, as a norm may be conserved
-        shift, slope = (sway(self.solve.start, [(columns, np.conj(y) * weights)]) for y in (found - exact, exact))
+        shift, slope = (
+            sensitivity(self.solve.start, [(columns, np.conj(y) * weights)]) for y in (found - exact, exact)
+        )
         return shift <= _SHIFT * slope
 
     def __call__(self, t: Any) -> Any:

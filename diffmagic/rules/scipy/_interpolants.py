@@ -65,9 +65,9 @@ class Interpolant(Counterpart):
         self._held[name] = value
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Interpolant":
-        twin = Interpolant(copy.deepcopy(self._library))
-        twin._held.update(copy.deepcopy(self._held))  # apart, or the plain copies would stand for the traced arrays
-        return twin
+        other = Interpolant(copy.deepcopy(self._library))
+        other._held.update(copy.deepcopy(self._held))  # apart, or the plain copies would stand for the traced arrays
+        return other
 
     def __repr__(self) -> str:
         return repr(self._library)
