@@ -8,7 +8,10 @@ import pytest
 
 from tests.gpu import tester, worker
 
-FAMILIES = "everyday calculus decompositions fft functional linalg polynomials sets scipy.special statistics"
+FAMILIES = """
+    everyday numpy.calculus numpy.decompositions numpy.fft numpy.functional numpy.linalg numpy.polynomials numpy.sets
+    numpy.statistics scipy.special
+"""
 # CuPy has other random numbers, and the draws have tests of their own.
 OTHERWISE = re.compile(r"random")
 # The rules that transfer where CuPy's function doesn't: to choose a formula or entries, or to upload a list.
@@ -20,7 +23,7 @@ NEED_VALUES = re.compile(r"cmath")
 @pytest.mark.kinds("standin", "mock", "gpu")
 @pytest.mark.parametrize("family", FAMILIES.split())
 def test_table(cp, family):
-    if (family, worker.kind) == ("fft", "mock"):
+    if (family, worker.kind) == ("numpy.fft", "mock"):
         pytest.skip("cuFFT has no mock")
     failures, outcomes = [], []
     package, dot, name = family.rpartition(".")

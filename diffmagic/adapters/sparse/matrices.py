@@ -60,7 +60,7 @@ class Sparse(Counterpart):
         mark = self._mark()
         if mark != self._seen:  # `data` was written through a traced array
             before, self._seen = self._seen, mark
-            if mark is not None and (mark[0].step is not None or (before and before[0] is mark[0])):
+            if mark is not None and (mark[0].row >= 0 or (before and before[0] is mark[0])):
                 self._set(self._from_data())
         return self._known and self._known.values
 
