@@ -1,0 +1,165 @@
+"""The private names of other libraries, each with a probe that says whether it behaves as assumed.
+
+Ask the probe before using a name. If it fails, the feature must become a finding. Importing this imports no library
+but NumPy.
+"""
+
+import functools
+import gc
+import operator
+import warnings
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+
+class Probe:
+    """A trial of a module's private names, made once. `why` is the reason to give if it fails."""
+
+    def __init__(self, module: str, what: str, trial: Callable[[Any], object]) -> None:
+        self.module, self.trial = module, trial
+        self.why = f"diffmagic doesn't know how this version of {module.partition('.')[0]} {what}"
+
+    @functools.cached_property
+    def holds(self) -> bool:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return bool(self.trial(import_module(self.module)))
+        except Exception:
+            return False
+
+
+def _probe(module: str, what: str) -> Callable[[Callable[[Any], object]], Probe]:
+    return functools.partial(Probe, module, what)
+
+
+undispatched = operator.attrgetter("_implementation")  # NumPy's function, without `__array_function__`
+DISPATCH = Probe("numpy", "dispatches its functions", lambda np: undispatched(np.sum)([1, 2]) == 3)
+
+
+def revectorized(vectorized: Any, function: Callable[..., Any]) -> Any:
+    """What `np.vectorize` made, with the same settings around another function."""
+    other = object.__new__(type(vectorized))
+    vars(other).update(vars(vectorized), pyfunc=function, _ufunc={})
+    return other
+
+
+@_probe("numpy", "vectorizes a function")
+def VECTORIZE(np: Any) -> bool:
+    first = np.vectorize(abs, otypes=[float])
+    return bool(first([-1.0]) == 1 and revectorized(first, operator.neg)([2.0]) == -2 and first([2.0]) == 2)
+
+
+def python_functions(ufunc: np.ufunc) -> list[Callable[..., Any]]:
+    """The function inside what `np.frompyfunc` made. NumPy has no attribute for it."""
+    return [held for held in gc.get_referents(ufunc) if callable(held)]
+
+
+FROMPYFUNC = Probe("numpy", "makes a ufunc", lambda np: python_functions(np.frompyfunc(abs, 1, 1)) == [abs])
+
+SPLINE_TCK, INTERP_KIND, INTERP_SPLINE = "_eval_args", "_kind", "_spline"
+unfrozen = operator.attrgetter("_dist")  # a frozen multivariate distribution's own copy, which has the seed
+evaluator = operator.attrgetter("_eval_func")  # of an orthogonal polynomial, or None
+
+
+@_probe("scipy.interpolate", "stores a spline")
+def SPLINES(interpolate: Any) -> bool:
+    x, y = np.arange(5.0), np.arange(5.0) ** 4
+    spline, curve = interpolate.UnivariateSpline(x, y, s=0), interpolate.interp1d(x, y, "cubic")
+    kinds = [getattr(interpolate.interp1d(x, y, kind), INTERP_KIND) for kind in ("cubic", "linear", "next")]
+    inner = [interpolate.splev(0.5, getattr(spline, SPLINE_TCK)), getattr(curve, INTERP_SPLINE)(0.5)[0]]
+    return kinds == ["spline", "linear", "next"] and np.allclose(inner, [spline(0.5), curve(0.5)])
+
+
+@_probe("scipy.stats", "freezes a distribution")
+def FROZEN(stats: Any) -> bool:
+    first, second = (stats.multivariate_normal([0.0], seed=1) for _ in range(2))
+    return bool(unfrozen(first).rvs([0.0]) == second.rvs())
+
+
+ORTHOGONAL = Probe("scipy.special", "evaluates a polynomial", lambda special: evaluator(special.legendre(2))(1.0) == 1)
+
+stored = operator.attrgetter("_values")  # the very array that a Series or an Index reads
+is_one_block = operator.attrgetter("_mgr.is_single_block")
+IN_PLACE = "_inplace_method"  # of a table: `+=` and its like all call it
+
+
+def blocks(table: Any) -> list[Any]:
+    """The arrays in which a Series or a DataFrame keeps its entries."""
+    return [block.values for block in table._mgr.blocks]
+
+
+def definer(cls: type, name: str) -> type:
+    """The base class, perhaps a private one, that defines a method."""
+    return next(base for base in cls.__mro__ if name in vars(base))
+
+
+def caching_frame(column: Any) -> Any:
+    """Before pandas 3, a frame keeps the objects of its columns. This is that frame, or None."""
+    return vars(column).get("_cacher", (None, lambda: None))[1]()
+
+
+forget_columns = operator.methodcaller("_clear_item_cache")
+
+
+def become(table: Any, other: Any) -> None:
+    """Give a table the contents of another, without copying them."""
+    table._update_inplace(other.copy(deep=False))
+    vars(table).update({"_name": other.name} if other.ndim == 1 else {})
+
+
+def over(grouped: Any, table: Any) -> Any:
+    """The same groups or windows, laid over another table with the same rows."""
+    other = object.__new__(type(grouped))
+    vars(other).update(vars(grouped), obj=table, _cache={})
+    return other
+
+
+def key_columns(grouped: Any) -> Any:
+    return vars(grouped).get("exclusions", ())
+
+
+def evaluated(column: Any, table: Any) -> Any:
+    """What an expression of `pd.col` gives for a table. Anything else stays as it is."""
+    return column._eval_expression(table) if hasattr(column, "_eval_expression") else column
+
+
+@_probe("pandas", "stores a table")
+def TABLES(pd: Any) -> bool:
+    frame, other = pd.DataFrame({"k": [0.0, 0.0], "a": [1.0, 2.0]}), pd.Series([5.0], name="b")
+    column, groups, calls = frame["a"], frame.groupby("k"), []
+    shared = is_one_block(frame) and np.shares_memory(stored(column), blocks(frame)[0])
+    if caching_frame(column) is frame:
+        forget_columns(frame)
+    uncached = frame["a"] is not column
+    sums = [each.sum()["a"].item() for each in (groups, over(groups, frame * [1, 2]))]
+    become(column, other)
+    watched = type("Watched", (pd.Series,), {IN_PLACE: lambda self, other, op: calls.append(op.__name__)})
+    operator.iadd(watched([1.0]), 1)
+    expression = not hasattr(pd, "col") or evaluated(pd.col("a"), frame).equals(frame["a"])
+    found = sums, list(key_columns(groups)), column.name, list(column), calls
+    return bool(shared and uncached and expression and found == ([3, 6], ["k"], "b", [5], ["__add__"]))
+
+
+def exponential(window: Any) -> tuple[float, Any, bool]:
+    """The centre of mass of what `ewm` gave, the columns that it covers, and whether it is within groups."""
+    return window._com, window._selected_obj, hasattr(window, "_grouper")
+
+
+@_probe("pandas", "stores an exponential window")
+def EXPONENTIAL(pd: Any) -> bool:
+    frame = pd.DataFrame({"k": [0], "a": [1.0]})
+    com, selected, grouped = exponential(frame.ewm(span=5)["a"])
+    return bool(com == 2 and selected.equals(frame["a"]) and not grouped and exponential(frame.groupby("k").ewm(1))[2])
+
+
+def autograds_array() -> Any:
+    """The primitive behind `autograd.numpy.array(x)`, or None if it has moved."""
+    return getattr(import_module("autograd.numpy.numpy_wrapper"), "_array_from_scalar_or_array", None)
+
+
+@_probe("autograd.numpy", "makes an array")
+def AUTOGRAD_ARRAY(anp: Any) -> bool:
+    return bool(autograds_array()((int,), {"ndmin": 1}, 2.5).tolist() == [2])
