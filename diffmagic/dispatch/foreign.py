@@ -40,7 +40,7 @@ from diffmagic.dispatch.escapes import (
     show,
 )
 from diffmagic.dispatch.registry import home, identify, name_of
-from diffmagic.dispatch.traits import NUMERICAL, is_pure
+from diffmagic.dispatch.traits import NUMERICAL, is_pure, traits
 
 
 def call_foreign(
@@ -94,7 +94,7 @@ def call_foreign(
         holders = [receiver, *args, *kwargs.values()] if result is None else [receiver]
         _mark_holders(tape, name_of(func), sources, holders, result is None)
     shared = hasattr(type(receiver), "__array__") and not is_array(receiver)
-    return _Marker(tape, name_of(func), sources, arrays, why, pure, display, shared).mark(result)
+    return _Marker(tape, name_of(func), sources, arrays, why, pure, display, shared, traits(func).draws).mark(result)
 
 
 def answering(func: Any, result: Any) -> Any:
@@ -227,9 +227,10 @@ class _Marker:
         pure: bool,
         display: bool,
         shared: bool,
+        draws: bool = False,
     ) -> None:
         self.tape, self.name, self.sources, self.arrays, self.why = tape, name, sources, arrays, why
-        self.pure, self.display, self.shared = pure, display, shared
+        self.pure, self.display, self.shared, self.draws = pure, display, shared, draws
 
     def mark(self, result: Any) -> Any:
         if not self.sources:
@@ -288,7 +289,7 @@ class _Marker:
     def _number(self, result: Any) -> Any:
         if np.result_type(result).kind in "fc":
             return wrap(self.tape, result, escape(self.tape, self.name, self.sources, result, self.why))
-        kind = Kind.DRAW if self.name in ("rvs", "sample", "resample") else Kind.FLAT
+        kind = Kind.DRAW if self.draws else Kind.FLAT
         step = self.tape.add(opaque(self.name, kind), (), self.sources, result, False)
         whole = wrap(self.tape, result, step)
         return whole if type(result) in MODULES else decide(whole)

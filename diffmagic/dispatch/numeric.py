@@ -1,7 +1,6 @@
 """The fallback for a pure function without a rule: finite differences at that one step."""
 
 import functools
-import re
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,17 +16,17 @@ from diffmagic.core.op import Op, Unsupported, decide, is_live
 from diffmagic.core.op import moved as moved_to
 from diffmagic.core.tape import using
 from diffmagic.core.values import is_traced
-from diffmagic.dispatch.registry import home, identify, name_of, wraps_callback
-from diffmagic.dispatch.traits import is_pure
+from diffmagic.dispatch.effects import silenced
+from diffmagic.dispatch.registry import identify, name_of, wraps_callback
+from diffmagic.dispatch.traits import is_pure, library, traits
 
 _STEP = 1e-5
 _AGREEMENT = 1e-3  # between the slopes over one step and over two
-_ACTS = re.compile(r"save|load|dump|tofile|print|info|sample|permut|bootstrap|monte|kmeans|\.qmc|\.testing|\.ma\.")
 
 
 def is_candidate(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether a library call may be run again and again on other values."""
-    if not (isinstance(func, np.ufunc) or is_pure(func, kwargs)) or _ACTS.search(f"{home(func)}.{name_of(func)}"):
+    if not (isinstance(func, np.ufunc) or is_pure(func, kwargs)) or traits(func).once:
         return False
     receiver = identify(func)[1]
     items = list(nested_items((args, kwargs, getattr(receiver, "__dict__", None))))
@@ -43,7 +42,7 @@ def _is_users(item: Any) -> bool:
         return _is_users(item.pyfunc)
     if not callable(item) or isinstance(item, type):
         return False
-    return wraps_callback(item) or not (isinstance(item, np.ufunc) or home(item).startswith(("numpy", "scipy")))
+    return wraps_callback(item) or not (isinstance(item, np.ufunc) or library(item) in ("numpy", "scipy"))
 
 
 def call_numeric(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
@@ -118,8 +117,7 @@ def _slopes(function: Callable[..., Any], i: int, unit: complex, pointwise: bool
             except (ValueError, ArithmeticError, np.linalg.LinAlgError):  # off the function's domain
                 return module.asarray(function(*values)) * np.nan
 
-        with using(None), warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")
+        with using(None), silenced():
             if pointwise:
                 return _derivative(functools.partial(moved, 1), abs(x))
             rows = []

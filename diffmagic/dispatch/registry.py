@@ -35,6 +35,7 @@ class Rule(NamedTuple):
 RULES: dict[Any, Rule] = {}
 # Modules of rules that are imported once the user has imported their library.
 WAITING: dict[str, str] = {}
+CALLBACK_WRAPPERS: list[type] = [np.vectorize]
 
 
 def resolve(key: Any) -> Rule | None:
@@ -145,9 +146,9 @@ def method(name: str) -> Callable[..., Any]:
 
 def wraps_callback(func: Any) -> bool:
     """Whether `func` came from np.vectorize, np.frompyfunc or cupy.fuse, and so only looks like a library's."""
-    if type(func).__name__ == "Fusion":
-        return True
-    return isinstance(func, np.vectorize) or (type(func) is np.ufunc and func.__name__.endswith("(vectorized)"))
+    if type(func) is np.ufunc:  # one that calls Python has a single loop, over objects
+        return func.ntypes == 1 and func.types == ["O" * func.nin + "->" + "O" * func.nout]
+    return issubclass(type(func), tuple(CALLBACK_WRAPPERS))
 
 
 def identify(func: Any) -> tuple[Any, Any]:

@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 
 from diffmagic.core.values import Array, Scalar
-from diffmagic.dispatch.registry import implements, resolve
+from diffmagic.dispatch.registry import CALLBACK_WRAPPERS, implements, resolve
 from diffmagic.dispatch.routing import callback, dispatch
 
 # The operators and methods of arrays have kernels of their own, which are known by name.
@@ -22,8 +22,11 @@ def _override(self: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
 for _cls in (Array, Scalar):
     _cls.__cupy_override_elementwise_kernel__ = _override  # type: ignore[union-attr]
 
+_Fusion = type(cupy.fuse(_override))
+CALLBACK_WRAPPERS.append(_Fusion)
 
-@implements(type(cupy.fuse(_override)).__call__, always=True)
+
+@implements(_Fusion.__call__, always=True)
 def _fused(fusion: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A fused function is ordinary Python, so it is traced step by step."""
     return callback(fusion.func)(*args, **kwargs)
