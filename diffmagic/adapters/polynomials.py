@@ -7,13 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.adoption import adapt, adopt
-from diffmagic.core.nests import Counterpart, nested_items, plain
+from diffmagic.core.adoption import Adapter, adapt, adopt
+from diffmagic.core.nests import Counterpart, plain
 from diffmagic.core.op import Unsupported, asarray, constant, decide
-from diffmagic.core.tape import open_tape
-from diffmagic.core.values import is_active
-from diffmagic.dispatch.escapes import gather
-from diffmagic.dispatch.foreign import call_foreign
+from diffmagic.dispatch.effects import any_active, is_marked, unfollowed
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import identify, implements
 from diffmagic.model.findings import DiffmagicError
@@ -67,7 +64,7 @@ class Series(Counterpart):
             return self._roots(found) if self._old else lambda: self._roots(found())
         if not callable(found) or name == "degree":
             return found
-        return lambda *args, **kwargs: call_foreign(found, args, kwargs, "", gather(open_tape(), self)[0])
+        return lambda *args, **kwargs: unfollowed(found, args, kwargs, holder=self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_"):
@@ -89,7 +86,7 @@ class Series(Counterpart):
 
     def __call__(self, x: Any) -> Any:
         if isinstance(x, (Series, *_KINDS)):
-            return call_foreign(self._plain(), (x,), {}, "", gather(open_tape(), self)[0])
+            return unfollowed(self._plain(), (x,), {}, holder=self)
         value = self._plain()(plain(x))
         return tie(self._basis.val(_mapped(asarray(x), *self._ends), self._terms), value)
 
@@ -124,7 +121,7 @@ class Series(Counterpart):
 
     def __truediv__(self, other: Any) -> Any:
         if np.ndim(plain(other)):
-            return call_foreign(operator.truediv, (self, other), {})
+            return unfollowed(operator.truediv, (self, other), {})
         return self._like(self._plain() / plain(other), self._terms / other)
 
     def __pow__(self, power: Any) -> "Series":
@@ -235,12 +232,12 @@ _ON_OBJECTS: dict[Any, Any] = {
 _OPERATORS = (operator.add, operator.sub, operator.mul)
 
 
-def _interposed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Send a call on polynomial objects to `Series`, if anything in it is traced."""
     key, receiver = identify(func)
     objects = [item for item in (receiver, *args) if type(item) in _KINDS]
     held = (args, kwargs, [adopt(item.coef) for item in objects])
-    if not any(map(is_active, nested_items(held))) or any(id(item) in open_tape().escapes.marked for item in objects):
+    if not any_active(held) or any(map(is_marked, objects)):
         return NotImplemented
     if type(receiver) in _KINDS and key.__name__ in _METHODS:
         return getattr(series(receiver), key.__name__)(*args, **kwargs)
@@ -254,4 +251,4 @@ def _interposed(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return NotImplemented
 
 
-adapt((Series, *_KINDS), intercept=_interposed)
+adapt((Series, *_KINDS), Adapter(_intercept))

@@ -1,10 +1,11 @@
 """Bringing arrays and libraries' objects from outside onto the tape, and handing arrays out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from diffmagic.core import device
 from diffmagic.core.device import MODULES
+from diffmagic.core.nests import Counterpart
 from diffmagic.core.tape import current_tape
 from diffmagic.core.threads import in_turn
 from diffmagic.core.values import Array, Scalar, new_memory, view
@@ -29,9 +30,24 @@ _NONE = Adapter()
 ADAPTERS = _Adapters()
 
 
-def adapt(kinds: Any, **parts: Any) -> None:
-    """Give some types these parts of an adapter."""
-    ADAPTERS.update({kind: ADAPTERS[kind]._replace(**parts) for kind in kinds})
+def adapt(kinds: Iterable[type], adapter: Adapter) -> None:
+    """Give some types their one adapter."""
+    for kind in kinds:
+        assert ADAPTERS.get(kind, adapter) == adapter, kind
+        ADAPTERS[kind] = adapter
+
+
+class Proxy(Counterpart):
+    """A counterpart that passes for the library's own object, `_original`."""
+
+    _original: Any
+    __class__ = property(lambda self: type(self._original))
+
+    def _plain(self) -> Any:
+        return self._original
+
+    def __repr__(self) -> str:
+        return repr(self._original)
 
 
 @in_turn

@@ -7,26 +7,32 @@ import numpy as np
 from autograd.core import VSpace, sparse_add
 from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.numpy.numpy_vjps import untake
-from autograd.numpy.numpy_wrapper import _array_from_scalar_or_array, array_from_args
+from autograd.numpy.numpy_wrapper import array_from_args
 
+from diffmagic import compat
 from diffmagic.core.indexing import setitem
 from diffmagic.core.op import fresh
 from diffmagic.core.values import is_traced
+from diffmagic.dispatch.effects import require
 from diffmagic.dispatch.registry import implements
 from diffmagic.dispatch.routing import traced
 
 implements(ArrayBox.__getitem__, replayable=True)(lambda a, index: a[index])
 implements(anp.concatenate_args, replayable=True)(lambda axis, *arrays: np.concatenate(arrays, axis))
 implements(array_from_args, replayable=True)(lambda args, kwargs, *items: traced(np.array)(items, *args, **kwargs))
-implements(_array_from_scalar_or_array, replayable=True)(
-    lambda args, kwargs, value: traced(np.array)(value, *args, **kwargs)
-)
 implements(anp.make_diagonal, replayable=True)(lambda d, **_: d[..., None] * np.eye(d.shape[-1], dtype=d.dtype))
 implements(VSpace.add, replayable=True)(lambda space, a, b: a + b)
 implements(VSpace.mut_add, replayable=True)(lambda space, a, b: b if a is None else a + b)
 implements(VSpace.scalar_mul, replayable=True)(lambda space, x, a: x * a)
 implements(VSpace.covector, replayable=True)(lambda space, x: np.conj(x))
 implements(VSpace.inner_prod, replayable=True)(lambda space, x, y: np.real(np.vdot(x, y)))
+
+
+@implements(compat.autograds_array(), replayable=True)
+def _array(*args: Any) -> Any:
+    require(compat.AUTOGRAD_ARRAY)
+    options, keywords, value = args
+    return traced(np.array)(value, *options, **keywords)
 
 
 @implements(untake, replayable=True)

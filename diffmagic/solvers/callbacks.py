@@ -1,27 +1,25 @@
 """What solvers' rules share: SciPy solves, and then the callback is traced near the solution for a formula."""
 
-import contextlib
 import functools
 import inspect
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from diffmagic.core.adoption import adopt
 from diffmagic.core.forms import Kind, like
-from diffmagic.core.nests import nested_items, nested_map, plain, rebuild
-from diffmagic.core.op import Unsupported, asarray, decide, fresh, step_of
-from diffmagic.core.tape import Step, open_tape, using
+from diffmagic.core.nests import nested_map, plain, rebuild
+from diffmagic.core.op import Unsupported, asarray, decide, fresh
+from diffmagic.core.tape import Step, current_tape, open_tape, using
 from diffmagic.core.threads import muted
-from diffmagic.core.values import copied, is_active, is_array, is_traced, wrap
+from diffmagic.core.values import copied, is_active, is_array, is_traced
+from diffmagic.dispatch.effects import Function, any_active, at_end, escaped, silenced, steps_in
 from diffmagic.dispatch.escapes import escape
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import implements
 from diffmagic.dispatch.routing import callback
-
-Function = Callable[..., Any]
+from diffmagic.dispatch.traits import library
 
 
 class Solve:
@@ -31,7 +29,7 @@ class Solve:
         self.name, self.given = name, given
         self.tape = open_tape()
         self.start = self.tape.size
-        self.sources = [step for step in map(step_of, nested_items(given)) if step is not None]
+        self.sources = steps_in(given)
         self.moving = bool(self.sources)
         self.exact = False  # whether the result takes its value from the formula too
         self.again: Function = lambda **changes: None  # SciPy's result with some arguments changed
@@ -39,6 +37,9 @@ class Solve:
 
     def __getitem__(self, name: str) -> Any:
         return self.given.get(name)
+
+    def is_current(self) -> bool:
+        return current_tape() is self.tape
 
     def watched(self, func: Any) -> Any:
         """`func` for SciPy. It is traced only until it touches something active: no more is to be learnt."""
@@ -59,7 +60,7 @@ class Solve:
             for arg, copy in zip(args, copies, strict=True):
                 if copy is not arg and arg.flags.writeable:
                     arg[...] = plain(copy)
-            self.moving = any(map(is_active, nested_items(result))) or any(
+            self.moving = any_active(result) or any(
                 step.live or step.op.kind is not Kind.SMOOTH for step in self.tape.steps(before)
             )
             return plain(result)
@@ -78,8 +79,7 @@ class Solve:
         def mark(item: Any) -> Any:
             if like(item) is None or np.result_type(item).kind not in "fc":
                 return item if type(item) is not np.ndarray else adopt(item)
-            item = copied(item)
-            return wrap(self.tape, item, escape(self.tape, self.name, sources or self.sources, item, why))
+            return escaped(copied(item), self.name, sources or self.sources, why)
 
         return _everywhere(mark, value)
 
@@ -110,7 +110,7 @@ class Solve:
             return self._fill(value, {}, why)
         if isinstance(value, tuple):
             return self.attach((), value, why)
-        if like(value) is None and type(value).__module__.startswith("scipy"):
+        if like(value) is None and library(type(value)) == "scipy":
             self.tape.escapes.marked[id(value)] = (value, escape(self.tape, self.name, self.sources, None, why))
         return self.lost(value, why)
 
@@ -118,7 +118,7 @@ class Solve:
         """Put traced values into a result object, until the run ends."""
         fields = result if isinstance(result, dict) else vars(result)
         fields.update({name: self.attach(formulas.get(name), part, why) for name, part in fields.items()})
-        self.tape.workspace.cleanups.append(lambda: fields.update(plain(dict(fields))))
+        at_end(lambda: fields.update(plain(dict(fields))))
         return result
 
 
@@ -130,10 +130,14 @@ def _everywhere(convert: Function, value: Any) -> Any:
     return {key: _everywhere(convert, part) for key, part in value.items()} if type(value) is dict else convert(value)
 
 
-def solver(func: Any, *callbacks: str, spread: bool = False) -> Callable[[Function], Function]:
+def spread(extra: Any) -> Any:
+    return tuple(extra) if np.iterable(plain(extra)) else extra
+
+
+def solver(func: Any, *callbacks: str, pack: Function = lambda extra: (extra,)) -> Callable[[Function], Function]:
     """Register `rule(solve, result)`, which gives a formula for `result` or raises `Unsupported`.
 
-    `callbacks` names the arguments that are functions. With `spread`, SciPy takes any iterable for `args`.
+    `callbacks` names the arguments that are functions. `pack` does what SciPy does to `args` that aren't a tuple.
     """
     signature = inspect.signature(func)
 
@@ -142,9 +146,8 @@ def solver(func: Any, *callbacks: str, spread: bool = False) -> Callable[[Functi
         def handler(*args: Any, **kwargs: Any) -> Any:
             call = signature.bind(*args, **kwargs)
             given = call.arguments
-            extra = given.get("args")
-            if not (extra is None or isinstance(extra, tuple)) and (not spread or np.iterable(plain(extra))):
-                given["args"] = extra if func.__name__ == "odeint" else tuple(extra) if spread else (extra,)
+            if not isinstance(given.get("args"), tuple | None):
+                given["args"] = pack(given["args"])
             defaults = {name: p.default for name, p in signature.parameters.items() if p.default is not p.empty}
             solve = Solve(func.__name__, defaults | given)
             for name, value in given.items():
@@ -198,7 +201,7 @@ def _followed(solve: Solve, rule: Function, result: Any) -> Any:
     def stored(value: Any) -> Any:
         return solve.lost(value, "its callback stored this value while SciPy ran; compute it again from the solution")
 
-    with solve.tape.workspace.capture.aside(list(solve.given.values()), stored), _quietly():
+    with solve.tape.workspace.capture.aside(list(solve.given.values()), stored), muted(), silenced():
         try:
             formula = rule(solve, result)
         except Unsupported as reason:
@@ -207,14 +210,3 @@ def _followed(solve: Solve, rule: Function, result: Any) -> Any:
             why = f"close to the solution, its callback raised {error!r}"
         solve.note_sources()
     return solve.attach(formula, result, why)
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """The callback has had its say while SciPy ran."""
-    with (
-        muted(),
-        warnings.catch_warnings(action="ignore"),
-        np.errstate(all="ignore"),
-    ):
-        yield

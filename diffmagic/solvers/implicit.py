@@ -1,6 +1,6 @@
 """Derivatives that a rule takes for its own use, and the implicit function theorem."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,13 @@ from diffmagic.core.backward import Backward
 from diffmagic.core.buffers import Buffer
 from diffmagic.core.graph import ancestors, demote
 from diffmagic.core.leaves import argument
-from diffmagic.core.nests import nested_items, plain
+from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, Op, is_live, step_of
 from diffmagic.core.tape import Step, Tape, open_tape, using
 from diffmagic.dispatch.bridge import boxes
+from diffmagic.dispatch.effects import Function, steps_in
 from diffmagic.dispatch.formulas import tie
 
-Function = Callable[..., Any]
 _FEW_ROWS = 8
 
 
@@ -58,7 +58,7 @@ def _typical(step: Step) -> Any:
 
 def history(values: Any) -> list[Step]:
     """The steps that `values` were computed from, in order."""
-    steps = [step for step in map(step_of, nested_items(values)) if step is not None]
+    steps = steps_in(values)
     return list(ancestors(open_tape(), steps)) if steps else []
 
 

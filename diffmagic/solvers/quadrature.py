@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,11 @@ from numpy.polynomial import legendre
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray, is_live
 from diffmagic.core.tape import Step, open_tape
+from diffmagic.dispatch.effects import Function
 from diffmagic.solvers.corners import corners, lookups
 from diffmagic.solvers.implicit import history, sensitivity
 from diffmagic.solvers.switches import Switches
 
-Function = Callable[..., Any]
 _ROOTS, _FULL = legendre.leggauss(20)
 _NODES, _WEIGHTS = (_ROOTS + 1) / 2, _FULL / 2
 # These give the highest Legendre coefficients of the integrand, which the rule resolves long before they vanish.

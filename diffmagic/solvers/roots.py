@@ -3,7 +3,6 @@
 Every test compares two quantities of one unknown, so that none depends on the problem's units.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,10 @@ import numpy as np
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray
 from diffmagic.core.tape import open_tape
+from diffmagic.dispatch.effects import Function
 from diffmagic.dispatch.formulas import tie
 from diffmagic.solvers.implicit import corrected, gradient_of, linearise, sensitivity
 
-Function = Callable[..., Any]
 _MOST_STEPS = 4
 # Shares of an unknown's size:
 _EXACT = 1e-9  # a Newton step that isn't worth taking

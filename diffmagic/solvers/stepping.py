@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +13,10 @@ from scipy.sparse.linalg import splu
 from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, Op, Unsupported, asarray, fresh, step_of
 from diffmagic.core.tape import Step, current_tape, open_tape, using
+from diffmagic.dispatch.effects import Function
 from diffmagic.solvers.implicit import SparseJacobians, Tangents, corrected, sensitivity
 from diffmagic.solvers.switches import Switches
 
-Function = Callable[..., Any]
 _STRIDE = 24  # a step passes at most this many of SciPy's times, so that no brief pulse that SciPy found is missed
 _LEEWAY = 30  # by which the estimated error of the derivatives may exceed the tolerance: the estimates are cautious
 _ROUNDING = 1e-14  # an entry that is this share of the largest may be nothing but rounding

@@ -1,7 +1,7 @@
 """Jumps of a callback at a place that moves."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,9 @@ import numpy as np
 from diffmagic.core.forms import Kind
 from diffmagic.core.nests import plain
 from diffmagic.core.tape import Step, open_tape
+from diffmagic.dispatch.effects import Function
 from diffmagic.solvers.callbacks import Solve
 
-Function = Callable[..., Any]
 _BISECTIONS = 60
 _SMALLEST_JUMP = 1e-6
 _WRAPPING = (np.remainder, np.fmod)

@@ -1,7 +1,8 @@
 """pandas: Series and DataFrames as data and as holders of traced values. pandas itself computes every result."""
 
-from diffmagic.adapters.pandas import (
-    behaviour,  # noqa: F401
-    groups,  # noqa: F401
-    reductions,  # noqa: F401
-)
+from diffmagic import compat
+
+if compat.TABLES.holds:
+    from diffmagic.adapters.pandas import behaviour, groups, reductions  # noqa: F401
+else:
+    from diffmagic.adapters.pandas import unknown  # noqa: F401

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from diffmagic.adapters.pandas.calls import Call, rule
+from diffmagic.adapters.pandas.calls import TABLE_RULES, Call
 from diffmagic.adapters.pandas.holders import TABLES, labelled, same_labels, shadow_of
 from diffmagic.adapters.pandas.numbering import columns, precision, resolve
 from diffmagic.core.forms import like
@@ -56,7 +56,7 @@ def elementwise(call: Call, /, *operands: Any) -> Any:
     return labelled(call.value, dispatch(OPERATORS.get(call.func, call.func), arrays, {}))
 
 
-@rule(f"add sub mul truediv pow mod floordiv lt le gt ge eq ne {_REFLECTED} {' '.join(_SYNONYMS)}")
+@TABLE_RULES(f"add sub mul truediv pow mod floordiv lt le gt ge eq ne {_REFLECTED} {' '.join(_SYNONYMS)}")
 def named(call: Call, table: Any, other: Any, *args: Any, **options: Any) -> Any:
     names = ("level", "fill_value", "axis") if table.ndim == 1 else ("axis", "level", "fill_value")
     options = dict(zip(names, args, strict=False)) | options
@@ -70,17 +70,17 @@ def named(call: Call, table: Any, other: Any, *args: Any, **options: Any) -> Any
     return labelled(call.value, getattr(operator, _SYNONYMS.get(name, name))(*operands))
 
 
-@rule("abs")
+@TABLE_RULES("abs")
 def absolute(call: Call, table: Any) -> Any:
     return labelled(call.value, abs(aligned(table, call.value)))
 
 
-@rule("round __round__")
+@TABLE_RULES("round __round__")
 def rounded(call: Call, table: Any, decimals: Any = 0, out: None = None) -> Any:
     return labelled(call.value, np.round(aligned(table, call.value), operator.index(constant(decimals))))
 
 
-@rule("clip")
+@TABLE_RULES("clip")
 def clip(call: Call, table: Any, lower: Any = None, upper: Any = None, *, axis: Any = None, out: None = None) -> Any:
     x = aligned(table, call.value)
     for bound, choose, absent in ((lower, np.maximum, -np.inf), (upper, np.minimum, np.inf)):
@@ -91,7 +91,7 @@ def clip(call: Call, table: Any, lower: Any = None, upper: Any = None, *, axis: 
     return labelled(call.value, x)
 
 
-@rule("dot")
+@TABLE_RULES("dot")
 def dot(call: Call, a: Any, other: Any) -> Any:
     if isinstance(a, TABLES) and isinstance(other, TABLES) and not a.axes[-1].equals(other.index):
         other = resolve(shadow_of(other).reindex(a.axes[-1]))
@@ -99,7 +99,7 @@ def dot(call: Call, a: Any, other: Any) -> Any:
     return labelled(call.value, a @ other)
 
 
-@rule("diff pct_change")
+@TABLE_RULES("diff pct_change")
 def change(call: Call, table: Any, periods: Any = 1, axis: Any = 0, fill_method: None = None) -> Any:
     now, before = resolve(shadow_of(table)), resolve(shadow_of(table).shift(constant(periods), axis=axis))
     gaps = np.isnan(plain(now)) | np.isnan(plain(before))
@@ -107,7 +107,7 @@ def change(call: Call, table: Any, periods: Any = 1, axis: Any = 0, fill_method:
     return labelled(call.value, now - before if call.name == "diff" else now / before - 1)
 
 
-@rule("interpolate")
+@TABLE_RULES("interpolate")
 def interpolate(call: Call, table: Any, method: str = "linear", **options: Any) -> Any:
     """Each entry lies between its neighbours as its position, interpolated in the same way, lies between theirs."""
     if method not in ("linear", "time", "index", "values", "nearest") or options.get("axis", 0) not in (0, "index"):

@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from diffmagic import compat
+from diffmagic.adapters.common import invoker
 from diffmagic.adapters.pandas import holders, loops, sharing, writes
-from diffmagic.adapters.pandas.calls import invoker
 from diffmagic.adapters.pandas.holders import GROUPS, PAIRS, TABLES, WINDOWS, Grouped, Table
 from diffmagic.adapters.pandas.numbering import columns, is_moving, number, with_column
-from diffmagic.adapters.pandas.routing import INDEXERS, Indexer, interpose, method, operate, update
-from diffmagic.core.adoption import adapt, adopt
+from diffmagic.adapters.pandas.routing import INDEXERS, Indexer, intercept, method, operate, update
+from diffmagic.core.adoption import Adapter, adapt, adopt
 from diffmagic.core.op import step_of
-from diffmagic.core.tape import Tape, current_tape, open_tape
+from diffmagic.core.tape import current_tape, open_tape
 from diffmagic.core.values import is_traced
+from diffmagic.dispatch.effects import at_end, once_a_run
 from diffmagic.dispatch.escapes import as_text, leak, show
 from diffmagic.dispatch.protocols import OPERATORS
 from diffmagic.dispatch.registry import words
@@ -51,7 +53,7 @@ def _attribute(self: Any, name: str) -> Any:
         _leaked(self, "code that reads a pandas object directly")
         return found
     if callable(declared) and not isinstance(declared, type):
-        return lambda *args, **kwargs: method(name, invoker(name), self, args, kwargs)
+        return lambda *args, **kwargs: method(name, invoker(name, "pandas"), self, args, kwargs)
     return method("__getitem__" if declared is None else name, lambda value: getattr(value, name), self, (), {})
 
 
@@ -64,7 +66,7 @@ def _set_attribute(self: Any, name: str, value: Any) -> None:
 
 def _special(name: str) -> Callable[..., Any]:
     def special(self: Any, *args: Any) -> Any:
-        return method(name, invoker(name), self, args, {})
+        return method(name, invoker(name, "pandas"), self, args, {})
 
     special.__name__ = name  # a table may come to hold traced values between the two halves of `df[key] += ...`
     return special
@@ -112,18 +114,17 @@ def _add_operator(func: Any) -> None:
         _BEHAVIOUR[f"__i{name}__"] = lambda self, other: update(self, name, other)
 
 
-_patched: set[Tape] = set()
-
-
-def _patch(tape: Tape) -> None:
+@once_a_run
+def _patch() -> None:
     """For this run, have `@`, `+=` and `df.column = ...` yield to a traced operand, and watch loops."""
 
     def replace(cls: type, name: str, new: Callable[..., Any]) -> None:
-        tape.workspace.cleanups.append(functools.partial(setattr, cls, name, vars(cls)[name]))
+        cls = compat.definer(cls, name)
+        at_end(functools.partial(setattr, cls, name, vars(cls)[name]))
         setattr(cls, name, new)
 
     def defer(cls: type, name: str, at: int, traced: Callable[..., Any]) -> None:
-        original = vars(cls)[name]
+        original = getattr(cls, name)
 
         def yielding(self: Any, *args: Any) -> Any:
             if is_traced(args[at]) or isinstance(args[at], Table):
@@ -137,13 +138,11 @@ def _patch(tape: Tape) -> None:
             return dispatch(self.__setitem__, (name, value), {})
         return plainly(self, name, value)
 
-    base = pd.core.generic.NDFrame
-    plainly, iterate = base.__setattr__, pd.Series.__iter__
-    _patched.add(tape)
-    tape.workspace.cleanups += [lambda: _patched.remove(tape), writes.SEEN.clear]
-    defer(base, "__setattr__", 1, set_attribute)
-    replace(pd.core.base.IndexOpsMixin, "__iter__", lambda self: loops.watched(iterate(self), self._values))
-    defer(base, "_inplace_method", 0, lambda self, other, op: update(self, op.__name__.strip("_"), other))
+    plainly, iterate = pd.Series.__setattr__, pd.Series.__iter__
+    at_end(writes.SEEN.clear)
+    defer(pd.Series, "__setattr__", 1, set_attribute)
+    replace(pd.Series, "__iter__", lambda self: loops.watched(iterate(self), compat.stored(self)))
+    defer(pd.Series, compat.IN_PLACE, 0, lambda self, other, op: update(self, op.__name__.strip("_"), other))
     for cls in TABLES:
         defer(cls, "__matmul__", 0, lambda self, other: operate(operator.matmul, self, other))
 
@@ -151,8 +150,7 @@ def _patch(tape: Tape) -> None:
 def _adopt(value: Any) -> Any:
     """On sight of a plain table: trace the columns that are a parameter's memory. It stays the same object."""
     table = value if type(value) in TABLES else value.obj
-    if current_tape() not in _patched:
-        _patch(open_tape())
+    _patch()
     if type(table) not in TABLES:
         return value
     if writes.has_views():
@@ -180,10 +178,10 @@ def _install() -> None:
             setattr(cls, name, value)
     grouped = [each for cls in GROUPS + WINDOWS for each in _subclasses(cls)]
     labels = [*_subclasses(pd.Index), *_subclasses(pd.api.extensions.ExtensionArray), type(pd.NA)]
-    adapt([*TABLES, holders.Series, holders.DataFrame, *INDEXERS, *grouped, *labels], intercept=interpose)
-    adapt([*TABLES, holders.Series, holders.DataFrame], labelled=True)
-    adapt([*TABLES, *grouped], adopt=_adopt)
-    adapt(TABLES, save=writes.save)
+    adapt(TABLES, Adapter(intercept, _adopt, writes.save, labelled=True))
+    adapt([holders.Series, holders.DataFrame], Adapter(intercept, labelled=True))
+    adapt(grouped, Adapter(intercept, _adopt))
+    adapt([*INDEXERS, *labels], Adapter(intercept))
 
 
 _install()

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from diffmagic import compat
+from diffmagic.adapters.common import invoker
 from diffmagic.adapters.pandas import groups, moves
 from diffmagic.adapters.pandas.calls import Call, quietly
 from diffmagic.adapters.pandas.holders import TABLES, WINDOWS, hold, is_held, paired, realised, shadow_of
@@ -19,8 +21,8 @@ from diffmagic.adapters.pandas.reductions import REDUCERS
 from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported
 from diffmagic.core.positions import USER_FILES
-from diffmagic.dispatch.registry import home
 from diffmagic.dispatch.routing import traced
+from diffmagic.dispatch.traits import library
 
 # Each method's names for its function, and the function's position.
 FUNCTION_AT: dict[str, tuple[tuple[str, ...], int]] = dict.fromkeys(
@@ -28,6 +30,7 @@ FUNCTION_AT: dict[str, tuple[tuple[str, ...], int]] = dict.fromkeys(
 )
 FUNCTION_AT["pivot_table"] = (("aggfunc",), 3)
 _MOVING = ("first", "last", "size", "count", "shift", "ffill", "bfill", "cumcount", "ngroup")  # these work on shadows
+_KNOWN = [sum, min, max, *(getattr(np, name) for name in REDUCERS if hasattr(np, name))]
 _NUMERICAL = ("numpy", "scipy", "math")
 
 
@@ -36,13 +39,13 @@ def is_users(value: Any) -> bool:
     if not callable(value) or is_held(value):
         return False
     if hasattr(value, "__code__"):
-        return USER_FILES[value.__code__.co_filename] or home(value).startswith("diffmagic")
-    return hasattr(value, "pyfunc") or home(value).partition(".")[0] not in (*_NUMERICAL, "builtins", "pandas")
+        return USER_FILES[value.__code__.co_filename] or library(value) == "diffmagic"
+    return isinstance(value, np.vectorize) or library(value) not in (*_NUMERICAL, "builtins", "pandas")
 
 
 def hooked(function: Any) -> Callable[..., Any]:
     """`function`, for calling on traced values from here."""
-    if function is float or isinstance(function, np.ufunc) or home(function).partition(".")[0] in _NUMERICAL:
+    if function is float or isinstance(function, np.ufunc) or library(function) in _NUMERICAL:
         return traced(function)
     return function
 
@@ -68,9 +71,7 @@ class _Answers:
 
     def recording(self) -> Callable[..., Any]:
         function = self.function
-        function = (
-            (lambda x, *a, **k: getattr(x, self.function)(*a, **k)) if type(function) is str else hooked(function)
-        )
+        function = invoker(function, "pandas") if type(function) is str else hooked(function)
 
         def record(part: Any, /, *args: Any, **kwargs: Any) -> Any:
             try:
@@ -88,7 +89,7 @@ class _Answers:
     def replaying(self) -> Any:
         function = self.function
         # pandas knows these by name or by identity, and may compute them in its own way.
-        known = type(function) is str or isinstance(function, np.ufunc) or getattr(function, "__name__", "") in REDUCERS
+        known = type(function) is str or isinstance(function, np.ufunc) or any(function is each for each in _KNOWN)
         if known and not is_users(function):
             return function
 
@@ -163,8 +164,7 @@ def _dtypes(value: Any) -> list[Any]:
 def assign(table: Any, /, **columns: Any) -> Any:
     result = hold(plain(table).assign(), shadow_of(table).copy())
     for name, column in columns.items():
-        if hasattr(column, "_eval_expression"):
-            column = column._eval_expression(result)
+        column = compat.evaluated(column, result)
         result[name] = hooked(column)(result) if callable(column) else column
     return paired(plain(result), shadow_of(result))
 

@@ -1,44 +1,33 @@
 """One call with pandas objects: the tables of rules, and what happens where none applies."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from diffmagic.adapters.common import Rules
 from diffmagic.adapters.pandas.holders import TABLES, hold, promote
 from diffmagic.adapters.pandas.numbering import entries, kinds, number, shadow_with
 from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported, decide, step_of
 from diffmagic.core.tape import open_tape
+from diffmagic.dispatch.effects import silenced
 from diffmagic.dispatch.escapes import escape, let_loose
 from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.model.findings import DiffmagicError
 
-F = TypeVar("F", bound=Callable[..., Any])
 _PENDING = object()
 
 # By name: the rules for Series and DataFrames, and for their groups and windows. Each takes a `Call` and its arguments.
-TABLE_RULES: dict[str, Callable[..., Any]] = {}
-GROUP_RULES: dict[str, Callable[..., Any]] = {}
-
-
-def rule(names: str, *tables: dict[str, Any]) -> Callable[[F], F]:
-    def register(function: F) -> F:
-        for table in tables or [TABLE_RULES]:
-            table.update(dict.fromkeys(names.split(), function))
-        return function
-
-    return register
+TABLE_RULES, GROUP_RULES = Rules(), Rules()
 
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """For work on shadows and formulas. The real call has its say; a failure here only means that there is no rule."""
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
+    with silenced():
         try:
             yield
         except (Unsupported, DiffmagicError):
@@ -122,7 +111,3 @@ class Call:
         if set(kinds(table)) & set("iub"):
             decide(probe)
         return shadow_with(table, number(probe + entries(table), own=True), "fcO")
-
-
-def invoker(name: str) -> Callable[..., Any]:
-    return lambda self, /, *args, **kwargs: getattr(self, name)(*args, **kwargs)

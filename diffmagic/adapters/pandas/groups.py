@@ -5,23 +5,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from diffmagic.adapters.pandas.calls import GROUP_RULES, Call, rule
-from diffmagic.adapters.pandas.holders import (
-    WINDOWS,
-    hold,
-    labelled,
-    over,
-    paired,
-    realised,
-    same_labels,
-    settled,
-    shadow_of,
-    steering,
-)
+from diffmagic import compat
+from diffmagic.adapters.pandas import holders
+from diffmagic.adapters.pandas.calls import GROUP_RULES, TABLE_RULES, Call
+from diffmagic.adapters.pandas.holders import WINDOWS, labelled, paired, same_labels, settled, shadow_of, steering
 from diffmagic.adapters.pandas.numbering import all_entries, entries, is_number, number, resolve, shadow_with
 from diffmagic.adapters.pandas.reductions import REDUCERS
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, is_live
+from diffmagic.dispatch.effects import require
 
 _TICKET = -(2.0**900)  # its multiples say which group each entry of a result came from
 _MOST_ENTRIES = 50_000_000
@@ -33,7 +25,7 @@ _DECAYS = {
 }
 
 
-@rule("groupby resample rolling expanding ewm")
+@TABLE_RULES("groupby resample rolling expanding ewm")
 def group(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
     value, shadow = call.value, shadow_of(table)
     decay = None
@@ -41,23 +33,22 @@ def group(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
         kwargs = dict(zip(_DECAYS, args, strict=False)) | kwargs
         args = args[len(_DECAYS) :]
         decay = next((_DECAYS[name](kwargs.pop(name)) for name in _DECAYS if is_live(kwargs.get(name))), None)
-    keys = [shadow[key] for key in vars(value).get("exclusions", ()) if key in shadow]
+    keys = [shadow[key] for key in compat.key_columns(value) if key in shadow]
     if is_live((args, kwargs)) or any(is_number(all_entries(key)).any() for key in keys):
         raise Unsupported("the groups depend on traced values")
     if not same_labels(value.obj, shadow):
         raise Unsupported("sort the rows by time first")
     steering((args, kwargs))
-    other = over(value, shadow)
+    other = compat.over(value, shadow)
     vars(other)["traced_decay"] = decay
-    return hold(value, other)
+    return holders.hold(value, other)
 
 
-@rule(
+@GROUP_RULES(
     """
     __getitem__ __iter__ asfreq bfill ewm expanding ffill first get_group head last nearest nth resample rolling shift
     tail
-    """,
-    GROUP_RULES,
+    """
 )
 def move(call: Call, grouped: Any, /, *args: Any, **kwargs: Any) -> Any:
     if vars(shadow_of(grouped)).get("traced_decay") is not None:
@@ -65,13 +56,15 @@ def move(call: Call, grouped: Any, /, *args: Any, **kwargs: Any) -> Any:
     return paired(call.value, call.on(shadow_of))
 
 
-@rule("cumsum cumprod cummax cummin diff pct_change", GROUP_RULES)
+@GROUP_RULES("cumsum cumprod cummax cummin diff pct_change")
 def within_groups(call: Call, grouped: Any, /, *args: Any, **kwargs: Any) -> Any:
-    shadow = shadow_of(grouped).transform(lambda part: shadow_of(getattr(realised(part), call.name)(*args, **kwargs)))
+    shadow = shadow_of(grouped).transform(
+        lambda part: shadow_of(getattr(holders.realised(part), call.name)(*args, **kwargs))
+    )
     return paired(call.value, shadow)
 
 
-@rule(" ".join(REDUCERS), GROUP_RULES)
+@GROUP_RULES(" ".join(REDUCERS))
 def reduce(call: Call, grouped: Any, /, *args: Any, **options: Any) -> Any:
     if isinstance(plain(grouped), pd.api.typing.ExponentialMovingWindow):
         return _exponential_mean(call, grouped, *args, **options)
@@ -128,11 +121,13 @@ def _reduce_each(groups: list[Any], reducer: Any) -> Any:
 
 def _exponential_mean(call: Call, window: Any) -> Any:
     real, shadow = plain(window), shadow_of(window)
-    if call.name != "mean" or real.times is not None or hasattr(real, "_grouper"):
+    require(compat.EXPONENTIAL)
+    com, selected, grouped = compat.exponential(shadow)
+    if call.name != "mean" or real.times is not None or grouped:
         raise Unsupported
     decay = vars(shadow).get("traced_decay")
-    decay = _DECAYS["com"](real._com) if decay is None else decay
-    x = resolve(shadow._selected_obj)
+    decay = _DECAYS["com"](com) if decay is None else decay
+    x = resolve(selected)
     valid = ~np.isnan(plain(x))
     started = np.logical_or.accumulate(valid)
     if np.any(started & ~valid) and (real.ignore_na or not real.adjust):

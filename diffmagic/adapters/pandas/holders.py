@@ -4,6 +4,7 @@ A Series or a DataFrame changes class for the rest of the run when it comes to h
 reference to it sees that. Their behaviour is in `behaviour`.
 """
 
+import functools
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import typing as kinds_of
 
+from diffmagic import compat
 from diffmagic.adapters.pandas import numbering, sharing
 from diffmagic.adapters.pandas.numbering import all_entries, is_moving, is_number, number, resolve
 from diffmagic.core.adoption import adopt
@@ -21,6 +23,7 @@ from diffmagic.core.nests import Counterpart, nested_map, plain, rebuild
 from diffmagic.core.op import Unsupported, decide, fresh
 from diffmagic.core.tape import Tape, current_tape, open_tape
 from diffmagic.core.values import is_active, is_array, is_traced
+from diffmagic.dispatch.effects import at_end, once_a_run
 from diffmagic.dispatch.escapes import leak
 from diffmagic.dispatch.formulas import agree, tie
 
@@ -48,12 +51,12 @@ class Holder(Counterpart):
 
     def _parts(self) -> Any:
         pair = PAIRS[id(self)]
-        if pair.tape is not current_tape() or not pair.tape.running:
+        if pair.tape is not current_tape():
             return []
         if isinstance(self, Table):
-            return numbering.sources(pair.shadow, pair.tape)
+            return numbering.sources(pair.shadow)
         decay = vars(pair.shadow).get("traced_decay")
-        return numbering.sources(pair.shadow.obj, pair.tape) + ([] if decay is None else [decay])
+        return numbering.sources(pair.shadow.obj) + ([] if decay is None else [decay])
 
 
 class Table(Holder):
@@ -72,17 +75,17 @@ class Grouped(Holder):
     """What `groupby`, `resample`, `rolling` and their like give."""
 
 
-_tables: dict[Tape, weakref.WeakValueDictionary[int, Any]] = {}
+@once_a_run
+def _tables() -> weakref.WeakValueDictionary[int, Any]:
+    tables: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+    at_end(lambda: list(map(_release, list(tables.values()))))
+    return tables
 
 
 def _register(holder: Any, real: Any, shadow: Any) -> Any:
-    tape, key = open_tape(), id(holder)
-    PAIRS[key] = Pair(tape, real, shadow, weakref.ref(holder, lambda _: PAIRS.pop(key, None)))
-    if isinstance(holder, Table):
-        if tape not in _tables:
-            _tables[tape] = weakref.WeakValueDictionary()
-            tape.workspace.cleanups.append(lambda: [_release(table) for table in list(_tables.pop(tape).values())])
-        _tables[tape][key] = holder
+    key = id(holder)
+    PAIRS[key] = Pair(open_tape(), real, shadow, weakref.ref(holder, lambda _: PAIRS.pop(key, None)))
+    _tables()[key] = holder
     return holder
 
 
@@ -111,9 +114,8 @@ def hold(real: Any, shadow: Any) -> Any:
 def promote(table: Any, shadow: Any) -> None:
     """Give a Series or a DataFrame a new shadow, in place."""
     real = plain(table) if isinstance(table, Table) else alias(table)
-    frame = vars(real).get("_cacher", (None, lambda: None))[1]()  # before pandas 3, a frame keeps its columns' objects
-    if frame is not None:
-        plain(frame)._clear_item_cache()
+    if (frame := compat.caching_frame(real)) is not None:
+        compat.forget_columns(plain(frame))
     _set_class(table, Series if real.ndim == 1 else DataFrame)
     _register(table, real, shadow)
 
@@ -121,13 +123,6 @@ def promote(table: Any, shadow: Any) -> None:
 def is_held(value: Any) -> bool:
     """Whether `value` is a holder on the present tape."""
     return isinstance(value, Holder) and PAIRS[id(value)].tape is current_tape()
-
-
-def over(grouped: Any, table: Any) -> Any:
-    """The same groups or windows, laid over another table with the same rows."""
-    other = object.__new__(type(grouped))
-    vars(other).update(vars(grouped), obj=table, _cache={})
-    return other
 
 
 def shadow_of(value: Any) -> Any:
@@ -189,7 +184,7 @@ def paired(real: Any, shadow: Any) -> Any:
         items = list(map(paired, real, shadow))
         return items if isinstance(real, list) else rebuild(real, items)
     if isinstance(real, Iterator):
-        return map(paired_item, real, shadow)
+        return map(functools.partial(paired_item, open_tape()), real, shadow)
     if (
         isinstance(real, pd.api.extensions.ExtensionArray | pd.Index)
         and is_number(all_entries(np.asarray(shadow))).any()
@@ -198,12 +193,12 @@ def paired(real: Any, shadow: Any) -> Any:
     return real
 
 
-def paired_item(real: Any, shadow: Any) -> Any:
-    """A loop is under way, so it is too late to decline the call."""
+def paired_item(tape: Tape, real: Any, shadow: Any) -> Any:
+    """A loop is under way, so it is too late to decline the call. It may outlast the run."""
     try:
-        return paired(real, shadow)
+        return paired(real, shadow) if tape is current_tape() else real
     except Unsupported:
-        for source in numbering.sources(pd.Series([shadow], dtype=object), open_tape()):
+        for source in numbering.sources(pd.Series([shadow], dtype=object)):
             leak(source, "a loop over a pandas object")
         return real
 

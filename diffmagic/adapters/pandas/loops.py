@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from diffmagic import compat
 from diffmagic.adapters.pandas.holders import alias, is_held, paired_item, shadow_of
 from diffmagic.adapters.pandas.numbering import columns
 from diffmagic.core.nests import plain
@@ -23,11 +24,13 @@ class _Loop:
         _open.add(self)
 
     def item(self, i: int, real: Any) -> Any:
-        if self.shadow is None or self.tape is not current_tape() or not self.tape.running:
+        if self.shadow is None:
             return real
         if self.shadow.ndim == 1:
-            return paired_item(real, self.shadow[i])
-        return real[0], paired_item(real[1], pd.Series(self.shadow[i], real[1].index, name=real[0], copy=True))
+            return paired_item(self.tape, real, self.shadow[i])
+        return real[0], paired_item(
+            self.tape, real[1], pd.Series(self.shadow[i], real[1].index, name=real[0], copy=True)
+        )
 
     def follow(self, column: Any, shadow: Any) -> None:
         """Take the shadows of those entries that lie in `column`, which are found by their addresses."""
@@ -44,7 +47,7 @@ _open: weakref.WeakSet[_Loop] = weakref.WeakSet()
 
 def watched(items: Iterator[Any], array: Any) -> Iterator[Any]:
     """`items`, which pandas takes one by one from `array`."""
-    if type(array) is not np.ndarray or array.dtype.kind not in "fcO":
+    if current_tape() is None or type(array) is not np.ndarray or array.dtype.kind not in "fcO":
         return items
     return map(_Loop(array).item, itertools.count(), items)
 
@@ -54,7 +57,7 @@ def iterrows(table: Any) -> Iterator[Any]:
     if is_held(table):
         yield from table.iterrows()
     else:
-        yield from watched(alias(table).iterrows(), table.values if table._mgr.is_single_block else None)
+        yield from watched(alias(table).iterrows(), table.values if compat.is_one_block(table) else None)
 
 
 def note_write(table: Any) -> None:
@@ -62,6 +65,7 @@ def note_write(table: Any) -> None:
     if not _open:
         return
     for column, shadow in zip(columns(plain(table)), columns(shadow_of(table)), strict=True):
+        stored = compat.stored(column)
         for loop in _open:
-            if type(column._values) is np.ndarray and np.may_share_memory(loop.array, column._values):
-                loop.follow(column._values, shadow.to_numpy())
+            if type(stored) is np.ndarray and np.may_share_memory(loop.array, stored):
+                loop.follow(stored, shadow.to_numpy())

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from diffmagic.adapters.pandas.calls import GROUP_RULES, Call, rule
+from diffmagic.adapters.pandas.calls import GROUP_RULES, TABLE_RULES, Call
 from diffmagic.adapters.pandas.holders import hold, is_held, paired, shadow_of, steering
 from diffmagic.adapters.pandas.numbering import columns, entries, is_number, kinds, shadow_with, widened, with_column
 from diffmagic.core.nests import plain
@@ -16,7 +16,7 @@ from diffmagic.core.op import Unsupported
 from diffmagic.core.values import is_traced
 
 
-@rule(
+@TABLE_RULES(
     """
     T __copy__ __deepcopy__ __getitem__ __iter__ add_prefix add_suffix align asfreq asof at_time between_time bfill
     combine_first copy drop droplevel dropna explode ffill fillna filter get head infer_objects item items iterrows
@@ -48,14 +48,14 @@ def as_nest(value: Any) -> Any:
     return value
 
 
-@rule("to_numpy")
+@TABLE_RULES("to_numpy")
 def to_numpy(call: Call, table: Any, dtype: Any = None, copy: bool = False, *args: Any, **kwargs: Any) -> Any:
     if call.value.dtype.kind in "iub" and "f" in kinds(table):
         return flat(call, table)
     return paired(call.value, shadow_of(table).to_numpy(None, False, *shadow_of(args), **shadow_of(kwargs)))
 
 
-@rule("astype convert_dtypes")
+@TABLE_RULES("astype convert_dtypes")
 def astype(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Text keeps its numbers, in case it is parsed back."""
     shadow = widened(call.value)
@@ -67,7 +67,7 @@ def astype(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
     return paired(call.value, shadow)
 
 
-@rule("replace")
+@TABLE_RULES("replace")
 def replace(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not is_held(table):
         return move(call)
@@ -78,7 +78,7 @@ def replace(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
     return paired(call.value, shadow_with(call.value, kept, "f"))
 
 
-@rule("sort_values nlargest nsmallest drop_duplicates query sample")
+@TABLE_RULES("sort_values nlargest nsmallest drop_duplicates query sample")
 def choose_rows(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The values choose the rows, so the shadow takes the same ones."""
     real, shadow, value = steering(table), shadow_of(table), call.value
@@ -94,15 +94,15 @@ def choose_rows(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
     return paired(value, shadow if shadow.ndim == 1 or shadow.columns.equals(value.columns) else shadow[value.columns])
 
 
-@rule("all any argmax argmin argsort between duplicated equals idxmax idxmin isin nunique rank")
-@rule("all any idxmax idxmin nunique rank", GROUP_RULES)
+@TABLE_RULES("all any argmax argmin argsort between duplicated equals idxmax idxmin isin nunique rank")
+@GROUP_RULES("all any idxmax idxmin nunique rank")
 def flat(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     steering((args, kwargs))
     return call.value
 
 
-@rule("count first_valid_index isna isnull last_valid_index memory_usage notna notnull")
-@rule("count cumcount ngroup size", GROUP_RULES)
+@TABLE_RULES("count first_valid_index isna isnull last_valid_index memory_usage notna notnull")
+@GROUP_RULES("count cumcount ngroup size")
 def without_values(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     return call.value
 

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from diffmagic.core.forms import Value
 from diffmagic.core.nests import plain
 from diffmagic.core.op import asarray, is_live
-from diffmagic.core.tape import Tape, open_tape
 from diffmagic.core.values import is_active
+from diffmagic.dispatch.effects import once_a_run
 
 # A number is _FIRST + (source * _SPAN + place) * _UNIT: exact in a float, and far beyond any measured quantity.
 _FIRST, _UNIT, _SPAN = 2.0**900, 2.0**848, 2**28
-_sources: dict[Tape, list[Any]] = {}
+_sources = once_a_run(list[Value])
 
 
 def is_moving(value: Any) -> bool:
@@ -27,15 +28,12 @@ def is_moving(value: Any) -> bool:
 
 def number(value: Any, own: bool = False) -> Any:
     """Numbers for what a traced array or scalar holds now. With `own`, nothing else can write to it."""
-    tape, raw = open_tape(), plain(value)
-    if tape not in _sources:
-        _sources[tape] = []
-        tape.workspace.cleanups.append(lambda: _sources.pop(tape))
-    first = _FIRST + len(_sources[tape]) * _SPAN * _UNIT
+    raw = plain(value)
+    first = _FIRST + len(_sources()) * _SPAN * _UNIT
     if np.ndim(raw) == 0:
-        _sources[tape].append(value[()] if isinstance(raw, np.ndarray) else value)
+        _sources().append(value[()] if isinstance(raw, np.ndarray) else value)
         return first if raw == raw else np.nan
-    _sources[tape].append(np.ravel(value if own else np.copy(value)))
+    _sources().append(np.ravel(value if own else np.copy(value)))
     numbers = np.arange(raw.size, dtype=float).reshape(raw.shape)
     numbers *= _UNIT
     numbers += first
@@ -51,11 +49,11 @@ def _places(numbers: Any) -> tuple[Any, Any]:
     return np.divmod(((numbers.real - _FIRST) / _UNIT).astype(np.int64), _SPAN)
 
 
-def sources(shadow: Any, tape: Tape) -> list[Any]:
+def sources(shadow: Any) -> list[Any]:
     """The traced values that a shadow refers to."""
     found = all_entries(shadow)
     which = ((found[is_number(found)].real - _FIRST) / (_UNIT * _SPAN)).astype(np.int64)
-    return [_sources[tape][k] for k in np.sort(pd.unique(which))]
+    return [_sources()[k] for k in np.sort(pd.unique(which))]
 
 
 def resolve(shadow: Any) -> Any:
@@ -64,13 +62,13 @@ def resolve(shadow: Any) -> Any:
         if not is_number(shadow):
             return shadow
         k, place = divmod(int((shadow.real - _FIRST) / _UNIT), _SPAN)
-        source = _sources[open_tape()][k]
+        source = _sources()[k]
         return source[place] if isinstance(source, np.ndarray) else source
     found = entries(shadow)
     flat = found.ravel()
     if flat.size > 1 and is_number(flat[0]) and (np.diff(flat) == _UNIT).all():  # the usual case: one unbroken run
         k, place = _places(flat[0])
-        source = _sources[open_tape()][k]
+        source = _sources()[k]
         source = source if flat.size == source.size else source[place : place + flat.size]
         return source if found.ndim == 1 else source.reshape(found.shape)
     numbered = is_number(flat)
@@ -82,7 +80,7 @@ def resolve(shadow: Any) -> Any:
     parts, scalars = [], []
     positions, scalar_positions = [], []
     for run, at in zip(np.split(order, edges), np.split(np.flatnonzero(numbered)[order], edges), strict=True):
-        source = _sources[open_tape()][which[run[0]]]
+        source = _sources()[which[run[0]]]
         if isinstance(source, np.ndarray):
             parts.append(_take(source, places[run]))
             positions.append(at)
@@ -104,7 +102,7 @@ def present(shadow: Any) -> Any:
     which, places = _places(found[numbered])
     new = np.empty(len(which))
     for k in np.unique(which):
-        new[which == k] = np.ravel(plain(_sources[open_tape()][k]))[places[which == k]]
+        new[which == k] = np.ravel(plain(_sources()[k]))[places[which == k]]
     values[numbered] = new
     return values
 

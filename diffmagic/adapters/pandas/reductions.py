@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.adapters.pandas.calls import Call, rule
+from diffmagic.adapters.pandas.calls import TABLE_RULES, Call
 from diffmagic.adapters.pandas.holders import labelled, shadow_of
 from diffmagic.adapters.pandas.numbering import resolve
 from diffmagic.core.nests import plain
@@ -56,7 +56,7 @@ _RUNNING = {
 }
 
 
-@rule(" ".join(REDUCERS))
+@TABLE_RULES(" ".join(REDUCERS))
 def reduce(call: Call, table: Any, /, *args: Any, **options: Any) -> Any:
     names = ("q", "axis" if table.ndim == 2 else "interpolation") if call.name == "quantile" else ("axis", "skipna")
     if len(args) > len(names):
@@ -72,14 +72,14 @@ def reduce(call: Call, table: Any, /, *args: Any, **options: Any) -> Any:
     return labelled(call.value, REDUCERS[call.name](x, valid, **options))
 
 
-@rule(" ".join(_RUNNING))
+@TABLE_RULES(" ".join(_RUNNING))
 def running(call: Call, table: Any, axis: Any = 0, skipna: bool = True, dtype: None = None, out: None = None) -> Any:
     ufunc, neutral = _RUNNING[call.name]
     x = resolve(shadow_of(table))
     return labelled(call.value, ufunc.accumulate(_filled(x, ~np.isnan(plain(x)), neutral), int(axis in (1, "columns"))))
 
 
-@rule("cov corr")
+@TABLE_RULES("cov corr")
 def covariance(call: Call, table: Any, other: Any = None, *, method: str = "pearson", ddof: int = 1) -> Any:
     """Each pair of columns uses the rows that both have."""
     if method != "pearson":

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from diffmagic import compat
+from diffmagic.adapters.common import invoker
 from diffmagic.adapters.pandas import arithmetic, callbacks, holders, loops, moves, sharing, writes
-from diffmagic.adapters.pandas.calls import GROUP_RULES, TABLE_RULES, Call, invoker, rule
+from diffmagic.adapters.pandas.calls import GROUP_RULES, TABLE_RULES, Call
 from diffmagic.adapters.pandas.holders import GROUPS, TABLES, WINDOWS, Table, is_held, steering
 from diffmagic.adapters.pandas.numbering import is_moving
 from diffmagic.core.adoption import adopt, expose
@@ -18,22 +20,23 @@ from diffmagic.core.nests import Counterpart, nested_items, plain
 from diffmagic.core.op import Unsupported
 from diffmagic.core.positions import USER_FILES
 from diffmagic.core.tape import current_tape
-from diffmagic.core.values import Array, is_active
+from diffmagic.core.values import Array
+from diffmagic.dispatch.effects import any_active, draw
 from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.dispatch.numeric import is_candidate
 from diffmagic.dispatch.outputs import store
 from diffmagic.dispatch.protocols import OPERATORS
-from diffmagic.dispatch.registry import home, identify, implements, name_of, resolve, words
+from diffmagic.dispatch.registry import identify, implements, name_of, resolve
 from diffmagic.dispatch.routing import dispatch
-from diffmagic.rules.numpy.draws import draw
+from diffmagic.dispatch.traits import library
 
 INDEXERS = {type(getattr(pd.Series(dtype=float), name)): name for name in ("loc", "iloc", "at", "iat")}
 _TAKING_CONDITIONS = ("__getitem__", "__setitem__", "where", "mask")
 # NumPy's functions that call the method of the same name.
-_DELEGATING = words("""
-    all amax amin any argmax argmin argsort around clip cumprod cumsum max mean min prod repeat round squeeze std sum
-    take transpose var
-""")
+_DELEGATING = {np.all, np.amax, np.amin, np.any, np.argmax, np.argmin, np.argsort, np.around, np.clip, np.cumprod}
+_DELEGATING |= {np.cumsum, np.max, np.mean, np.min, np.prod, np.repeat, np.round, np.squeeze, np.std, np.sum, np.take}
+_DELEGATING |= {np.transpose, np.var}
+_SHUFFLES = (np.random.Generator.shuffle, np.random.RandomState.shuffle)
 _FUNCTIONS = {pd.Series, pd.DataFrame, pd.DataFrame.from_dict, pd.DataFrame.from_records}
 _FUNCTIONS |= {pd.concat, pd.melt, pd.merge, pd.merge_asof, pd.pivot, pd.to_numeric}
 _FLAT = {pd.isna, pd.notna, pd.cut, pd.qcut}
@@ -46,11 +49,11 @@ def _moving(values: Any) -> bool:
 
 def method(name: str, func: Callable[..., Any], receiver: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`func(receiver, *args, **kwargs)`, which is the method `name`."""
+    if current_tape() is None:
+        return func(plain(receiver), *plain(args), **plain(kwargs))
     if name == "sample" and (weights := kwargs.get("weights")) is not None:
         draw("sample draw", int, receiver[weights] if isinstance(weights, str) else weights)  # its odds may move
     table = isinstance(receiver, TABLES)
-    if current_tape() is None:
-        return func(plain(receiver), *plain(args), **plain(kwargs))
     if name == "pipe" or (name == "assign" and table):
         return (callbacks.pipe if name == "pipe" else callbacks.assign)(receiver, *args, **kwargs)
     if name in _TAKING_CONDITIONS and table:
@@ -104,7 +107,7 @@ def _with_variables(pattern: str, args: tuple[Any, ...], kwargs: dict[str, Any])
     return kwargs | {"local_dict": {name: adopt(scope[name]) for name in names if name in scope}}
 
 
-@rule("eval")
+@TABLE_RULES("eval")
 def _text(call: Call, /, *args: Any, **kwargs: Any) -> Any:
     raise Unsupported("pandas computes the text on plain values; write the expression in Python")
 
@@ -159,17 +162,19 @@ def _numerical(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             store(func, out, holders.array_of(result))
             return result
     handler = resolve(key)
-    always = handler is not None and handler.always and name_of(func) != "shuffle"
+    always = handler is not None and handler.always and key not in _SHUFFLES
     if not always and not _moving((receiver, args, kwargs)):
-        if any(map(is_active, nested_items((args, kwargs)))):
+        if any_active((args, kwargs)):
             return dispatch(func, *steering((args, kwargs)))
         if func in (np.asarray, np.asanyarray) and args and isinstance(args[0], TABLES):
             return sharing.constant(func(*plain(args), **plain(kwargs)), plain(args[0]))
         return NotImplemented
     if isinstance(func, np.ufunc) and len(args) == func.nin and not kwargs:
         return operate(func, *args)
-    if name_of(func) in _DELEGATING and getattr(np, name_of(func)) is func and args and isinstance(args[0], TABLES):
-        return func._implementation(moves.as_holder(args[0]), *args[1:], **kwargs)
+    if func in _DELEGATING and args and isinstance(args[0], TABLES):
+        if not compat.DISPATCH.holds:
+            return call_foreign(func, args, kwargs, compat.DISPATCH.why)
+        return compat.undispatched(func)(moves.as_holder(args[0]), *args[1:], **kwargs)
     sequences = (list,) if always else (list, tuple)  # a solver's tuple is for the user's function
 
     def bare(value: Any) -> Any:
@@ -189,7 +194,7 @@ def _numerical(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return call.run(lambda *_, **__: arithmetic.by_arrays(call, on_arrays()))
 
 
-def interpose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Any call that passes the hook with a pandas object in it."""
     receiver = identify(func)[1]
     if type(receiver) in INDEXERS:
@@ -199,19 +204,19 @@ def interpose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not isinstance(receiver, TABLES) and isinstance(receiver.obj, Table):  # grouped before it held any
             table = receiver.obj
             receiver = holders.hold(
-                holders.over(receiver, plain(table)), holders.over(receiver, holders.shadow_of(table))
+                compat.over(receiver, plain(table)), compat.over(receiver, holders.shadow_of(table))
             )
         if getattr(getattr(type(plain(receiver)), func.__name__, None), "__name__", None) == func.__name__:
-            return method(func.__name__, invoker(func.__name__), receiver, args, kwargs)
+            return method(func.__name__, invoker(func.__name__, "pandas"), receiver, args, kwargs)
     if not isinstance(func, Hashable):
         return NotImplemented
     if func is pd.pivot_table and args:
-        return method("pivot_table", invoker("pivot_table"), args[0], args[1:], kwargs)
+        return method("pivot_table", invoker("pivot_table", "pandas"), args[0], args[1:], kwargs)
     if func in OPERATORS:
         return operate(func, *args)
     if func in _FUNCTIONS or func in _FLAT:
         return _function(func, args, kwargs)
-    if isinstance(func, np.ufunc) or home(func).partition(".")[0] in ("numpy", "scipy", "math", "statistics"):
+    if isinstance(func, np.ufunc) or library(func) in ("numpy", "scipy", "math", "statistics"):
         return _numerical(func, args, kwargs)
     return NotImplemented
 

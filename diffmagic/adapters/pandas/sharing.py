@@ -6,32 +6,32 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from diffmagic.core import device
+from diffmagic import compat
 from diffmagic.core.adoption import adopt
 from diffmagic.core.indexing import setitem
-from diffmagic.core.nests import nested_items
-from diffmagic.core.op import step_of
 from diffmagic.core.tape import open_tape
-from diffmagic.core.values import Array, Memory, Scalar, is_array, subview, view, wrap
-from diffmagic.dispatch.escapes import escape
+from diffmagic.core.values import Array, Memory, Scalar, is_array, subview, view
+from diffmagic.dispatch.effects import escaped, known_memory, steps_in
 
 _lent: weakref.WeakKeyDictionary[Memory, Any] = weakref.WeakKeyDictionary()  # a traced copy, and the view it stands for
 
 
 def blocks(table: Any) -> list[Any]:
     """The arrays of numbers in which a plain Series or DataFrame keeps its entries."""
-    return [block.values for block in table._mgr.blocks if is_array(block.values)]
+    return list(filter(is_array, compat.blocks(table)))
 
 
 def known(table: Any) -> list[Memory]:
     """The memories of traced arrays that a plain Series or DataFrame looks into."""
-    found = (open_tape().workspace.owners.get(id(device.owner(block))) for block in blocks(table))
-    return [memory for memory in found if memory is not None]
+    return [memory for memory in map(known_memory, blocks(table)) if memory is not None]
 
 
 def shares(table: Any, array: Any) -> bool:
-    return hasattr(type(table), "_from_mgr") and any(np.may_share_memory(array, block) for block in blocks(table))
+    return issubclass(type(table), pd.Series | pd.DataFrame) and any(
+        np.may_share_memory(array, block) for block in blocks(table)
+    )
 
 
 def constant(array: Any, table: Any) -> Any:
@@ -55,7 +55,6 @@ def lent(real: Any, copy: Any) -> Any:
 @contextlib.contextmanager
 def writing(table: Any, value: Any, sources: Any) -> Iterator[None]:
     """While pandas writes `value` into a plain table: show the tape what that does to the arrays that share it."""
-    tape = open_tape()
     watched = [(memory, memory.root) for memory in known(table)]
     watched += [pair for pair in _lent.items() if shares(table, pair[1])]
     before = [seen.copy() for _, seen in watched]
@@ -63,11 +62,9 @@ def writing(table: Any, value: Any, sources: Any) -> Iterator[None]:
     for (memory, seen), old in zip(watched, before, strict=True):
         changed = (seen != old) & ((seen == seen) | (old == old))
         if changed.any():
-            new, steps = seen[changed], [step for step in map(step_of, nested_items(sources)) if step is not None]
-            if type(value) is not Scalar:
-                new = wrap(tape, new, escape(tape, "a write to a column", steps, new) if steps else None)
+            new = value if type(value) is Scalar else escaped(seen[changed], "a write to a column", steps_in(sources))
             memory.root[...], foreign, memory.foreign = old, memory.foreign, False
             try:
-                setitem(view(tape, memory, memory.root, ()), changed, value if type(value) is Scalar else new)
+                setitem(view(open_tape(), memory, memory.root, ()), changed, new)
             finally:
                 memory.foreign = foreign

@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from diffmagic import compat
 from diffmagic.adapters.pandas import loops, sharing
 from diffmagic.adapters.pandas.calls import Call, quietly
-from diffmagic.adapters.pandas.holders import PAIRS, is_held, paired, promote, shadow_of
+from diffmagic.adapters.pandas.holders import PAIRS, TABLES, is_held, paired, promote, shadow_of
 from diffmagic.adapters.pandas.numbering import columns, entries, is_number, number, widened, with_column
-from diffmagic.core.nests import nested_items, plain
-from diffmagic.core.op import step_of
-from diffmagic.core.tape import open_tape
-from diffmagic.core.values import wrap
-from diffmagic.dispatch.escapes import escape
+from diffmagic.core.nests import plain
+from diffmagic.dispatch.effects import escaped, steps_in
 
 NAMES = frozenset(["__delitem__", "__setattr__", "__setitem__", "insert", "isetitem", "pop", "update"])
 # Without copy-on-write, tables may be views of each other. These are the ones that the run has seen.
@@ -23,7 +21,7 @@ SEEN: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def has_views() -> bool:
-    return pd.__version__.startswith("2.") and pd.options.mode.copy_on_write is not True
+    return int(pd.__version__.partition(".")[0]) < 3 and pd.options.mode.copy_on_write is not True
 
 
 def write(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +69,7 @@ def _mark_views(table: Any) -> None:
     if not has_views():
         return
     real = plain(table)
-    others = [*SEEN.values(), *(pair.holder() for pair in list(PAIRS.values()) if hasattr(pair.real, "_mgr"))]
+    others = [*SEEN.values(), *(pair.holder() for pair in list(PAIRS.values()) if isinstance(pair.real, TABLES))]
     others = [other for other in others if other is not table and _overlap(sharing.blocks(real), plain(other))]
     if others:
         both = zip(columns(real), columns(shadow_of(table)), strict=True)
@@ -79,12 +77,8 @@ def _mark_views(table: Any) -> None:
         for other in others:
             for i, column in enumerate(columns(plain(other))):
                 if _overlap(written, column):
-                    steps = [step for step in map(step_of, nested_items((table, other))) if step is not None]
-                    values = entries(column).copy()
-                    step = escape(
-                        open_tape(), "a write through a view", steps, values, "use df.loc[rows, column] = ..."
-                    )
-                    numbers = number(wrap(open_tape(), values, step), own=True)
+                    sources, hint = steps_in((table, other)), "use df.loc[rows, column] = ..."
+                    numbers = number(escaped(entries(column).copy(), "a write through a view", sources, hint), own=True)
                     promote(other, with_column(shadow_of(other).copy(), i, numbers))
 
 
@@ -96,12 +90,10 @@ def save(table: Any) -> Callable[[], None]:
     """What puts a table back as it is now, in the same memory: a parameter may be a view of a column."""
     shallow = table.copy(deep=False)
     contents = [(block, block.copy()) for block in sharing.blocks(table) if has_views() and block.flags.writeable]
-    name = {"_name": table.name} if table.ndim == 1 else {}
 
     def restore() -> None:
         for block, before in contents:
             block[...] = before
-        table._update_inplace(shallow.copy(deep=False))
-        vars(table).update(name)
+        compat.become(table, shallow)
 
     return restore

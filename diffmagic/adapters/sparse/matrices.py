@@ -4,53 +4,61 @@ import functools
 import inspect
 import operator
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from diffmagic.adapters.common import Rules, invoker
 from diffmagic.adapters.sparse.entries import Entries, Pattern, from_plain, stored, summed
-from diffmagic.core import device
-from diffmagic.core.adoption import adopt, expose
+from diffmagic.core.adoption import Proxy, adopt, expose
 from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported, asarray, constant, is_live
-from diffmagic.core.tape import Tape, current_tape, open_tape, using
-from diffmagic.core.values import is_active, is_array, wrap
+from diffmagic.core.tape import current_tape, open_tape
+from diffmagic.core.values import is_active, is_array
+from diffmagic.dispatch.effects import (
+    Function,
+    any_active,
+    at_end,
+    escaped,
+    is_marked,
+    known_memory,
+    once_a_run,
+    steps_in,
+    unfollowed,
+    untraced,
+)
 from diffmagic.dispatch.escapes import escape, gather, let_loose
 from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import words
 
-Function = Callable[..., Any]
 # For each method, attribute and operator: rule(value, matrix, *args), where `value` is what SciPy gave.
-RULES: dict[str, Function] = {}
+RULES = Rules()
 # Methods that change the matrix: rule(entries before, matrix, *args) gives the entries afterwards.
-WRITES: dict[str, Function] = {}
+WRITES = Rules()
 _FACTS = words("""
     col coords dtype format get_shape getformat getnnz has_canonical_format has_sorted_indices indices indptr maxprint
     ndim nnz offsets row rows shape size
 """)
+_HOME = "scipy.sparse"
+NO_MATRIX_RULES = "np.matrix has no rules; apply np.asarray to it"
 _FLAT_DATA = ("csr", "csc", "coo")
-_wrappers: "weakref.WeakKeyDictionary[Tape, weakref.WeakValueDictionary[int, Sparse]]" = weakref.WeakKeyDictionary()
+_wrappers = once_a_run(weakref.WeakValueDictionary[int, "Sparse"])
 
 
-class Sparse(Counterpart):
+class Sparse(Proxy):
     """It is wrapped even while it is constant, since SciPy's operators would turn a traced operand into a plain one."""
 
     __array_priority__ = 10.1
-    __class__ = property(lambda self: type(self._matrix))
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, matrix: Any) -> None:
-        self._matrix, self._tape = matrix, open_tape()
+        self._original, self._tape = matrix, open_tape()
         self._known: Entries | None = None
         self._edits: dict[int, Any] = {}  # single entries written since, by flat index
         self._seen: Any = None  # the memory of `data` and its version, when they were last accounted for
         self._copy: Any = None  # of `data`, when the entries of a constant matrix were last read
-
-    def _plain(self) -> Any:
-        return self._matrix
 
     def _parts(self) -> Any:
         if self._tape is not current_tape():
@@ -65,12 +73,11 @@ class Sparse(Counterpart):
         return self._known and self._known.values
 
     def _mark(self) -> Any:
-        data = getattr(self._matrix, "data", None)
-        memory = self._tape.workspace.owners.get(id(device.owner(data))) if is_array(data) else None
+        memory = known_memory(getattr(self._original, "data", None))
         return memory and (memory, memory.version)
 
     def _from_data(self) -> Entries:
-        matrix, data = self._matrix, adopt(self._matrix.data)
+        matrix, data = self._original, adopt(self._original.data)
         numbered = matrix.copy()
         numbered.data = np.arange(1.0, data.size + 1).reshape(data.shape)
         keys, numbers = stored(numbered)
@@ -84,10 +91,10 @@ class Sparse(Counterpart):
 
     def _merge_edits(self) -> None:
         edits, self._edits = self._edits, {}
-        before, keys = self._known or from_plain(self._matrix), np.array(list(edits), np.int64)
+        before, keys = self._known or from_plain(self._original), np.array(list(edits), np.int64)
         kept = before.where(~np.isin(before.pattern.keys, keys))
         values = np.concatenate([kept.values, asarray(list(edits.values()))])
-        self._set(summed(np.concatenate([kept.pattern.keys, keys]), values, self._matrix.shape))
+        self._set(summed(np.concatenate([kept.pattern.keys, keys]), values, self._original.shape))
 
     def _set(self, entries: Entries | None) -> None:
         """Take `entries` as what the matrix now holds."""
@@ -97,7 +104,7 @@ class Sparse(Counterpart):
         """Stay alive for the run: the matrix may be reached again through a plain reference."""
         if "_kept" not in vars(self):
             vars(self)["_kept"] = True
-            self._tape.workspace.cleanups.append(self._plain)
+            at_end(self._plain)
 
     def _lose(self, how: str, why: str = "", also: Any = None) -> None:
         sources = gather(self._tape, (self._known and self._known.values, also))[0]
@@ -105,16 +112,16 @@ class Sparse(Counterpart):
             let_loose(self._tape, escape(self._tape, how, sources, None, why))
 
     def _entries(self) -> Entries:
-        data: Any = getattr(self._matrix, "data", None)
+        data: Any = getattr(self._original, "data", None)
         if not is_active(self._parts()) and not (is_array(data) and np.array_equal(data, self._copy)):
-            self._set(from_plain(self._matrix))
+            self._set(from_plain(self._original))
             self._copy = data.copy() if is_array(data) else None
         return self._known  # type: ignore[return-value]
 
     def _operand(self) -> Any:
         """The matrix for SciPy, which may sort it in place. That mustn't happen to memory that the tape knows."""
-        unsorted = self._saved() and self._matrix.format != "coo" and not getattr(self, "has_canonical_format", True)
-        return self._matrix.copy() if unsorted else self._matrix
+        unsorted = self._saved() and self._original.format != "coo" and not getattr(self, "has_canonical_format", True)
+        return self._original.copy() if unsorted else self._original
 
     def _saved(self) -> bool:
         """Whether a step on the tape refers to the memory of `data`."""
@@ -123,17 +130,17 @@ class Sparse(Counterpart):
     def _before_write(self, value: Any) -> None:
         """A write that SciPy makes reaches every matrix that shares `data`, but only this one's entries follow it."""
         self._keep()
-        data = getattr(self._matrix, "data", None)
-        for other in list(_wrappers[self._tape].values()) if is_array(data) else ():
-            theirs = getattr(other._matrix, "data", None)
+        data = getattr(self._original, "data", None)
+        for other in list(_wrappers().values()) if is_array(data) else ():
+            theirs = getattr(other._original, "data", None)
             if other is not self and is_array(theirs) and np.may_share_memory(data, theirs):
                 self._lose("a write to a sparse matrix", "another matrix shares its values", value)
         if self._saved():
-            self._matrix.data, self._seen = self._matrix.data.copy(), None
+            self._original.data, self._seen = self._original.data.copy(), None
 
     def _data(self) -> Any:
         """`data` as a traced array, so that writes to it are seen."""
-        matrix, moving = self._matrix, is_active(self._parts())
+        matrix, moving = self._original, is_active(self._parts())
         self._keep()
         if not is_array(matrix.data) or (moving and matrix.format not in _FLAT_DATA):
             return call_foreign(operator.attrgetter("data"), (self,), {}, f"it is stored as {matrix.format}")
@@ -141,7 +148,8 @@ class Sparse(Counterpart):
         if moving and not is_active(data):
             entries, keys = self._entries(), stored(matrix)[0]
             if len(np.unique(keys)) < len(keys):
-                data[...] = _escaped(matrix.data, self, "some of its entries are stored twice")
+                why = "some of its entries are stored twice"
+                data[...] = escaped(matrix.data.copy(), "a sparse matrix", steps_in(self), why)
             else:
                 places = np.searchsorted(entries.pattern.keys, keys).clip(max=max(len(entries.values) - 1, 0))
                 found = np.where(entries.pattern.keys[places] == keys, entries.values[places], 0)
@@ -151,11 +159,11 @@ class Sparse(Counterpart):
         return data
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self._matrix, name)
+        found = getattr(self._original, name)
         if current_tape() is None or name in _FACTS or name.startswith("__"):
             return found
         if self._tape is not current_tape():
-            return getattr(adopt(self._matrix), name)
+            return getattr(adopt(self._original), name)
         if name == "data":
             return self._data()
         if name.startswith("_"):  # SciPy's code has been handed this object
@@ -167,19 +175,19 @@ class Sparse(Counterpart):
         return apply(operator.attrgetter(name), RULES.get(name), (self,), {})
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("_matrix", "_tape", "_known", "_edits", "_seen", "_copy"):
+        if name in ("_original", "_tape", "_known", "_edits", "_seen", "_copy"):
             vars(self)[name] = value
         elif name == "data" and self._tape is current_tape() and is_array(plain(value)):
             self._parts()
             self._keep()
-            self._matrix.data = expose(adopt(value))
+            self._original.data = expose(adopt(value))
             self._set(self._from_data())
         else:
             _method("__setattr__", self, name, value)
 
     def _place(self, key: Any) -> int | None:
         """The flat index, if `key` is that of one entry."""
-        shape = self._matrix.shape
+        shape = self._original.shape
         pair = self._tape is current_tape() and type(key) is tuple and len(key) == len(shape) == 2
         if pair and isinstance(key[0], int | np.integer) and isinstance(key[1], int | np.integer):
             return int(key[0]) % shape[0] * shape[1] + int(key[1]) % shape[1]
@@ -190,7 +198,7 @@ class Sparse(Counterpart):
         place = self._place(key)
         if place is None:
             return _method("__getitem__", self, key)
-        value = self._matrix[key]
+        value = self._original[key]
         if place in self._edits:
             return self._edits[place]
         if not self._edits:
@@ -204,25 +212,25 @@ class Sparse(Counterpart):
     def __setitem__(self, key: Any, value: Any) -> None:
         key = constant(key)
         place = self._place(key)
-        if place is None or not np.isscalar(plain(value)) or not _fits(value, self._matrix):
+        if place is None or not np.isscalar(plain(value)) or not _fits(value, self._original):
             _method("__setitem__", self, key, value)
             return
         if not self._edits:
             if not is_active(self._parts()):
                 self._set(None)
             self._before_write(value)
-        self._matrix[key] = plain(value)
+        self._original[key] = plain(value)
         if is_active(value) or self._edits or self._known is not None:
-            self._edits[place] = tie(value, self._matrix.dtype.type(plain(value)))
+            self._edits[place] = tie(value, self._original.dtype.type(plain(value)))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         self._parts()
         self._lose("pickle")
-        return self._matrix.__reduce_ex__(protocol)
+        return self._original.__reduce_ex__(protocol)
 
     def __iter__(self) -> Any:
         rows = self.tocsr()
-        return (rows[i] for i in range(self._matrix.shape[0]))
+        return (rows[i] for i in range(self._original.shape[0]))
 
     def __copy__(self) -> Any:
         return self.copy()
@@ -267,27 +275,15 @@ class Dense(Counterpart):
         if name == "flatten":
             return lambda: Dense(self.A.flatten()[None])
         if callable(found):
-            return lambda *args, **kwargs: call_foreign(_named(name), (self, *args), kwargs, "np.matrix has no rules")
-        return call_foreign(operator.attrgetter(name), (self,), {})
-
-
-def _escaped(array: Any, sources: Any, why: str) -> Any:
-    array = plain(array).copy()
-    return wrap(open_tape(), array, escape(open_tape(), "a sparse matrix", gather(open_tape(), sources)[0], array, why))
-
-
-@functools.cache
-def _named(name: str) -> Function:
-    def call(matrix: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(matrix, name)(*args, **kwargs)
-
-    call.__name__, call.__module__ = name.strip("_"), "scipy.sparse"
-    return call
+            return lambda *args, **kwargs: unfollowed(
+                invoker(name, _HOME), (self, *args), kwargs, "np.matrix has no rules"
+            )
+        return unfollowed(operator.attrgetter(name), (self,), {})
 
 
 def wrapped(matrix: Any) -> Sparse:
     """The one counterpart that a matrix has in this run."""
-    known = _wrappers.setdefault(open_tape(), weakref.WeakValueDictionary())
+    known = _wrappers()
     found = known.get(id(matrix))
     if found is None:
         found = known[id(matrix)] = Sparse(matrix)
@@ -312,16 +308,15 @@ def apply(func: Function, rule: Function | None, args: tuple[Any, ...], kwargs: 
     if current_tape() is None:
         return func(*plain(args), **plain(kwargs))
     args, kwargs = current((args, kwargs))
-    if not any(map(is_active, nested_items((args, kwargs)))):
+    if not any_active((args, kwargs)):
         return call_foreign(func, nested_map(lambda x: x._operand() if is_sparse(x) else x, args), kwargs)
     why = "this operation on a sparse matrix has no rule"
     if rule is not None and _takes(rule, len(args), tuple(kwargs)):
-        with using(None):
-            value = func(*operands(args), **operands(kwargs))
+        value = untraced(func, *operands(args), **operands(kwargs))
         if value is NotImplemented:
             return value
         try:
-            if any(id(item) in open_tape().escapes.marked for item in nested_items((args, kwargs))):
+            if any(map(is_marked, nested_items((args, kwargs)))):
                 raise Unsupported("an operand can't be followed")
             return _joined(rule(value, *args, **kwargs), value)
         except Unsupported as reason:
@@ -357,51 +352,46 @@ def _joined(formula: Any, value: Any) -> Any:
 
 
 def _method(name: str, matrix: Any, /, *args: Any, **kwargs: Any) -> Any:
-    func = _named(name)
+    func = invoker(name, _HOME)
     if name not in WRITES or current_tape() is None:
         return apply(func, RULES.get(name), (matrix, *args), kwargs)
     matrix, args = current((matrix, args))
-    moving = any(map(is_active, nested_items((matrix, args, kwargs))))
+    moving = any_active((matrix, args, kwargs))
     before = matrix._entries() if moving else None
     if name in ("__imul__", "__itruediv__") and moving and matrix.format in _FLAT_DATA and np.isscalar(plain(args[0])):
         func(matrix._data(), *args)  # as a traced write, which every matrix that shares `data` will see
-        result = matrix._matrix
+        result = matrix._original
     elif name in ("__iadd__", "__isub__") and matrix.format != "lil":
         return NotImplemented
     else:
         matrix._before_write(args)
-        result = func(matrix._matrix, *plain(args), **plain(kwargs))
+        result = func(matrix._original, *plain(args), **plain(kwargs))
         if result is NotImplemented:
             return result
     try:
-        if not _fits((args, kwargs), matrix._matrix):
+        if not _fits((args, kwargs), matrix._original):
             raise Unsupported("its values are cut to fit a narrower type")
         after = before and WRITES[name](before, matrix, *args, **kwargs)
     except Unsupported as reason:
         after = None
         matrix._lose(name.strip("_"), str(reason), (args, kwargs))
     matrix._set(after)
-    return matrix if result is matrix._matrix else adopt(result)
+    return matrix if result is matrix._original else adopt(result)
 
 
 def _install() -> None:
     def routed(name: str) -> Function:
-        return lambda self, *args: _method(name, self, *args) if hasattr(self._matrix, name) else NotImplemented
+        return lambda self, *args: _method(name, self, *args) if hasattr(self._original, name) else NotImplemented
 
-    def unfollowed(name: str) -> Function:
-        def operate(self: Dense, *args: Any) -> Any:
-            if current_tape() is None:
-                return getattr(self._plain(), name)(*plain(args))
-            return call_foreign(_named(name), (self, *args), {}, "np.matrix has no rules; apply np.asarray to it")
-
-        return operate
+    def lost(name: str) -> Function:
+        return lambda *args: unfollowed(invoker(name, _HOME), args, {}, NO_MATRIX_RULES)
 
     binary = [f"{side}{name}" for name in ("add", "sub", "mul", "truediv", "matmul", "pow") for side in ("", "r")]
     shared = [*binary, *words("neg abs lt le gt ge eq ne")]
     for name in (*shared, "iadd", "isub", "imul", "itruediv", "round"):
         setattr(Sparse, f"__{name}__", routed(f"__{name}__"))
     for name in (*shared, "getitem"):
-        setattr(Dense, f"__{name}__", unfollowed(f"__{name}__"))
+        setattr(Dense, f"__{name}__", lost(f"__{name}__"))
     for cls in (Sparse, Dense):
         for func in (len, bool, repr, str):
             setattr(cls, f"__{func.__name__}__", lambda self, func=func: func(self._plain()))

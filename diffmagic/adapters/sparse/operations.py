@@ -10,19 +10,30 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from diffmagic.adapters.common import invoker
 from diffmagic.adapters.sparse import entries as _entries
 from diffmagic.adapters.sparse.entries import PRODUCT, Entries, Numbering, Pattern, from_dense
-from diffmagic.adapters.sparse.matrices import RULES, WRITES, Dense, Sparse, apply, current, is_sparse, wrapped
-from diffmagic.core.adoption import adapt, expose
+from diffmagic.adapters.sparse.matrices import (
+    NO_MATRIX_RULES,
+    RULES,
+    WRITES,
+    Dense,
+    Sparse,
+    apply,
+    current,
+    is_sparse,
+    wrapped,
+)
+from diffmagic.core.adoption import Adapter, adapt, expose
 from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported, asarray, constant, is_live
-from diffmagic.core.tape import using
 from diffmagic.core.values import Array, is_active
+from diffmagic.dispatch.effects import Function, untraced
 from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.dispatch.registry import home, identify, implements, name_of, resolve, words
 from diffmagic.dispatch.routing import dispatch, fall_back
+from diffmagic.dispatch.traits import library, within
 
-Function = Callable[..., Any]
 FORMATS = ("csr", "csc", "coo", "lil", "dok", "dia", "bsr")
 CLASSES = [getattr(sparse, f"{name}_{kind}") for name in FORMATS for kind in ("matrix", "array")]
 
@@ -33,14 +44,6 @@ def entries_of(value: Any) -> Entries:
 
 def _is_number(value: Any) -> bool:
     return not is_sparse(value) and np.ndim(plain(value)) == 0
-
-
-def _rule(names: str, table: dict[str, Function] = RULES) -> Callable[[Function], Function]:
-    def register(rule: Function) -> Function:
-        table.update(dict.fromkeys(names.split(), rule))
-        return rule
-
-    return register
 
 
 def _numbered(value: Any, number: Numbering) -> Any:
@@ -66,9 +69,7 @@ def _moving(func: Function, name: str = "") -> Function:
         kwargs.pop("dtype", None)
         if kwargs.get("format") is not None:
             kwargs["format"] = "coo"
-        numbers, args, kwargs = _numbered(first, number), constant(args), constant(kwargs)
-        with using(None):
-            moved = func(numbers, *args, **kwargs)
+        moved = untraced(func, _numbered(first, number), *constant(args), **constant(kwargs))
         if sparse.issparse(moved) and moved.dtype != float:
             raise Unsupported("give dtype as a keyword")
         return number.followed(moved)
@@ -118,21 +119,21 @@ for _keyword, _names in {
     for _name in _names.split():
         _function(getattr(sparse, _name), _moving(getattr(sparse, _name), _keyword))
 for _name in words("__getitem__ diagonal getcol getrow reshape transpose"):
-    RULES[_name] = _moving(lambda m, *args, _name=_name, **kwargs: getattr(m, _name)(*args, **kwargs))
+    RULES[_name] = _moving(invoker(_name, "scipy.sparse"))
 RULES["T"] = _moving(operator.attrgetter("T"))
 
 
-@_rule("tocsr tocsc tocoo tolil todok todia tobsr asformat copy astype asfptype")
+@RULES("tocsr tocsc tocoo tolil todok todia tobsr asformat copy astype asfptype")
 def _converted(value: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
     return a._entries()
 
 
-@_rule("toarray todense A")
+@RULES("toarray todense A")
 def _densified(value: Any, a: Any, order: Any = None) -> Any:
     return a._entries()
 
 
-@_rule("__lt__ __le__ __gt__ __ge__ __eq__ __ne__ nonzero count_nonzero")
+@RULES("__lt__ __le__ __gt__ __ge__ __eq__ __ne__ nonzero count_nonzero")
 def _compared(value: Any, a: Any, *args: Any) -> None:
     for item in nested_items((a, args)):
         if is_active(item):
@@ -147,7 +148,7 @@ RULES.update({name: _pointwise(getattr(np, name)) for name in words("conj conjug
 RULES.update(__neg__=_pointwise(np.negative), __abs__=_pointwise(np.abs))
 
 
-@_rule("power")
+@RULES("power")
 def _power(value: Any, a: Any, n: Any) -> Any:
     return a._entries().mapped(lambda values: values**n)
 
@@ -184,7 +185,7 @@ def _at_entries(a: Entries, dense: Any) -> Any:
     return dense[a.pattern.rows % dense.shape[0], a.pattern.columns % dense.shape[1]]
 
 
-@_rule("multiply")
+@RULES("multiply")
 def _multiply(value: Any, a: Any, other: Any) -> Any:
     mine = a._entries()
     if is_sparse(other) and other.shape == a.shape:
@@ -194,7 +195,7 @@ def _multiply(value: Any, a: Any, other: Any) -> Any:
     )
 
 
-@_rule("__truediv__")
+@RULES("__truediv__")
 def _divide(value: Any, a: Any, other: Any) -> Any:
     if is_sparse(other) or not sparse.issparse(value):
         raise Unsupported
@@ -202,7 +203,7 @@ def _divide(value: Any, a: Any, other: Any) -> Any:
     return Entries(mine.pattern, mine.values / _at_entries(mine, other))
 
 
-@_rule("__matmul__ dot")
+@RULES("__matmul__ dot")
 def _matmul(value: Any, a: Any, other: Any) -> Any:
     if _is_number(other):
         return _multiply(value, a, other)
@@ -220,7 +221,7 @@ def _as_matrix(a: Entries) -> Entries:
     return a if len(a.pattern.shape) == 2 else Entries(Pattern(a.pattern.keys, (*a.pattern.shape, 1)), a.values)
 
 
-@_rule("__rmatmul__")
+@RULES("__rmatmul__")
 def _rmatmul(value: Any, a: Any, other: Any) -> Any:
     if is_sparse(other):
         return _matmul(value, other, a)
@@ -242,14 +243,14 @@ def _star(product: Function) -> Function:
 RULES.update(__mul__=_star(_matmul), __rmul__=_star(_rmatmul))
 
 
-@_rule("__pow__")
+@RULES("__pow__")
 def _pow(value: Any, a: Any, n: Any) -> Any:
     if not isinstance(a, sparse.spmatrix):
         return _power(value, a, n)
     return functools.reduce(_entries.matmul, [a._entries()] * constant(n)) if plain(n) else None
 
 
-@_rule("sum")
+@RULES("sum")
 def _sum(value: Any, a: Any, axis: Any = None, dtype: Any = None, out: None = None) -> Any:
     if out is not None or isinstance(axis, tuple):
         raise Unsupported
@@ -259,12 +260,12 @@ def _sum(value: Any, a: Any, axis: Any = None, dtype: Any = None, out: None = No
     return PRODUCT(values, np.ones(a.shape[axis], values.dtype), pattern=pattern, flipped=axis % 2 == 0)
 
 
-@_rule("mean")
+@RULES("mean")
 def _mean(value: Any, a: Any, axis: Any = None, dtype: Any = None, out: None = None) -> Any:
     return _sum(value, a, axis, dtype, out) / (math.prod(a.shape) if axis is None else a.shape[axis])
 
 
-@_rule("trace")
+@RULES("trace")
 def _trace(value: Any, a: Any, offset: int = 0) -> Any:
     pattern, values = a._entries()
     return np.sum(values[pattern.columns - pattern.rows == constant(offset)])
@@ -281,7 +282,7 @@ def _replaced(before: Entries, rows: Any, columns: Any, value: Any) -> Entries:
     return _entries.add(kept, new if is_active(value) else new.where(plain(new.values) != 0))
 
 
-@_rule("__setitem__", WRITES)
+@WRITES("__setitem__")
 def _assign(before: Entries, a: Any, key: Any, value: Any) -> Entries:
     if a.ndim != 2 or any(map(sparse.issparse, nested_items(key))):
         raise Unsupported("this kind of index has no rule")
@@ -290,7 +291,7 @@ def _assign(before: Entries, a: Any, key: Any, value: Any) -> Entries:
     return _replaced(before, rows, columns, value)
 
 
-@_rule("setdiag", WRITES)
+@WRITES("setdiag")
 def _setdiag(before: Entries, a: Any, values: Any, k: int = 0) -> Entries:
     k, values = constant(k), asarray(values)
     count = min(a.shape[0] + min(k, 0), a.shape[1] - max(k, 0), len(values) if np.ndim(values) else math.inf)
@@ -298,12 +299,12 @@ def _setdiag(before: Entries, a: Any, values: Any, k: int = 0) -> Entries:
     return _replaced(before, steps - min(k, 0), steps + max(k, 0), values[:count] if np.ndim(values) else values)
 
 
-@_rule("eliminate_zeros sort_indices sum_duplicates prune check_format", WRITES)
+@WRITES("eliminate_zeros sort_indices sum_duplicates prune check_format")
 def _tidied(before: Entries, a: Any, *args: Any, **kwargs: Any) -> Entries:
     return before
 
 
-@_rule("__setattr__ resize set_shape clear update pop popitem setdefault", WRITES)
+@WRITES("__setattr__ resize set_shape clear update pop popitem setdefault")
 def _unfollowed(before: Entries, a: Any, *args: Any, **kwargs: Any) -> Entries:
     raise Unsupported("this change to a sparse matrix has no rule")
 
@@ -322,23 +323,23 @@ def _in_place(func: Function, sign: int = 0) -> Function:
 WRITES.update(__imul__=_in_place(operator.mul), __itruediv__=_in_place(operator.truediv))
 WRITES.update(__iadd__=_in_place(operator.add, 1), __isub__=_in_place(operator.sub, -1))
 
-_AS_METHODS = {name: name for name in words("sum mean transpose sqrt tanh sin conjugate")} | {"absolute": "__abs__"}
+_AS_METHODS = {getattr(np, name): name for name in words("sum mean transpose sqrt tanh sin conjugate")}
+_AS_METHODS[np.absolute] = "__abs__"
 
 
 def _with_sparse(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A library's call with a sparse matrix among its arguments."""
     key, receiver = identify(func)
-    module, name = home(func), name_of(func)
     if sparse.issparse(receiver) and not is_sparse(receiver):
-        return getattr(wrapped(receiver), name)(*args, **kwargs)
+        return getattr(wrapped(receiver), name_of(func))(*args, **kwargs)
     args, kwargs = current((args, kwargs))
-    if module == "_operator":
+    if library(func) == library(operator.add):
         return func(*args)
-    if module.partition(".")[0] == "numpy" and "random" not in module:
-        if name in _AS_METHODS and args and is_sparse(args[0]):
-            return apply(func, RULES[_AS_METHODS[name]], args, kwargs)
+    if library(func) == "numpy" and not within(home(func), "numpy.random"):
+        if key in _AS_METHODS and args and is_sparse(args[0]):
+            return apply(func, RULES[_AS_METHODS[key]], args, kwargs)
         return call_foreign(func, args, kwargs, "NumPy's functions don't look inside a sparse matrix")
-    if module.startswith("scipy.sparse") and resolve(key) is None:
+    if within(home(func), "scipy.sparse") and resolve(key) is None:
         items = list(nested_items((args, kwargs)))
         if any(map(is_active, items)) and not any(is_active(item._parts()) for item in items if is_sparse(item)):
             return fall_back(func, *nested_map(lambda x: plain(x).copy() if is_sparse(x) else x, (args, kwargs)))
@@ -348,8 +349,8 @@ def _with_sparse(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 def _with_dense(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if any(func is known for known in (np.asarray, np.array, np.ravel)) and args and not kwargs.get("subok"):
         return dispatch(func, nested_map(lambda item: item.A if type(item) is Dense else item, args), kwargs)
-    if home(func).partition(".")[0] == "numpy":
-        return call_foreign(func, args, kwargs, "np.matrix has no rules; apply np.asarray to it")
+    if library(func) == "numpy":
+        return call_foreign(func, args, kwargs, NO_MATRIX_RULES)
     return NotImplemented
 
 
@@ -372,6 +373,6 @@ def _saver(matrix: Any) -> Callable[[], None]:
     return restore
 
 
-adapt(CLASSES, save=_saver, adopt=wrapped)
-adapt([*CLASSES, Sparse], intercept=_with_sparse)
-adapt([Dense], intercept=_with_dense)
+adapt(CLASSES, Adapter(_with_sparse, wrapped, _saver))
+adapt([Sparse], Adapter(_with_sparse))
+adapt([Dense], Adapter(_with_dense))

@@ -12,12 +12,12 @@ import cupy
 import numpy as np
 
 from diffmagic.core.indexing import setitem
-from diffmagic.core.nests import nested_items, nested_map, plain
+from diffmagic.core.nests import nested_map, plain
 from diffmagic.core.op import constant, decide, is_live
-from diffmagic.core.values import is_active
+from diffmagic.dispatch.effects import any_active, draw, noise
 from diffmagic.dispatch.registry import implements
 from diffmagic.dispatch.routing import traced
-from diffmagic.rules.numpy.draws import CONTINUOUS, DISCRETE, SHAPED, draw, noise
+from diffmagic.rules.numpy.draws import CONTINUOUS, DISCRETE, SHAPED
 
 _FORMULAS = CONTINUOUS | {"gamma": ("standard_gamma", {"shape": None, "scale": 1.0}, lambda g, shape, scale: scale * g)}
 _NOT_NEGATIVE = ("exponential", "rayleigh", "weibull", "power")  # CuPy checks their argument
@@ -84,7 +84,7 @@ def _draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
     def call() -> Any:
         return func(*plain(args), **plain(kwargs))
 
-    if name not in DISCRETE and not any(map(is_active, nested_items((args, kwargs)))):
+    if name not in DISCRETE and not any_active((args, kwargs)):
         return noise(name if name not in _FORMULAS or _is_standard(name, args, kwargs) else f"{name} draw", call)
     given = dict(inspect.signature(func).bind(*args, **kwargs).arguments)
     own_kernel = name == "power" and isinstance(rng, cupy.random.Generator)

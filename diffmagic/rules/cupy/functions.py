@@ -17,10 +17,10 @@ from diffmagic.core.values import is_active
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import implements, method, resolve
 from diffmagic.dispatch.routing import dispatch
+from diffmagic.rules.numpy._arrays import signature
 
 # For each of CuPy's functions, what gives the host's. SciPy's special functions are only imported when one is used.
 _ON_HOST: dict[Any, Callable[[], Any]] = {}
-_signature = functools.cache(inspect.signature)
 
 
 def _through(func: Any, on_host: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -36,7 +36,7 @@ def _through(func: Any, on_host: Any, args: tuple[Any, ...], kwargs: dict[str, A
 def _by_position(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The two libraries name some required arguments differently."""
     kwargs = dict(kwargs)
-    for parameter in list(_signature(func).parameters.values())[len(args) :]:
+    for parameter in list(signature(func).parameters.values())[len(args) :]:
         if parameter.default is not parameter.empty or parameter.name not in kwargs:
             break
         args += (kwargs.pop(parameter.name),)
@@ -67,7 +67,7 @@ def _link_modules() -> None:
         for name, on_host in vars(theirs).items():
             func = vars(ours).get(name, on_host)
             # The others, such as `zeros` and `array`, would make their result on the host.
-            if func is not on_host and (isinstance(on_host, np.ufunc) or hasattr(on_host, "_implementation")):
+            if func is not on_host and isinstance(on_host, np.ufunc | type(np.sum)):
                 _link(func, functools.partial(getattr, theirs, name))
     for name, func in vars(cupyx.scipy.special).items():
         if name[0] != "_" and name not in _GONE and (isinstance(func, cupy.ufunc) or inspect.isfunction(func)):

@@ -1,11 +1,22 @@
 """Small helpers for the rules of several families."""
 
+import functools
+import inspect
 from typing import Any
 
 import numpy as np
 
 from diffmagic.core.device import module_of
 from diffmagic.core.nests import plain
+
+signature = functools.cache(inspect.signature)
+
+
+def bound(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+    """A call's arguments, with the defaults filled in."""
+    given = signature(func).bind(*args, **kwargs)
+    given.apply_defaults()
+    return given
 
 
 def transposed(a: Any) -> Any:

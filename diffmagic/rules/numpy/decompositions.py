@@ -151,10 +151,13 @@ def qr(a: Any, mode: str = "reduced") -> Any:
     return _QR(a, mode="reduced")[1] if mode == "r" else _QR(a, mode=mode)
 
 
+def _eigenpairs(result: Any) -> Any:
+    values, vectors = result
+    return rebuild(result, [values, _EIGENVECTORS(vectors, _repeated(values))]) if is_traced(vectors) else result
+
+
 def _eigh_rule(g: Any, out: Any, a: Any, UPLO: str) -> Any:
-    (values, vectors), (g_values, g_vectors), lower = out, _gradients(g, out), UPLO.upper() == "L"
-    if is_traced(vectors):
-        vectors = _EIGENVECTORS(vectors, _repeated(values))
+    (values, vectors), (g_values, g_vectors), lower = _eigenpairs(out), _gradients(g, out), UPLO.upper() == "L"
     left = vectors * g_values[..., None, :]
     if g[1] is not None:
         if vectors.dtype.kind == "c":
@@ -170,8 +173,7 @@ _EIGH = Op("eigh", np.linalg.eigh, [_eigh_rule], tie=_tie_at(0))
 
 @implements(np.linalg.eigh)
 def eigh(a: Any, UPLO: str = "L") -> Any:
-    values, vectors = result = _EIGH(a, UPLO=UPLO)
-    return rebuild(result, [values, _EIGENVECTORS(vectors, _repeated(values))])
+    return _eigenpairs(_EIGH(a, UPLO=UPLO))
 
 
 @defines(np.linalg.eigvalsh)
@@ -180,9 +182,7 @@ def eigvalsh(a: Any, UPLO: str = "L") -> Any:
 
 
 def _eig_rule(g: Any, out: Any, a: Any) -> Any:
-    (values, vectors), (g_values, g_vectors) = out, _gradients(g, out)
-    if is_traced(vectors):
-        vectors = _EIGENVECTORS(vectors, _repeated(values))
+    (values, vectors), (g_values, g_vectors) = _eigenpairs(out), _gradients(g, out)
     inner = g_values[..., None, :] * eye_like(vectors)
     if g[1] is not None:
         if vectors.dtype.kind == "c":
@@ -207,8 +207,7 @@ _EIG = Op("eig", np.linalg.eig, [_eig_rule], tie=_tie_at(0))
 
 @implements(np.linalg.eig)
 def eig(a: Any) -> Any:
-    values, vectors = result = _EIG(a)
-    return rebuild(result, [values, _EIGENVECTORS(vectors, _repeated(values))])
+    return _eigenpairs(_EIG(a))
 
 
 def matched(values: Any, wanted: Any) -> Any:

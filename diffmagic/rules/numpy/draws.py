@@ -5,21 +5,18 @@ with a moving argument is recorded as a draw, which an estimator can take charge
 """
 
 import functools
-import inspect
 import random
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from diffmagic.core.forms import SCALAR_LIKES, Kind, like
 from diffmagic.core.indexing import setitem
 from diffmagic.core.nests import nested_map, plain
-from diffmagic.core.op import Op, asarray, constant, decide, fresh, is_live, snapshot
+from diffmagic.core.op import asarray, constant, decide, fresh, is_live, snapshot
 from diffmagic.core.randomness import get_state, set_state
-from diffmagic.core.tape import open_tape
-from diffmagic.core.values import is_active, is_array, is_traced, wrap
-from diffmagic.dispatch.escapes import gather
+from diffmagic.core.values import is_active, is_array, is_traced
+from diffmagic.dispatch.effects import draw, noise, note_seeding, sampler
 from diffmagic.dispatch.formulas import agree, tie
 from diffmagic.dispatch.registry import implements
 
@@ -54,34 +51,7 @@ _PYTHON: dict[str, tuple[str, tuple[float, ...], dict[str, Any], Formula]] = {
         lambda e, alpha, beta: alpha * e ** (1 / beta),
     ),
 }
-_FAMILIES = dict.fromkeys(["random", "random_sample", "rand", "uniform"], "uniform")
-_FAMILIES |= dict.fromkeys(["normal", "standard_normal", "randn", "gauss", "normalvariate"], "normal")
 _NOT_DRAWS = ("seed", "get_state", "set_state", "getstate", "setstate", "spawn", "bit_generator")
-
-
-def noise(name: str, sample: Callable[[], Any], value: Any = None) -> Any:
-    """A continuous draw that no parameter affects. It is traced, so that a comparison with it can be recognised."""
-    tape = open_tape()
-    value = sample() if value is None else value
-    if like(value) is None:
-        return value
-    step = tape.add(Op(_FAMILIES.get(name, name), sample, kind=Kind.NOISE), (), (), value, False)
-    if tape.policy.sampler is not None:
-        step.out = tape.policy.sampler.noise(step)
-    return wrap(tape, step.out, step)
-
-
-def draw(name: str, sample: Callable[[], Any], *arguments: Any) -> Any:
-    """A draw without a gradient. `arguments` are what an estimator needs to know its distribution."""
-    tape = open_tape()
-    value = sample()
-    step = tape.add(Op(name, sample, kind=Kind.DRAW), (), gather(tape, arguments)[0], value, False)
-    if tape.policy.sampler is not None:
-        value = step.out = tape.policy.sampler.draw(step, *arguments)
-    if is_array(value) or isinstance(value, float):
-        return wrap(tape, value, step)
-    step.mark_decision()
-    return wrap(tape, value, step) if type(value) in SCALAR_LIKES else value
 
 
 def _along_path(rng: Any, name: str, call: Callable[[], Any], standard: Any, formula: Any, arguments: Any) -> Any:
@@ -95,7 +65,7 @@ def _along_path(rng: Any, name: str, call: Callable[[], Any], standard: Any, for
         path = formula(noise(family, sample))
     finally:
         set_state(rng, after)
-    if open_tape().policy.sampler is not None and open_tape().policy.sampler.forcing:
+    if sampler() is not None and sampler().forcing:
         return path
     return tie(path, value) if agree(plain(path), value) else draw(name, lambda: value, *arguments)
 
@@ -126,10 +96,10 @@ def _numpy_draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
         ):
             return noise(name, call)
 
-        def sampler(shape: Any) -> Any:
+        def sampling(shape: Any) -> Any:
             return standard, functools.partial(getattr(rng, standard), size=shape or None)
 
-        return _along_path(rng, name, call, sampler, lambda z: formula(z, **arguments), list(arguments.values()))
+        return _along_path(rng, name, call, sampling, lambda z: formula(z, **arguments), list(arguments.values()))
     if name == "gamma" and not is_live(args[:1] or kwargs.get("shape")):
         arguments = _bind({"shape": None, "scale": 1.0}, args, kwargs)
         shape, _ = constant((arguments["shape"], (args[2:], kwargs.get("size"))))
@@ -258,36 +228,28 @@ def _python_draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
     standard, fixed, defaults, formula = _PYTHON[name]
     arguments = _bind(defaults, args, kwargs)
 
-    def sampler(shape: Any) -> Any:
+    def sampling(shape: Any) -> Any:
         return standard, functools.partial(getattr(rng, standard), *fixed)
 
-    return _along_path(rng, name, call, sampler, lambda z: formula(z, **arguments), list(arguments.values()))
+    return _along_path(rng, name, call, sampling, lambda z: formula(z, **arguments), list(arguments.values()))
 
 
 _WHOLE = ("getrandbits", "binomialvariate", "randint", "randrange")
-for _name, _method in inspect.getmembers(random.Random, callable):
-    if _name.endswith("variate") or _name in (*_PYTHON, *_WHOLE, "random", "triangular"):
-        implements(_method, always=True, replayable=True)(functools.partial(_python_draw, _name))
+for _name in (*_PYTHON, *_WHOLE, "betavariate", "gammavariate", "random", "triangular", "vonmisesvariate"):
+    _method = getattr(random.Random, _name, None)
+    implements(_method, always=True, replayable=True)(functools.partial(_python_draw, _name))
 
 
 @implements(random.Random.choices, always=True, replayable=True)
 def choices(rng: Any, population: Any, weights: Any = None, *, cum_weights: Any = None, k: int = 1) -> Any:
     count, k = len(population), decide(k)
     weights = weights if weights is None else list(weights)
-    p = (
-        asarray(weights)
-        if weights is not None
-        else cum_weights
-        if cum_weights is None
-        else np.diff(asarray(list(cum_weights)), prepend=0)
-    )
-
+    p = weights if weights is None else asarray(weights)
+    if weights is None and cum_weights is not None:
+        p = np.diff(asarray(list(cum_weights)), prepend=0)
     call = _later(rng.choices, (range(count), weights), {"cum_weights": cum_weights, "k": k})
-
-    def sample() -> Any:
-        return np.array(call(), np.intp)
-
-    return [population[i] for i in decide(draw("choice", sample, count, p, k, True)).tolist()]
+    chosen = draw("choice", lambda: np.array(call(), np.intp), count, p, k, True)
+    return [population[i] for i in decide(chosen).tolist()]
 
 
 @implements(random.Random.choice, always=True, replayable=True)
@@ -298,11 +260,8 @@ def _python_choice(rng: Any, seq: Any) -> Any:
 @implements(random.Random.sample, always=True, replayable=True)
 def sample(rng: Any, population: Any, k: int, *, counts: Any = None) -> Any:
     call = _later(rng.sample, (range(len(population)), decide(k)), {"counts": constant(counts)})
-
-    def indices() -> Any:
-        return np.array(call(), np.intp)
-
-    order = draw("choice" if counts is None else "sample draw", indices, len(population), None, decide(k), False)
+    name = "choice" if counts is None else "sample draw"
+    order = draw(name, lambda: np.array(call(), np.intp), len(population), None, decide(k), False)
     return [population[i] for i in decide(order).tolist()]
 
 
@@ -312,13 +271,13 @@ def _seeding(func: Any, is_method: bool) -> None:
 
     @implements(func, always=True, replayable=True)
     def seed(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs, sampler = constant(args), constant(kwargs), open_tape().policy.sampler
+        args, kwargs = constant(args), constant(kwargs)
         given = [value for value in (*args[is_method:], *kwargs.values()) if value is not None]
-        open_tape().policy.seeded.append(bool(given) and not is_method and func is not np.random.seed)
-        if sampler is not None and not given:
+        note_seeding(bool(given) and not is_method and func is not np.random.seed)
+        if sampler() is not None and not given:
             return func(*args[:is_method], int(np.random.randint(2**32, dtype=np.uint32)))
-        if sampler is not None and isinstance(given[0], int | np.integer):
-            sampler.seeded()
+        if sampler() is not None and isinstance(given[0], int | np.integer):
+            sampler().seeded()
         return func(*args, **kwargs)
 
 

@@ -1,6 +1,5 @@
 """Discrete Fourier transforms. The matrix of each is symmetric, so its rule is the same transform of the gradient."""
 
-import inspect
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from diffmagic.core.device import module_of
 from diffmagic.core.op import Op, Unsupported, asarray, constant
 from diffmagic.dispatch.registry import defines, implements
+from diffmagic.rules.numpy._arrays import bound
 from diffmagic.rules.numpy.reductions import axes_of
 
 _OPPOSITE: dict[Any, Any] = {None: "forward", "backward": "forward", "forward": "backward", "ortho": "ortho"}
@@ -59,7 +59,6 @@ def _transposed(g: Any, family: str, shape: tuple[int, ...], lengths: Any, axes:
 
 
 def _transform(func: Any, family: str) -> None:
-    signature = inspect.signature(func)
     op = Op(
         func.__name__,
         lambda x, shape, axes, settings: func(x, *settings),
@@ -68,8 +67,7 @@ def _transform(func: Any, family: str) -> None:
 
     @implements(func)
     def transform(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs)
-        given.apply_defaults()
+        given = bound(func, args, kwargs)
         x, settings = asarray(given.args[0]), constant(given.args[1:4])  # `overwrite_x` and `workers` change nothing
         if given.arguments.get("out") is not None or given.arguments.get("plan") is not None:
             raise Unsupported

@@ -3,19 +3,19 @@
 A parameter may arrive through the function's closure, so these rules apply whatever the arguments are.
 """
 
-import copy
 import functools
-import gc
 import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from diffmagic import compat
 from diffmagic.core.adoption import adopt
-from diffmagic.core.nests import nested_items, nested_map, plain
+from diffmagic.core.nests import nested_map, plain
 from diffmagic.core.op import Unsupported, asarray, constant, decide, fresh
-from diffmagic.core.values import is_active, is_array, is_traced
+from diffmagic.core.values import is_array, is_traced
+from diffmagic.dispatch.effects import any_active, require
 from diffmagic.dispatch.registry import implements
 from diffmagic.dispatch.routing import callback, traced
 from diffmagic.rules.numpy.creation import converted
@@ -23,10 +23,6 @@ from diffmagic.rules.numpy.creation import converted
 # Made here, they keep the user's function itself. As foreign code, they would get one that gives plain values.
 implements(np.vectorize, always=True)(lambda *args, **kwargs: np.vectorize(*args, **kwargs))
 implements(np.frompyfunc, always=True)(lambda *args, **kwargs: np.frompyfunc(*args, **kwargs))
-
-
-def _moves(value: Any) -> bool:
-    return any(map(is_active, nested_items(value)))
 
 
 def _kept(result: Any, results: list[Any]) -> Any:
@@ -37,7 +33,7 @@ def _kept(result: Any, results: list[Any]) -> Any:
 
 def _assembled(results: list[Any], value: Any, arrange: Callable[[Any], Any]) -> Any:
     """`value`, which NumPy made of the plain `results`. `arrange` gives the same from a stack of them."""
-    if not _moves(results):
+    if not any_active(results):
         return adopt(value)
     if value.dtype.kind not in "fciub":
         raise TypeError(
@@ -52,13 +48,14 @@ def vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     """NumPy's own loop runs over entry numbers, and each call looks up the traced entries that they stand for."""
     if not callable(self.pyfunc):  # the decorator, being given its function
         return self(*args, **kwargs)
+    require(compat.VECTORIZE)
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
     function, entries = callback(self.pyfunc), {}
     looped = [key for key in given if key not in self.excluded]
     if not looped:
         return function(*args, **kwargs)
     for key in looped:
-        if _moves(given[key]):
+        if any_active(given[key]):
             array = asarray(given[key])
             entries[key], given[key] = np.ravel(array), np.empty_like(plain(array), np.intp)  # alike in memory order
             given[key][...] = np.arange(given[key].size).reshape(given[key].shape)
@@ -74,11 +71,9 @@ def vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             named[key] = flat[named[key]].item() if type(named[key]) is int else flat[named[key]]
         return _kept(call(function, named), results)
 
-    looping = copy.copy(self)
-    looping.pyfunc, looping._ufunc = each, {}
-    value = call(looping, given)
+    value = call(compat.revectorized(self, each), given)
     order: Any = slice(None)
-    if self.signature is None and _moves(results):  # the loop follows memory, and a trial call may come before it
+    if self.signature is None and any_active(results):  # the loop follows memory, and a trial call may come before it
         turns = itertools.count(-np.size(value[0] if type(value) is tuple else value))
         operands = [np.asarray(given[key], dtype=object) for key in looped]
         order = np.asarray(np.frompyfunc(lambda *_: next(turns), len(looped), 1)(*operands), np.intp)
@@ -94,12 +89,13 @@ def vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
 @implements(np.ufunc.__call__, always=True)
 def python_ufunc(ufunc: Any, /, *args: Any) -> Any:
     """A ufunc from `np.frompyfunc`. It works on object arrays, which can hold traced numbers."""
-    functions = [held for held in gc.get_referents(ufunc) if callable(held)]  # NumPy has no attribute for it
+    require(compat.FROMPYFUNC)
+    functions = compat.python_functions(ufunc)
     if len(functions) != 1 or len(args) != ufunc.nin:
         raise Unsupported
 
     def objects(arg: Any) -> Any:
-        if not _moves(arg):
+        if not any_active(arg):
             return plain(arg)
         held = np.empty(np.shape(plain(arg)), object)
         for i, entry in enumerate(np.ravel(asarray(arg))):

@@ -8,11 +8,10 @@ from diffmagic.core.device import module_of
 from diffmagic.core.indexing import setitem, settle
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray, constant
-from diffmagic.core.tape import open_tape
 from diffmagic.core.values import is_array
+from diffmagic.dispatch.effects import refuse_write
 from diffmagic.dispatch.outputs import store
 from diffmagic.dispatch.registry import implements, method
-from diffmagic.model.findings import Finding, MutationError
 
 
 def _placing(func: Any, target_name: str, position: int, name: str) -> None:
@@ -94,6 +93,4 @@ def at(ufunc: Any, a: Any, indices: Any, b: Any = None) -> None:
 @implements(method("resize"), always=True, replayable=True)
 def resize(a: Any, *args: Any, **kwargs: Any) -> None:
     hint = "make a new array: np.resize(a, shape) repeats the entries, and np.pad adds zeros"
-    label = "it moves the array's memory"
-    message = "an array can't be resized in place"
-    open_tape().refuse(MutationError(Finding("mutation", "error", (), message, hint, label, open_tape().here())))
+    refuse_write("an array can't be resized in place", hint, "it moves the array's memory")

@@ -1,9 +1,7 @@
 """Registering a formula for a SciPy function, whose signature varies between versions and may allow writes."""
 
-import inspect
-import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -11,18 +9,17 @@ import numpy as np
 
 from diffmagic.core.indexing import setitem
 from diffmagic.core.nests import Counterpart, nested_items, plain
-from diffmagic.core.op import Unsupported, asarray, constant, step_of
-from diffmagic.core.tape import open_tape, using
-from diffmagic.core.values import is_active, is_array, wrap
-from diffmagic.dispatch.escapes import escape
+from diffmagic.core.op import Unsupported, asarray, constant
+from diffmagic.core.values import is_active, is_array
+from diffmagic.dispatch.effects import escaped, silenced, steps_in, untraced
 from diffmagic.dispatch.formulas import agree, tie
 from diffmagic.dispatch.registry import F, implements, name_of
+from diffmagic.rules.numpy._arrays import signature
 
 # Arguments that choose how a result is computed or checked, and not what it is.
 _INCIDENTAL = frozenset(
     ["balanced", "blocksize", "check_finite", "checks", "driver", "lapack_driver", "lwork", "quiet", "workers"]
 )
-_signature = cache(inspect.signature)
 
 
 def formula_for(*funcs: Any) -> Callable[[F], F]:
@@ -44,10 +41,10 @@ def _call(func: Any, formula: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     if any(type(item) is FunctionType for item in nested_items((args, kwargs))):
         raise Unsupported  # a callback hides what it depends on
     try:
-        bound = _signature(func).bind(*args, **kwargs)
+        bound = signature(func).bind(*args, **kwargs)
     except TypeError:
         raise Unsupported from None
-    known, given, target = _signature(formula).parameters, {}, None
+    known, given, target = signature(formula).parameters, {}, None
     for name, argument in bound.arguments.items():
         parameter = bound.signature.parameters[name]
         if name in ("out", "output"):
@@ -62,10 +59,8 @@ def _call(func: Any, formula: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     if unknown := [name for name in given if name not in known and "options" not in known]:
         raise Unsupported(f"its rule doesn't cover `{unknown[0]}`")
     scratch = _spare_inputs(bound.arguments)
-    with using(None):
-        value = func(*plain(bound.args), **plain(bound.kwargs))
-    with np.errstate(all="ignore"), warnings.catch_warnings():  # the library has had its say
-        warnings.simplefilter("ignore")
+    value = untraced(func, *bound.args, **bound.kwargs)
+    with silenced():
         try:
             result = formula(**given, **({"value": value} if "value" in known else {}))
         except (ArithmeticError, IndexError, TypeError, ValueError) as error:  # the library took these arguments
@@ -102,8 +97,7 @@ def _overwrite(original: Any, copy: Any, result: Any, name: str) -> None:
     parts = list(nested_items(result))
     left = next((part for part in parts if np.array_equal(plain(part), copy)), None)
     if left is None:
-        sources = [step for step in map(step_of, parts) if step is not None]
-        left = wrap(open_tape(), copy, escape(open_tape(), name, sources, copy, "it overwrote its input"))
+        left = escaped(copy, name, steps_in(parts), "it overwrote its input")
     setitem(original, ..., left)
 
 

@@ -1,23 +1,22 @@
 """`odeint` and `solve_ivp`."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from scipy import integrate
 
-from diffmagic.core.nests import Counterpart, plain
+from diffmagic.core.adoption import Proxy
+from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, Unsupported, asarray, constant, is_live
-from diffmagic.core.tape import current_tape
+from diffmagic.dispatch.effects import Function
 from diffmagic.dispatch.routing import traced
-from diffmagic.solvers.callbacks import Solve, solver
+from diffmagic.solvers.callbacks import Solve, solver, spread
 from diffmagic.solvers.implicit import right_to_order, sensitivity
 from diffmagic.solvers.roots import Newton
 from diffmagic.solvers.stepping import METHODS, Trajectory
 from diffmagic.solvers.switches import jump
 
-Function = Callable[..., Any]
 _DRIFT = (
     "its solution has drifted from the exact one\n"
     "tighten the solver's tolerances, as in rtol=1e-8, with an atol far below the solution's size"
@@ -76,28 +75,25 @@ class _Solution:
         return self.path(asarray(t)) + self.missing
 
 
-class _Dense(Counterpart):
+class _Dense(Proxy):
     """The `sol` of `solve_ivp(..., dense_output=True)`."""
 
     def __init__(self, solution: _Solution, original: Any) -> None:
         self._solution, self._original = solution, original
-
-    def _plain(self) -> Any:
-        return self._original
 
     def _parts(self) -> Any:
         return self._solution.path.states[-1], self._solution.missing
 
     def __call__(self, t: Any) -> Any:
         value, solve = self._original(plain(t)), self._solution.solve
-        return solve.attach(self._solution(t), value, "") if current_tape() is solve.tape else value
+        return solve.attach(self._solution(t), value, "") if solve.is_current() else value
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._original, name)
         return traced(lambda _: found)(self) if name == "interpolants" else found
 
 
-@solver(integrate.odeint, "func")
+@solver(integrate.odeint, "func", pack=lambda extra: extra)
 def odeint(solve: Solve, result: Any) -> Any:
     func, t = solve.bound(solve["func"]), asarray(solve["t"])
     f = func if solve["tfirst"] else lambda t, y: func(y, t)
@@ -109,7 +105,7 @@ def odeint(solve: Solve, result: Any) -> Any:
     return (rows,) if several else rows
 
 
-@solver(integrate.solve_ivp, "fun", "events", spread=True)
+@solver(integrate.solve_ivp, "fun", "events", pack=spread)
 def solve_ivp(solve: Solve, result: Any) -> Any:
     func, options, (t0, t1) = solve.bound(solve["fun"]), solve["options"] or {}, solve["t_span"]
     f = (lambda t, y: func(t, y[:, None])) if solve["vectorized"] else func
@@ -118,7 +114,7 @@ def solve_ivp(solve: Solve, result: Any) -> Any:
     found = [time for times in result.t_events or () for time in times]
     end = plain(t1) if result.status == 0 else max([*found, *result.t, plain(t0)], key=lambda t: abs(t - plain(t0)))
     tolerances = [np.asarray(constant(options.get(name, usual))) for name, usual in (("rtol", 1e-3), ("atol", 1e-6))]
-    method = getattr(solve["method"], "__name__", solve["method"])
+    method = next((name for name in METHODS if solve["method"] in (name, getattr(integrate, name))), "")
     solution = _Solution(solve, f, t0, solve["y0"], end, tolerances, method not in METHODS)
 
     def own_steps() -> tuple[list[float], str]:

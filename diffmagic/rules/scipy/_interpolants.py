@@ -7,24 +7,23 @@ from types import MethodType
 from typing import Any
 
 from diffmagic.core import device
-from diffmagic.core.adoption import adopt
-from diffmagic.core.nests import ATOMS, Counterpart, nested_map, plain
+from diffmagic.core.adoption import Proxy, adopt
+from diffmagic.core.nests import ATOMS, nested_map, plain
 from diffmagic.core.op import Unsupported
-from diffmagic.core.tape import current_tape, open_tape
 from diffmagic.core.values import Array, is_array, subview
-from diffmagic.dispatch.foreign import answering, call_foreign
+from diffmagic.dispatch.effects import known_memory, unfollowed
+from diffmagic.dispatch.foreign import answering
 from diffmagic.dispatch.routing import traced
 from diffmagic.rules.scipy._formulas import checked
 
 
-class Interpolant(Counterpart):
+class Interpolant(Proxy):
     """SciPy's own object, which gives every value, and formulas for those of its attributes that can move."""
 
-    _library: Any
     _held: dict[str, Any]
 
     def __init__(self, library: Any, **formulas: Any) -> None:
-        vars(self).update(_library=library, _held={})
+        vars(self).update(_original=library, _held={})
         for name, formula in formulas.items():
             value = getattr(library, name)
             if type(formula) is Array and is_array(value) and device.owner(value) is device.owner(plain(formula)):
@@ -35,16 +34,11 @@ class Interpolant(Counterpart):
                     with contextlib.suppress(AttributeError):  # so that a write to the attribute reaches SciPy
                         setattr(library, name, plain(self._held[name]))
 
-    __class__ = property(lambda self: type(self._library))
-
-    def _plain(self) -> Any:
-        return self._library
-
     def _parts(self) -> Any:
         return self._held
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return traced(type(self._library).__call__)(self, *args, **kwargs)
+        return traced(type(self._original).__call__)(self, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_held" not in vars(self):
@@ -53,24 +47,21 @@ class Interpolant(Counterpart):
             return self._held[name]
         if name == "tck" and "c" in self._held:
             return self.t, self.c, self.k
-        found = getattr(self._library, name)
-        if type(found) is MethodType and found.__self__ is self._library:
+        found = getattr(self._original, name)
+        if type(found) is MethodType and found.__self__ is self._original:
             return partial(traced(found.__func__), self)
-        if current_tape() is None or (type(found) in ATOMS and not isinstance(found, float)):
+        if type(found) in ATOMS and not isinstance(found, float):
             return found
-        return call_foreign(answering(type(self._library), found), (self,), {}, f"`.{name}` has no rule")
+        return unfollowed(answering(type(self._original), found), (self,), {}, f"`.{name}` has no rule")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._library, name, plain(value))
+        setattr(self._original, name, plain(value))
         self._held[name] = value
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Interpolant":
-        other = Interpolant(copy.deepcopy(self._library))
+        other = Interpolant(copy.deepcopy(self._original))
         other._held.update(copy.deepcopy(self._held))  # apart, or the plain copies would stand for the traced arrays
         return other
-
-    def __repr__(self) -> str:
-        return repr(self._library)
 
 
 def held(holder: Any, name: str) -> Any:
@@ -79,8 +70,4 @@ def held(holder: Any, name: str) -> Any:
         return holder._held[name]
     if not hasattr(plain(holder), name):
         raise Unsupported("its rule doesn't know this version of SciPy")
-    return nested_map(_recognised, getattr(plain(holder), name))
-
-
-def _recognised(value: Any) -> Any:
-    return adopt(value) if is_array(value) and id(device.owner(value)) in open_tape().workspace.owners else value
+    return nested_map(lambda item: adopt(item) if known_memory(item) else item, getattr(plain(holder), name))

@@ -5,7 +5,6 @@ the number of calls follows the function's reach and not the length of its input
 """
 
 import math
-import warnings
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -15,7 +14,7 @@ from scipy.sparse import csr_array
 
 from diffmagic.core.nests import ATOMS
 from diffmagic.core.op import Op, Unsupported, constant
-from diffmagic.core.tape import using
+from diffmagic.dispatch.effects import silenced, untraced
 from diffmagic.rules.scipy._formulas import along
 
 _FIRST_SPACING = 16
@@ -32,7 +31,8 @@ def linear(func: Callable[..., Any], x: Any, axis: Any, /, **options: Any) -> An
     """`func(vector, **options)` for each vector along an axis of `x`. It must be real, and linear plus a constant."""
     axis, settings = constant(axis), tuple(constant(options).items())
     small = x.shape[axis] <= _LONGEST_REMEMBERED and all(type(setting) in ATOMS for _, setting in settings)
-    matrix, offset = (_remembered if small else _probe)(func, x.shape[axis], settings)
+    with silenced():
+        matrix, offset = untraced(_remembered if small else _probe, func, x.shape[axis], settings)
     x = np.moveaxis(x, axis, 0)
     product = _PRODUCT(np.reshape(x, (len(x), math.prod(x.shape[1:]))), matrix=matrix)
     product = np.moveaxis(np.reshape(product, (-1, *x.shape[1:])), 0, axis)
@@ -40,22 +40,20 @@ def linear(func: Callable[..., Any], x: Any, axis: Any, /, **options: Any) -> An
 
 
 def _probe(func: Callable[..., Any], n: int, settings: tuple[tuple[str, Any], ...]) -> tuple[Any, Any]:
-    with using(None), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        offset = func(np.zeros(n), **dict(settings))
+    offset = func(np.zeros(n), **dict(settings))
 
-        def response(x: Any) -> Any:
-            return func(x, **dict(settings)) - offset
+    def response(x: Any) -> Any:
+        return func(x, **dict(settings)) - offset
 
-        trial = np.random.default_rng(0).standard_normal(n)
-        expected, spacing = response(trial), _FIRST_SPACING
-        while min(spacing, n) * len(offset) <= _MOST_ENTRIES and not np.iscomplexobj(expected):
-            matrix = _from_combs(response, n, len(offset), spacing)
-            if np.all(abs(matrix @ trial - expected) <= _TOLERANCE * np.max(abs(expected) + abs(offset), initial=0)):
-                return matrix, offset
-            if 2 * spacing > n:
-                break
-            spacing *= 2
+    trial = np.random.default_rng(0).standard_normal(n)
+    expected, spacing = response(trial), _FIRST_SPACING
+    while min(spacing, n) * len(offset) <= _MOST_ENTRIES and not np.iscomplexobj(expected):
+        matrix = _from_combs(response, n, len(offset), spacing)
+        if np.all(abs(matrix @ trial - expected) <= _TOLERANCE * np.max(abs(expected) + abs(offset), initial=0)):
+            return matrix, offset
+        if 2 * spacing > n:
+            break
+        spacing *= 2
     raise Unsupported("each of its results depends on too many entries, or not linearly")
 
 

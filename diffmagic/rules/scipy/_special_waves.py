@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import scipy.special as sp
 
+from diffmagic import compat
 from diffmagic.core.op import Op, Unsupported, asarray, constant
+from diffmagic.dispatch.effects import require
 from diffmagic.dispatch.registry import defines, elementwise
 from diffmagic.rules.scipy._special_pieces import Formula, either, several
 
@@ -162,7 +164,8 @@ elementwise(
 @defines(type(sp.legendre(1)).__call__)
 def _evaluate(polynomial: Any, x: Any) -> Any:
     """What `legendre(n)` and its like return evaluates itself by the ufuncs above."""
-    evaluate = getattr(polynomial, "_eval_func", None)
+    require(compat.ORTHOGONAL)
+    evaluate = compat.evaluator(polynomial)
     if evaluate is None:
         raise Unsupported
     return evaluate(asarray(x))

@@ -7,21 +7,23 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from diffmagic.core.adoption import adopt
-from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain
+from diffmagic import compat
+from diffmagic.core.adoption import Proxy, adopt
+from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported, asarray
 from diffmagic.core.positions import is_user_class
-from diffmagic.core.values import is_active, is_traced
+from diffmagic.core.values import is_traced
+from diffmagic.dispatch.effects import any_active, require
 from diffmagic.dispatch.formulas import agree, tie
 from diffmagic.dispatch.registry import implements
 from diffmagic.dispatch.routing import dispatch
+from diffmagic.rules.numpy._arrays import bound, signature
 
 _BUILTIN = {type(dist) for dist in vars(stats).values() if isinstance(dist, stats.rv_continuous | stats.rv_discrete)}
 _METHODS = """
     pdf logpdf pmf logpmf cdf logcdf sf logsf ppf isf rvs
     mean median mode var std cov entropy interval moment stats support
 """.split()  # noqa: SIM905
-_signature = functools.cache(inspect.signature)
 
 
 def is_builtin(dist: Any) -> bool:
@@ -40,24 +42,17 @@ def parameter_names(dist: Any) -> list[str]:
 
 
 def _unfrozen(frozen: Any, dist: Any, parameters: dict[str, Any], method: str, /, *args: Any, **kwargs: Any) -> Any:
-    bound = _signature(getattr(type(frozen), method)).bind(frozen, *args, **kwargs)
-    bound.apply_defaults()
-    given = dict(list(bound.arguments.items())[1:])
-    if "allow_singular" not in _signature(getattr(type(dist), method)).parameters:
+    given = dict(list(bound(getattr(type(frozen), method), (frozen, *args), kwargs).arguments.items())[1:])
+    if "allow_singular" not in signature(getattr(type(dist), method)).parameters:
         parameters = {name: value for name, value in parameters.items() if name != "allow_singular"}
     return dispatch(getattr(dist, method), (), given | parameters)
 
 
-class Frozen(Counterpart):
+class Frozen(Proxy):
     """A frozen distribution with traced parameters."""
 
     def __init__(self, frozen: Any, dist: Any, parameters: dict[str, Any], **attributes: Any) -> None:
-        vars(self).update(attributes, _frozen=frozen, _dist=dist, _parameters=parameters)
-
-    __class__ = property(lambda self: type(self._frozen))
-
-    def _plain(self) -> Any:
-        return self._frozen
+        vars(self).update(attributes, _original=frozen, _dist=dist, _parameters=parameters)
 
     def _parts(self) -> Any:
         return self._parameters
@@ -65,14 +60,14 @@ class Frozen(Counterpart):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        found = getattr(self._frozen, name)
+        found = getattr(self._original, name)
         if name in ("dist", "dim", "random_state"):
             return found
         if inspect.ismethod(found):
-            if name in _METHODS:
-                return functools.partial(_unfrozen, self._frozen, self._dist, self._parameters, name)
+            if name in _METHODS and self._dist is not None:
+                return functools.partial(_unfrozen, self._original, self._dist, self._parameters, name)
             return lambda *args, **kwargs: dispatch(found.__func__, (self, *args), kwargs)
-        if name in self._parameters and not hasattr(self._frozen, "args"):
+        if name in self._parameters and not hasattr(self._original, "args"):
             given = asarray(self._parameters[name])
             if agree(plain(given), found):
                 return tie(given, np.copy(found)[()] if isinstance(found, np.ndarray) else found)
@@ -81,10 +76,7 @@ class Frozen(Counterpart):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "random_state":
             raise AttributeError(f"diffmagic can't follow a change to .{name} of a frozen distribution: make a new one")
-        self._frozen.random_state = plain(value)
-
-    def __repr__(self) -> str:
-        return repr(self._frozen)
+        self._original.random_state = plain(value)
 
 
 def _keywords(dist: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -105,7 +97,7 @@ def _of_plain(method: str, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
     if type(frozen) is Frozen or not is_known(frozen.dist):
         raise Unsupported
     parameters = nested_map(adopt, _keywords(frozen.dist, frozen.args, frozen.kwds))
-    moving = any(map(is_active, nested_items((args, kwargs, parameters)))) or not is_builtin(frozen.dist)
+    moving = any_active((args, kwargs, parameters)) or not is_builtin(frozen.dist)
     if method != "rvs" and not moving:
         raise Unsupported
     return _unfrozen(frozen, frozen.dist, parameters, method, *args, **kwargs)
@@ -122,14 +114,15 @@ def _multivariate(name: str, names: str, copied: str = "") -> None:
 
     @implements(type(dist).__call__)
     def freeze(dist: Any, /, *args: Any, **kwargs: Any) -> Any:
+        require(compat.FROZEN)
         frozen = dist(*plain(args), **plain(kwargs))
-        parameters = dict(list(_signature(type(dist).__call__).bind(dist, *args, **kwargs).arguments.items())[1:])
+        parameters = dict(list(signature(type(dist).__call__).bind(dist, *args, **kwargs).arguments.items())[1:])
         parameters.pop("seed", None)
         if not set(parameters) <= set(names.split()):
             raise Unsupported("a frozen distribution with these options has no rule")
         if isinstance(parameters.get(copied), np.ndarray | list):
             parameters[copied] = np.copy(asarray(parameters[copied]))
-        return Frozen(frozen, frozen._dist, parameters)  # its own copy of `dist`, which has the seed
+        return Frozen(frozen, compat.unfrozen(frozen), parameters)
 
 
 _multivariate("multivariate_normal", "mean cov allow_singular", "cov")

@@ -10,11 +10,11 @@ from scipy import stats
 from diffmagic.core.adoption import adopt
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray, constant
+from diffmagic.dispatch.effects import draw
 from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import defines, implements
-from diffmagic.dispatch.routing import dispatch, traced
-from diffmagic.rules.numpy.draws import draw
+from diffmagic.dispatch.routing import traced
 from diffmagic.rules.scipy._special_pieces import Formula, only
 from diffmagic.rules.scipy._stats_frozen import Frozen
 
@@ -166,16 +166,8 @@ def multinomial_draw(dist: Any, n: Any, p: Any, size: Any = None, random_state: 
 class _Kernels(Frozen):
     """A kernel density estimate whose samples or bandwidth are traced."""
 
-    def evaluate(self, points: Any) -> Any:
-        return dispatch(stats.gaussian_kde.evaluate, (self, points), {})
-
-    def logpdf(self, x: Any) -> Any:
-        return dispatch(stats.gaussian_kde.logpdf, (self, x), {})
-
-    def pdf(self, x: Any) -> Any:
-        return self.evaluate(x)
-
-    __call__ = evaluate
+    def __call__(self, points: Any) -> Any:
+        return self.evaluate(points)
 
 
 @implements(stats.gaussian_kde)

@@ -1,6 +1,5 @@
 """scipy.stats' statistics of samples, and the simplest of its tests."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +9,11 @@ from scipy import stats
 
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray, constant
-from diffmagic.core.tape import using
-from diffmagic.dispatch.formulas import agree, tie
+from diffmagic.dispatch.effects import untraced
 from diffmagic.dispatch.registry import defines, flat, implements
+from diffmagic.rules.numpy._arrays import bound, signature
 from diffmagic.rules.numpy.reductions import axes_of
+from diffmagic.rules.scipy._formulas import checked
 from diffmagic.rules.scipy._special_pieces import Formula
 
 
@@ -44,12 +44,6 @@ class Sample:
         return self.moment(2) * self.n / (self.n - ddof)
 
 
-def _options(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    bound = inspect.signature(func).bind(*args, **kwargs)
-    bound.apply_defaults()
-    return dict(bound.arguments)
-
-
 def _reduces(func: Any, samples: int = 1) -> Callable[[Formula], Formula]:
     """The formula takes a `Sample` for each of the first arguments, and the function's own options by name.
 
@@ -59,14 +53,13 @@ def _reduces(func: Any, samples: int = 1) -> Callable[[Formula], Formula]:
     def register(formula: Formula) -> Formula:
         @implements(func)
         def call(*args: Any, **kwargs: Any) -> Any:
-            with using(None):
-                value = func(*plain(args), **plain(kwargs))
-            options = _options(func, args, kwargs)
+            value = untraced(func, *args, **kwargs)
+            options = bound(func, args, kwargs).arguments
             axis, nan_policy = options.pop("axis", 0), options.pop("nan_policy", "propagate")
             keepdims = options.pop("keepdims", False)
             data = [options.pop(name) for name in list(options)[:samples]]
-            for name in set(options) - set(inspect.signature(formula).parameters):
-                if options.pop(name) is not inspect.signature(func).parameters[name].default:
+            for name in set(options) - set(signature(formula).parameters):
+                if options.pop(name) is not signature(func).parameters[name].default:
                     raise Unsupported(f"its rule doesn't cover {name}=")
 
             def shaped(part: Any) -> Any:
@@ -75,21 +68,15 @@ def _reduces(func: Any, samples: int = 1) -> Callable[[Formula], Formula]:
             with np.errstate(all="ignore"):
                 found = formula(*(each if each is None else Sample(each, axis, nan_policy) for each in data), **options)
             if not isinstance(value, tuple):
-                return _checked(shaped(found), value)
-            result = _checked([shaped(part) for part in found[0]], value)
+                return checked(shaped(found), value)
+            result = checked([shaped(part) for part in found[0]], value)
             for name, part in found[1].items():
-                vars(result)[name] = _checked(shaped(part), getattr(value, name))
+                vars(result)[name] = checked(shaped(part), getattr(value, name))
             return result
 
         return formula
 
     return register
-
-
-def _checked(formula: Any, value: Any) -> Any:
-    if not agree(plain(formula), value):
-        raise Unsupported
-    return tie(formula, value)
 
 
 flat(stats.rankdata)

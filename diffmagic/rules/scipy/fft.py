@@ -1,6 +1,5 @@
 """`scipy.fft`: NumPy's Fourier transforms under other names, and the cosine and sine transforms."""
 
-import inspect
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, asarray, constant
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import implements
+from diffmagic.rules.numpy._arrays import bound
 from diffmagic.rules.numpy.fft import covered_axes, register, resized
 from diffmagic.rules.numpy.moves import moves
 
@@ -44,19 +44,17 @@ def _real_rule(g: Any, out: Any, x: Any, name: str, type: int, axes: Any, norm: 
 _REAL = Op("cosine or sine transform", lambda x, name, **rest: getattr(scipy.fft, f"{name}n")(x, **rest), [_real_rule])
 
 
-def _real_transform(func: Any) -> None:
-    signature = inspect.signature(func)
+def _real_transform(func: Any, name: str) -> None:
 
     @implements(func)
     def transform(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs)
-        given.apply_defaults()
+        given = bound(func, args, kwargs)
         x, (kind, lengths, axes, norm) = asarray(given.args[0]), constant(given.args[1:5])
         orthogonalize = given.arguments["orthogonalize"]
         value = func(plain(x), kind, lengths, axes, norm, orthogonalize=orthogonalize)
         formula = _REAL(
             resized(x, value.shape),
-            name=func.__name__.removesuffix("n"),
+            name=name,
             type=kind,
             axes=covered_axes(x.ndim, lengths, axes),
             norm=norm,
@@ -66,5 +64,5 @@ def _real_transform(func: Any) -> None:
 
 
 for _name in ("dct", "idct", "dst", "idst"):
-    _real_transform(getattr(scipy.fft, _name))
-    _real_transform(getattr(scipy.fft, f"{_name}n"))
+    _real_transform(getattr(scipy.fft, _name), _name)
+    _real_transform(getattr(scipy.fft, f"{_name}n"), _name)

@@ -1,6 +1,5 @@
 """Integrals of samples and of functions."""
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -9,15 +8,16 @@ from scipy import integrate
 
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray, constant, is_live, step_of
+from diffmagic.dispatch.effects import Function
 from diffmagic.dispatch.registry import defines
 from diffmagic.dispatch.routing import callback, traced
+from diffmagic.rules.numpy.calculus import trapezoid
 from diffmagic.rules.scipy import _initial_values  # noqa: F401  (it registers the ODE solvers)
 from diffmagic.solvers.callbacks import Solve, solver
 from diffmagic.solvers.implicit import right_to_order
 from diffmagic.solvers.quadrature import integral
 from diffmagic.solvers.switches import jump
 
-Function = Callable[..., Any]
 _MISSED = "its value is not the integral; give it epsabs=0, and the points where the integrand changes quickly"
 _INSIDE = ContextVar("inside an integrand", default=False)
 
@@ -53,9 +53,7 @@ def _running(areas: Any, axis: Any, initial: Any) -> Any:
     return np.moveaxis(totals, -1, constant(axis))
 
 
-@defines(integrate.trapezoid)
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
-    return np.sum(_trapezoids(*_samples(y, x, dx, axis)), -1)
+defines(integrate.trapezoid)(trapezoid)
 
 
 @defines(integrate.simpson)

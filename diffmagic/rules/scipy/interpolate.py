@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 from scipy import interpolate
 
+from diffmagic.compat import INTERP_KIND, INTERP_SPLINE, SPLINE_TCK, SPLINES
 from diffmagic.core.op import Unsupported, constant
+from diffmagic.dispatch.effects import require
 from diffmagic.rules.scipy import _grids, _piecewise  # noqa: F401  (they register their rules)
 from diffmagic.rules.scipy._formulas import along, array, formula_for, padded
 from diffmagic.rules.scipy._interpolants import Interpolant, held
@@ -24,11 +26,16 @@ from diffmagic.rules.scipy._splines import (
 _ENDS = {"natural": [(2, 0)], "clamped": [(1, 0)], "not-a-knot": []}
 
 
+def _private(holder: Any, name: str) -> Any:
+    require(SPLINES)
+    return held(holder, name)
+
+
 def _tck(spline: Any) -> tuple[Any, Any, int]:
     if isinstance(spline, interpolate.BSpline):
         return held(spline, "t"), held(spline, "c"), spline.k
     if isinstance(spline, interpolate.UnivariateSpline):
-        return _tck(held(spline, "_eval_args"))
+        return _tck(_private(spline, SPLINE_TCK))
     return array(spline[0]), array(spline[1]).T, constant(spline[2])
 
 
@@ -89,7 +96,7 @@ def splder(value: Any, tck: Any, n: Any = 1) -> Any:
         return Interpolant(value, t=t, c=padded(c, 0, len(value.c) - len(c), 0))
     length = len(_tck(value)[1])
     tck = t, padded(c, 0, length - len(c), 0), None
-    return tck if type(value) is tuple else Interpolant(value, _eval_args=tck)
+    return tck if type(value) is tuple else Interpolant(value, **{SPLINE_TCK: tck})
 
 
 @formula_for(interpolate.splantider)
@@ -157,7 +164,7 @@ def _univariate(cls: type, smoothing: Any) -> None:
     def formula(
         value: Any, x: Any, y: Any, w: Any = None, bbox: Any = (), k: Any = 3, s: Any = smoothing, ext: Any = 0
     ) -> Any:
-        return Interpolant(value, _eval_args=_fitpack(held(value, "_eval_args"), x, y, w, s, bbox))
+        return Interpolant(value, **{SPLINE_TCK: _fitpack(_private(value, SPLINE_TCK), x, y, w, s, bbox)})
 
 
 _univariate(interpolate.UnivariateSpline, None)
@@ -197,9 +204,9 @@ def interp1d(
         x, y = x[order], np.take(y, order, axis)
     formulas = {"x": x, "y": y, **({} if isinstance(fill_value, str) else {"fill_value": fill_value})}
     interpolant = Interpolant(value, **formulas)
-    if held(value, "_kind") == "spline":
-        spline, columns = held(value, "_spline"), np.reshape(np.moveaxis(y, axis, 0), (len(x), -1))
-        interpolant._held["_spline"] = make_interp_spline(spline, x, columns, spline.k)
+    if _private(value, INTERP_KIND) == "spline":
+        spline, columns = held(value, INTERP_SPLINE), np.reshape(np.moveaxis(y, axis, 0), (len(x), -1))
+        interpolant._held[INTERP_SPLINE] = make_interp_spline(spline, x, columns, spline.k)
     return interpolant
 
 
@@ -207,11 +214,11 @@ def interp1d(
 def call_interp1d(self: Any, x: Any) -> Any:
     if not isinstance(self, interpolate.interp1d):
         raise Unsupported
-    edges, y, kind = held(self, "x") * 1.0, np.moveaxis(held(self, "y"), self.axis, 0), held(self, "_kind")
+    edges, y, kind = held(self, "x") * 1.0, np.moveaxis(held(self, "y"), self.axis, 0), _private(self, INTERP_KIND)
 
     def curve(points: Any) -> Any:
         if kind == "spline":
-            found = np.reshape(_at(_tck(held(self, "_spline")), points), (len(points), *y.shape[1:]))
+            found = np.reshape(_at(_tck(held(self, INTERP_SPLINE)), points), (len(points), *y.shape[1:]))
         elif kind == "linear":
             found = combine(y, [linear_taps(edges, points)])
         else:

@@ -1,17 +1,16 @@
 """Roots, fixed points and minima. Each moves so that its equations stay solved."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from scipy import optimize
 
 from diffmagic.core.op import COPY, Unsupported, asarray
+from diffmagic.dispatch.effects import Function
 from diffmagic.dispatch.routing import callback
-from diffmagic.solvers.callbacks import Solve, solver
+from diffmagic.solvers.callbacks import Solve, solver, spread
 from diffmagic.solvers.roots import follow_minimum, follow_root
 
-Function = Callable[..., Any]
 # Where a full output is a tuple with a status code: the code's place, and those that mean success.
 _CODES = {
     "fsolve": (2, (1,)),
@@ -59,7 +58,7 @@ for _func in (optimize.brentq, optimize.brenth, optimize.bisect, optimize.ridder
     solver(_func, "f")(_bracketed)
 
 
-@solver(optimize.newton, "func", spread=True)
+@solver(optimize.newton, "func", pack=spread)
 def newton(solve: Solve, result: Any) -> Any:
     x = _first(result)
     root = follow_root(solve.bound(solve["func"]), x, _failure(solve, result), separate=True)
@@ -83,7 +82,7 @@ def root(solve: Solve, result: Any) -> Any:
     return {"x": follow_root(func, result.x, _failure(solve, result))}
 
 
-@solver(optimize.fixed_point, "func", spread=True)
+@solver(optimize.fixed_point, "func", pack=spread)
 def fixed_point(solve: Solve, result: Any) -> Any:
     func = solve.bound(solve["func"])
     return follow_root(lambda x: func(COPY(x)) - x, result)
@@ -138,7 +137,7 @@ def fminbound(solve: Solve, result: Any) -> Any:
     return _like(result, x, objective(x))
 
 
-@solver(optimize.fmin, "func", spread=True)
+@solver(optimize.fmin, "func", pack=spread)
 def fmin(solve: Solve, result: Any) -> Any:
     objective = solve.bound(solve["func"])
     x = follow_minimum(objective, _first(result), _failure(solve, result) if solve["full_output"] else "")
@@ -152,7 +151,7 @@ def _squares(residuals: Function, x: Any, failure: str, bounds: Any, options: di
     return follow_minimum(lambda point: np.sum(residuals(point) ** 2), x, failure, *_sides(bounds))
 
 
-@solver(optimize.least_squares, "fun", spread=True)
+@solver(optimize.least_squares, "fun", pack=spread)
 def least_squares(solve: Solve, result: Any) -> Any:
     func = callback(solve["fun"])
     residuals = solve.bound(lambda *args: func(*args, **(solve["kwargs"] or {})))

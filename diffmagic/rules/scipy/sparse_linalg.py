@@ -1,6 +1,6 @@
 """Sparse linear systems, whose gradient is one more solve with the transpose; and extreme eigenvalues."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,16 +9,15 @@ from scipy.sparse import linalg
 
 from diffmagic.adapters.sparse.entries import PRODUCT, Entries, Pattern, from_dense
 from diffmagic.adapters.sparse.matrices import current, is_sparse, operands
-from diffmagic.core.nests import Counterpart, plain
+from diffmagic.core.adoption import Proxy
+from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, Unsupported, asarray, constant
-from diffmagic.core.tape import current_tape, using
 from diffmagic.core.values import is_array, is_traced
-from diffmagic.dispatch.foreign import answering, call_foreign
+from diffmagic.dispatch.effects import Function, is_tracing, unfollowed, untraced
+from diffmagic.dispatch.foreign import answering
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import implements
 from diffmagic.solvers.implicit import right_to_order
-
-Function = Callable[..., Any]
 
 
 def _direct(values: Any, b: Any, pattern: Pattern, flipped: bool) -> Any:
@@ -77,16 +76,11 @@ def spsolve_triangular(A: Any, b: Any, lower: bool = True) -> Any:
     return _solution(_SOLVE, system.where(rows >= columns if lower else rows <= columns), b, x)
 
 
-class Factors(Counterpart):
+class Factors(Proxy):
     """What `splu` gives. It is wrapped even for a constant matrix, which a traced right-hand side may meet."""
-
-    __class__ = property(lambda self: type(self._original))
 
     def __init__(self, original: Any, system: Entries) -> None:
         self._original, self._system = original, system
-
-    def _plain(self) -> Any:
-        return self._original
 
     def _parts(self) -> Any:
         return self._system.values
@@ -100,13 +94,13 @@ class Factors(Counterpart):
 
     def _solved(self, rhs: Any, x: Any, trans: str) -> Any:
         system = self._system.mapped(np.conj) if trans == "H" else self._system
-        return x if current_tape() is None else _solution(_SOLVE, system, rhs, x, trans != "N")
+        return _solution(_SOLVE, system, rhs, x, trans != "N") if is_tracing() else x
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._original, name)
-        if current_tape() is None or name.startswith("_") or name in ("shape", "nnz", "perm_c", "perm_r"):
+        if name.startswith("_") or name in ("shape", "nnz", "perm_c", "perm_r"):
             return found
-        return call_foreign(answering(linalg.splu, found), (self,), {}, "only its solve is followed")
+        return unfollowed(answering(linalg.splu, found), (self,), {}, "only its solve is followed")
 
 
 def _factoring(func: Function) -> None:
@@ -140,12 +134,11 @@ def _iterative(func: Function) -> None:
         system, rtol = _system(A), min(plain(options.get("rtol", 1e-5)), 1e-8)
         if options.get("shift"):
             raise Unsupported
-        given = operands((current(A), b, x0))
-        with using(None):  # the start and the preconditioner don't change the solution
-            x, info = func(*given, **plain(options))
+        # The start and the preconditioner don't change the solution.
+        x, info = untraced(func, *operands((current(A), b, x0)), **options)
         if info:
             why = "it stopped before it converged"
-            return call_foreign(answering(func, (x, info)), (A, b, x0), options, why)
+            return unfollowed(answering(func, (x, info)), (A, b, x0), options, why)
 
         def forward(values: Any, b: Any, pattern: Pattern, flipped: bool) -> Any:
             matrix = pattern.matrix(values.astype(np.result_type(values, float)))
@@ -171,10 +164,9 @@ def norm(x: Any, ord: Any = None) -> Any:
 def eigsh(A: Any, k: int = 6, M: Any = None, *, return_eigenvectors: bool = True, **options: Any) -> Any:
     """An eigenvalue is its vector's Rayleigh quotient, which is stationary, so the vector may count as fixed."""
     systems, k = [_system(matrix) for matrix in (A, M) if matrix is not None], constant(k)
-    matrices, options = operands(current((A, M))), plain(options)
-    with using(None):
-        result = linalg.eigsh(matrices[0], k, matrices[1], return_eigenvectors=return_eigenvectors, **options)
-        values, vectors = result if return_eigenvectors else linalg.eigsh(matrices[0], k, matrices[1], **options)
+    a, m = operands(current((A, M)))
+    result = untraced(linalg.eigsh, a, k, m, return_eigenvectors=return_eigenvectors, **options)
+    values, vectors = result if return_eigenvectors else untraced(linalg.eigsh, a, k, m, **options)
     if not return_eigenvectors:
         values, vectors = result, vectors[:, np.argsort(values)[np.argsort(np.argsort(result))]]
     forms = [PRODUCT(each.values, vectors, pattern=each.pattern, flipped=False) for each in systems]
@@ -183,4 +175,4 @@ def eigsh(A: Any, k: int = 6, M: Any = None, *, return_eigenvectors: bool = True
     if not return_eigenvectors:
         return values
     why = "only its eigenvalues are followed; use eigh on a dense matrix"
-    return values, call_foreign(answering(linalg.eigsh, vectors), (A, M), {}, why)
+    return values, unfollowed(answering(linalg.eigsh, vectors), (A, M), {}, why)

@@ -9,13 +9,12 @@ from scipy import stats
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, is_live
 from diffmagic.core.positions import USER_FILES
-from diffmagic.core.tape import using
 from diffmagic.core.values import is_active
+from diffmagic.dispatch.effects import draw, noise, untraced
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.numeric import numeric_op
 from diffmagic.dispatch.registry import defines, flat, implements
 from diffmagic.dispatch.routing import callback, traced
-from diffmagic.rules.numpy.draws import draw, noise
 from diffmagic.rules.scipy import _stats_multivariate, _stats_samples  # noqa: F401  (they register their rules)
 from diffmagic.rules.scipy._special_pieces import Formula, only
 from diffmagic.rules.scipy._stats_frozen import is_builtin, is_known, parameter_names
@@ -23,6 +22,7 @@ from diffmagic.rules.scipy._stats_tables import FORMULAS, LOG_DENSITIES, MOMENTS
 
 _DENSITIES = ("pdf", "logpdf", "pmf", "logpmf")
 _TAILS = ("cdf", "sf", "logcdf", "logsf")
+_LOGS = ("logpdf", "logpmf", "logcdf", "logsf")
 _QUANTILES = ("ppf", "isf")
 
 
@@ -45,8 +45,8 @@ def _bind(dist: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any
 def _integral_rule(g: Any, out: Any, args: Any, wanted: Any, *, dist: Any, method: str) -> Any:
     """The slope of a distribution function is the density, and that of its inverse is the reciprocal."""
     log_density = traced(dist.logpdf)(out if method in _QUANTILES else args[0], *args[1:])
-    slope = np.exp(-log_density if method in _QUANTILES else log_density - out if "log" in method else log_density)
-    return [-g * slope if method.endswith("sf") else g * slope]
+    slope = np.exp(-log_density if method in _QUANTILES else log_density - out if method in _LOGS else log_density)
+    return [-g * slope if method in ("sf", "logsf", "isf") else g * slope]
 
 
 def _standard(dist: Any, method: str, z: Any, *shapes: Any) -> Any:
@@ -81,8 +81,8 @@ def _overridden(dist: Any, method: str, z: Any, *shapes: Any) -> Any:
         flat = [np.ravel(array).copy() for array in arrays]
         found = np.broadcast_to(asarray(callback(function)(dist, *flat)), flat[0].shape)
         return np.reshape(found, arrays[0].shape)[()]
-    if function.__qualname__.startswith("rv_"):
-        if method.startswith("log"):
+    if any(function is getattr(base, f"_{method}", None) for base in (stats.rv_continuous, stats.rv_discrete)):
+        if method in _LOGS:
             return np.log(_overridden(dist, method.removeprefix("log"), z, *shapes))
         if method == "sf":
             return 1 - _overridden(dist, "cdf", z, *shapes)
@@ -93,8 +93,7 @@ def _overridden(dist: Any, method: str, z: Any, *shapes: Any) -> Any:
 
 def _untraced(method: Any, *args: Any) -> Any:
     """A subclass's methods may read a parameter even if their arguments are plain."""
-    with using(None):
-        return plain(method(*plain(args)))
+    return plain(untraced(method, *args))
 
 
 def _by_differences(dist: Any, method: str, *args: Any) -> Any:
