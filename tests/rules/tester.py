@@ -2,7 +2,7 @@
 
 `check("np.sum(M, axis=0)")` differentiates the expression with respect to each input that it names, and compares
 with the untraced expression: value, type, aliasing of the inputs, first and second order, Jacobian by columns,
-float32, and the path that large arrays take.
+float32, the path that large arrays take, and the flag `replayable`.
 """
 
 import ast
@@ -15,6 +15,7 @@ import numpy as np
 
 import diffmagic
 from diffmagic.core import op
+from tests.rules.replay import check_replay
 
 _rng = np.random.default_rng(7)
 _normal = _rng.standard_normal
@@ -173,6 +174,8 @@ def check(
             second = along(diffmagic.grad(first_along, everything)(*values), others)
             step, slack = (1e-4, 1e-2) if numeric else (1e-6, 10 * tolerance)
             np.testing.assert_allclose(second, slope(first_along, values, others, step), rtol=slack, atol=slack)
+
+        check_replay(function, values)
 
         if single:
             narrow = [value.astype(np.complex64 if np.iscomplexobj(value) else np.float32) for value in values]

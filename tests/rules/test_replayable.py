@@ -1,0 +1,26 @@
+"""The tester notices a flag `replayable` that doesn't hold."""
+
+import numpy as np
+import pytest
+
+from diffmagic.core.nests import plain
+from diffmagic.core.op import Op
+from diffmagic.dispatch.registry import RULES, Rule
+from tests.rules.tester import check
+
+LOOKING = {
+    "constant": lambda x: x * np.sign(plain(x)),
+    "branch": lambda x: np.abs(x) if plain(x)[0] > plain(x)[-1] else np.abs(-x),
+    "closure": lambda x: Op("abs", lambda v, s=np.sign(plain(x)): v * s, [lambda g, out, v: g * np.sign(v)])(x),  # noqa: B008
+    "op": Op("abs", np.abs, [lambda g, out, x: g * np.sign(plain(x))], replayable=True),
+}
+
+
+@pytest.mark.parametrize("name", LOOKING)
+def test_a_rule_that_looks_at_values_must_not_have_the_flag(name, monkeypatch):
+    check("np.fabs(x)")
+    monkeypatch.setitem(RULES, np.fabs, Rule(LOOKING[name], replayable=True))
+    with pytest.raises(AssertionError, match=r"isn't replayable|Not equal"):
+        check("np.fabs(x)")
+    monkeypatch.setitem(RULES, np.fabs, Rule(LOOKING[name]))
+    check("np.fabs(x)")
