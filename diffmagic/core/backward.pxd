@@ -44,6 +44,8 @@ cdef class Backward:
     @cython.locals(buffer=Buffer, shape=tuple)
     cpdef bint give(self, Py_ssize_t index, object g, Step giver=*, bint owned=*) except -1
     cdef _structural(self, Step step, object g)
+    cdef _defer(self, Py_ssize_t index, object factors)
+    cdef _settle(self, Py_ssize_t index)
     cdef _set(self, Py_ssize_t index, object g)
     cdef object _fitted(self, Py_ssize_t index, object g, object like, Step giver)
     @cython.locals(record=Write)
@@ -51,7 +53,7 @@ cdef class Backward:
     cdef _put(self, Write record, object values)
     @cython.locals(buffer=Buffer)
     cdef Buffer _own(self, object g, object like, object path)
-    @cython.locals(buffer=Buffer)
-    cdef _unread(self, Py_ssize_t memory, object path, object key, object g)
+    @cython.locals(buffer=Buffer, memory=Py_ssize_t)
+    cdef _unread(self, Step step, object g)
     @cython.locals(buffer=Buffer, record=Write, before=Py_ssize_t, value=Py_ssize_t, moving=bint, kept=bint)
     cdef _unwrite(self, Step step, object g)

@@ -268,11 +268,11 @@ class Backward:
                 buffer = before
                 if type(buffer.array) is Array:
                     setitem(buffer.array, ..., g, True)
-                elif not machine.add_short(buffer.array, g):
+                elif not machine.add_at_view(buffer.array, buffer.array, buffer.array, g):
                     buffer.array += g
                 return False
             if before is not None and owned and type(before) is _ndarray:
-                if not machine.add_short(g, before):
+                if not machine.add_at_view(g, g, g, before):
                     g += before
             elif before is not None:
                 g = before + g
@@ -300,7 +300,7 @@ class Backward:
             if step.op.kind is Kind.MARK and self.marks is not None:
                 self.marks(step, self._peek(step))
         elif step.op is READ:
-            self._unread(step.parent(0), step.args[0], step.args[1], g)
+            self._unread(step, g)
         elif step.op is PICK:
             parts = list(self.take(step.parent(0)) or [None] * len(self.tape.step(step.parent(0)).out))
             parts[step.args[0]] = g if parts[step.args[0]] is None else parts[step.args[0]] + g
@@ -332,19 +332,22 @@ class Backward:
     def _own(self, g: Value, like: Like, path: Sequence[Any]) -> Buffer:
         if type(g) is Buffer:
             return g
-        if path and type(path[0]) is Layout:
+        if path and type(path[0]) is Layout and not path[0].in_c_order:
             return Buffer(g)  # laying it out makes the copy
         buffer = Buffer(fresh((like[2].zeros if g is None else like[2].empty)(like[0], like[1])))
         if g is not None:
             buffer.array[...] = g
         return buffer
 
-    def _unread(self, memory: int, path: Sequence[Any], key: Any, g: Value) -> None:
+    def _unread(self, step: Step, g: Value) -> None:
+        (path, key), memory = step.args, step.parent(0)
         like, found = self.tape.like_at(memory), self.adjoints.get(memory)
         if type(found) is not Buffer:
             found = self._own(self.take(memory), like, path)
             self._set(memory, found)
         buffer = found
+        if step.options is not None and machine.add_at_view(buffer.array, step.options, step.out, g):
+            return
         target, layout = buffer.at(path, like)
         if layout is not None:
             if layout.part == "imag":
@@ -353,14 +356,20 @@ class Backward:
                 target, key, g = distinct(buffer.flat, target, path, key, g)
         if type(target) is Array or not (key is None or is_basic(key)):
             setitem(target, ... if key is None else key, g, True)
-        elif key is not None:
-            target[key] += g
-        elif not machine.add_short(target, g):
+        elif key is None:
             target += g
+        else:
+            target[key] += g
 
     def _unwrite(self, step: Step, g: Value) -> None:
         (path, key), before, value, record = step.args, step.parent(0), step.parent(1), step.options
         moving, kept = self.tape.is_live(value), self.tape.is_live(before)
+        if moving and kept and type(g) is Buffer and record is not None and record.view is not None:
+            part = machine.take_at_view(g.array, step.out, record.view, not record.add)
+            if part is not None:
+                self.give(value, part, step, True)
+                self.give(before, g)
+                return
         if not path and not kept and is_basic(key):  # nothing else will look at the adjoint
             target, layout = g.array if type(g) is Buffer else g, None
             if np.ndim(plain(target)) == 0:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.core import machine
 from diffmagic.core.blocks import summed_to
 from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.forms import SCALAR_LIKES, Kind, Like, Value
@@ -36,6 +37,9 @@ class Buffer:
 
     def _arrange(self, layout: Layout, like: Like) -> None:
         old, self.root = self.array, layout.root
+        if layout.in_c_order and machine.is_doubles(old):
+            self.flat = old.reshape(-1)
+            return
         self.flat = fresh(like[2].zeros(layout.length, like[1]))
         self.array = lay(self.flat, *layout.root)
         if old is not None:
@@ -94,4 +98,7 @@ def spread(g: Value, shape: tuple[int, ...]) -> Value:
     """`np.broadcast_to`, which for a number takes longer than most rules."""
     if issubclass(type(g), np.generic):
         return np.ndarray(shape, g.dtype, g, 0, (0,) * len(shape))
+    if type(g) is np.ndarray and g.flags.c_contiguous and g.ndim == len(shape) and g.size:
+        strides = [stride if n > 1 else 0 for stride, n in zip(g.strides, g.shape, strict=True)]
+        return np.ndarray(shape, g.dtype, g.data.toreadonly(), 0, strides)
     return np.broadcast_to(g, shape)

@@ -158,17 +158,21 @@ def _write(array: Array, key: Any, value: Value, add: bool) -> None:
         raw, won = _winners(target, key, raw)
     if parent < 0 and not memory.used:
         return _store(target, key, raw, add)
-    old = entries(target, key)
+    region = target if key is ... else target[key]
+    old = region.copy() if basic and type(region) in _MODULES else region
     _store(target, key, raw, add)
     whole = basic and not add and machine.size(old) == machine.size(memory.root) and old.dtype == memory.root.dtype
     before = -1 if whole else memory.row
     constant = module_of(raw).array(raw) if tape.policy.compiling and parent < 0 else None
     record = Write(target, key, old, constant, add, won)
     record.memory = memory
+    if basic and machine.is_inexact(raw) and machine.is_inexact(region) and raw.ndim == region.ndim:
+        record.view = region
     form = tape.like_at(memory.row) if memory.row >= 0 else like(memory.root)
     path = array._path if array._path is not None else path_of(array)
-    step = tape.record(WRITE, (path, key), [before, parent], memory.root, form, moving or tape.is_live(before), record)
-    tape.bytes += old.nbytes if basic else size_of((old, key, won))
+    step = tape.record(WRITE, 0, (path, key), [before, parent], memory.root, form, moving or tape.is_live(before))
+    step.options = record
+    tape.bytes += machine.nbytes(old) if basic else size_of((old, key, won))
     memory.count(tape)
     if not memory.used and not memory.fresh:
         tape.workspace.pinned.add(memory)

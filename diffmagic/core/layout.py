@@ -39,6 +39,7 @@ class Layout:
     def __init__(self, array: Any, root: Any) -> None:
         size = root.itemsize
         self.root, self.length = _arrangement(root.shape, root.strides, size)
+        self.in_c_order = machine.is_doubles(root)  # so an adjoint of doubles in C order is laid out already
         entries, rest = divmod(machine.address(array) - machine.address(root), size)
         self.offset = self.root[0] + entries if array.size else 0
         self.shape = array.shape

@@ -16,7 +16,9 @@ cpdef bint is_writeable(object array) noexcept
 cpdef Py_ssize_t entry_number(object view, object root, object key) except -2
 cpdef double load(object root, Py_ssize_t number) except? -1
 cpdef int store(object root, Py_ssize_t number, double value) except -1
-cpdef bint add_short(object target, object addend) except -1
+cpdef bint add_at_view(object total, object root, object view, object addend) except -1
+cpdef object take_at_view(object total, object root, object view, bint clear)
+cpdef bint is_inexact(object array) noexcept
 cpdef double divide(double x, double y) noexcept
 cpdef double power(double x, double y) noexcept
 cpdef double sqrt(double x) noexcept

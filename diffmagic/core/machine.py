@@ -98,9 +98,21 @@ def store(root: Any, number: int, value: float) -> None:
         ctypes.c_double.from_address(address(root) + 8 * number).value = value
 
 
-def add_short(target: Any, addend: Any) -> bool:
-    """Do `target += addend` if that is quicker here than in NumPy, and say whether it was."""
+def add_at_view(total: Any, root: Any, view: Any, addend: Any) -> bool:
+    """Add to the part of `total` that lies where `view` does in `root`, if that is quicker than NumPy's way.
+
+    Returns whether it did.
+    """
     return False
+
+
+def take_at_view(total: Any, root: Any, view: Any, clear: bool) -> Any:
+    """A copy of that part, which is then set to zero if asked. None if NumPy's way is as quick."""
+
+
+def is_inexact(array: Any) -> bool:
+    """Whether `array` is a host array of real or complex floats."""
+    return type(array) is np.ndarray and array.dtype.kind in "fc"
 
 
 def _total(function: Callable[..., float], ufunc: np.ufunc) -> Callable[..., float]:

@@ -149,17 +149,70 @@ cpdef int store(object root, Py_ssize_t number, double value) except -1:
     return 0
 
 
-cpdef bint add_short(object target, object addend) except -1:
-    if not (is_doubles(target) and is_doubles(addend) and is_writeable(target)) or size(target) > 1024:
+cdef struct Grid:  # a short array of up to two axes
+    char* data
+    Py_ssize_t rows, columns, down, across
+
+
+cdef bint _grid(object array, Grid* grid) except -1:
+    if type(array) is not _ndarray or cnp.PyArray_TYPE(<cnp.ndarray>array) != cnp.NPY_DOUBLE:
         return False
-    cdef Py_ssize_t count = size(target), gap = address(target) - address(addend)
-    if not cnp.PyArray_SAMESHAPE(<cnp.ndarray>target, <cnp.ndarray>addend) or -8 * count < gap < 8 * count:
+    cdef cnp.ndarray known = <cnp.ndarray>array
+    cdef int axes = cnp.PyArray_NDIM(known)
+    if not (0 < axes <= 2 and cnp.PyArray_ISBEHAVED_RO(known) and 0 < size(array) <= 2048):
         return False
-    cdef double* total = <double*>address(target)
-    cdef double* more = <double*>address(addend)
-    for i in range(count):
-        total[i] += more[i]
+    grid.data = <char*>cnp.PyArray_DATA(known)
+    grid.rows, grid.down = cnp.PyArray_DIM(known, 0) if axes == 2 else 1, cnp.PyArray_STRIDE(known, 0)
+    grid.columns, grid.across = cnp.PyArray_DIM(known, axes - 1), cnp.PyArray_STRIDE(known, axes - 1)
     return True
+
+
+cdef bint _grid_in(object total, object root, object view, Grid* grid) except -1:
+    """The view's place in `total`, if all of it lies inside."""
+    if not (is_doubles(total) and is_writeable(total) and is_doubles(root) and _grid(view, grid)):
+        return False
+    cdef Py_ssize_t offset = address(view) - address(root)
+    cdef Py_ssize_t down = (grid.rows - 1) * grid.down, across = (grid.columns - 1) * grid.across
+    if offset + min(down, 0) + min(across, 0) < 0 or offset + max(down, 0) + max(across, 0) >= nbytes(total):
+        return False
+    grid.data = <char*>address(total) + offset
+    return cnp.PyArray_SAMESHAPE(<cnp.ndarray>total, <cnp.ndarray>root)
+
+
+cpdef bint add_at_view(object total, object root, object view, object addend) except -1:
+    cdef Grid to, more
+    cdef Py_ssize_t i, j
+    if not (_grid_in(total, root, view, &to) and _grid(addend, &more)):
+        return False
+    if to.rows != more.rows or to.columns != more.columns or 0 <= more.data - <char*>address(total) < nbytes(total):
+        return False
+    for i in range(to.rows):
+        for j in range(to.columns):
+            (<double*>(to.data + i * to.down + j * to.across))[0] += (
+                <double*>(more.data + i * more.down + j * more.across)
+            )[0]
+    return True
+
+
+cpdef object take_at_view(object total, object root, object view, bint clear):
+    cdef Grid at
+    cdef Py_ssize_t i, j
+    cdef double* entry
+    if not _grid_in(total, root, view, &at):
+        return None
+    taken = cnp.PyArray_EMPTY(cnp.PyArray_NDIM(<cnp.ndarray>view), cnp.PyArray_DIMS(<cnp.ndarray>view), cnp.NPY_DOUBLE, 0)
+    cdef double* copy = <double*>address(taken)
+    for i in range(at.rows):
+        for j in range(at.columns):
+            entry = <double*>(at.data + i * at.down + j * at.across)
+            copy[i * at.columns + j] = entry[0]
+            if clear:
+                entry[0] = 0
+    return taken
+
+
+cpdef bint is_inexact(object array) noexcept:
+    return type(array) is _ndarray and (cnp.PyArray_ISFLOAT(<cnp.ndarray>array) or cnp.PyArray_ISCOMPLEX(<cnp.ndarray>array))
 
 
 cpdef double divide(double x, double y) noexcept: return x / y

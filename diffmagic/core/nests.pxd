@@ -1,5 +1,6 @@
 cimport cython
 
+from diffmagic.core cimport machine
 from diffmagic.core.values cimport Array, Scalar, is_traced
 
 @cython.locals(unfinished=dict, new=list)

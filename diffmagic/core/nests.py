@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.core import machine
 from diffmagic.core.forms import SCALAR_LIKES
 from diffmagic.core.values import Array, Scalar, is_traced
 
@@ -129,4 +130,4 @@ def plain(value: Any) -> Any:
     kind = type(value)
     if kind is Array or kind is Scalar:
         return value._value
-    return value if kind in ATOMS else nested_map(_plain_item, value)
+    return value if kind in ATOMS or machine.is_inexact(value) else nested_map(_plain_item, value)

@@ -6,7 +6,7 @@ from diffmagic.core.tape cimport Step, Tape, current_tape
 from diffmagic.core.values cimport Array, Memory, Scalar, arithmetic, is_active, is_array, wrap_row
 
 cdef dict _MODULES, _SCALAR_LIKES
-cdef object _SMOOTH, _FLAT, _ndarray
+cdef object _SMOOTH, _FLAT, _ndarray, _numpy
 cdef tuple _OPERATORS
 cdef double _LONG
 
@@ -18,6 +18,7 @@ cdef class Op:
     cdef readonly bint elementwise, cusp, numeric, replayable, structural
     cdef public bint host_only
     cdef readonly int code
+    cdef int _kind
     cdef list _reads
 
     @cython.locals(op=Op, step=Step, parent=Py_ssize_t, latest=Py_ssize_t, entries=double, array=Array, reads=long, operands=list, values=list, parents=list, live=bint)
@@ -32,10 +33,12 @@ cdef class Op:
 cdef object _like(Tape tape, object out, Py_ssize_t row)
 @cython.locals(least=Py_ssize_t)
 cpdef bint is_large(object array) except -1
+cdef bint _is_settled(object options) except -1
 cpdef object size_of(object value)
 cpdef object fresh(object value)
 @cython.locals(scalar=Scalar, array=Array, row=Py_ssize_t)
 cpdef Py_ssize_t row_of(object value, Tape tape) except -2
+@cython.locals(step=Step)
 cpdef Py_ssize_t read(Array array, Py_ssize_t source, object key, object out) except -1
 cpdef Py_ssize_t source(Array array) except -2
 @cython.locals(row=Py_ssize_t)

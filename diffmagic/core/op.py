@@ -10,7 +10,7 @@ from diffmagic.core import machine, primitives, scalars
 from diffmagic.core.adoption import adopt
 from diffmagic.core.blocks import LONG, by_rows
 from diffmagic.core.device import MODULES, module_of, transfer
-from diffmagic.core.forms import FLOAT64, SCALAR_LIKES, Kind, Like, Value, like
+from diffmagic.core.forms import SCALAR_LIKES, Kind, Like, Value, like
 from diffmagic.core.layout import path_of
 from diffmagic.core.nests import ATOMS, Counterpart, is_flat, nested_items, nested_map, plain, rebuild
 from diffmagic.core.primitives import Pullback
@@ -19,7 +19,14 @@ from diffmagic.core.threads import with_turn
 from diffmagic.core.values import Array, Scalar, arithmetic, copied, is_active, is_array, wrap_row
 
 KEEP_BELOW = 4096  # smaller arrays are kept whether or not a rule reads them
-_MODULES, _SCALAR_LIKES, _ndarray, _SMOOTH, _FLAT = MODULES, SCALAR_LIKES, np.ndarray, Kind.SMOOTH, Kind.FLAT
+_MODULES, _SCALAR_LIKES, _numpy, _ndarray, _SMOOTH, _FLAT = (
+    MODULES,
+    SCALAR_LIKES,
+    np,
+    np.ndarray,
+    Kind.SMOOTH,
+    Kind.FLAT,
+)
 _LONG, _OPERATORS = LONG, (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
 
 
@@ -59,7 +66,7 @@ class Op:
         self.name, self.forward, self.rules, self.joint, self.kind = name, forward, tuple(rules), joint, kind
         self.elementwise, self.tie, self.cusp, self.root, self.numeric = elementwise, tie, cusp, root, numeric
         self.host_only, self.replayable, self.moves, self.structural = host_only, replayable, moves, structural
-        self.outer, self.choose, self.code = outer, choose, 0
+        self.outer, self.choose, self.code, self._kind = outer, choose, 0, int(kind)
         self._reads: list[int] = []
 
     def with_rows(self) -> "Op":
@@ -102,10 +109,10 @@ class Op:
                 entries *= machine.size(values[-1])  # no fewer than the result has
         if self.host_only and live and module_of(*values) is not np:
             raise Unsupported("its rule needs a function that CuPy lacks")
-        options = constant(options) if options else None
+        options = None if not options else options if _is_settled(options) else constant(options)
         if options:
             out = forward(*values, **options)
-        elif entries >= _LONG and tape is not None and self.code and (forward is self.forward or forward in _OPERATORS):
+        elif entries >= _LONG and tape is not None and self.code and self._is_long(forward, values):
             out = by_rows(forward, values, None if forward is operator.pow else self.forward)
         else:
             out = forward(*values)
@@ -114,7 +121,10 @@ class Op:
         if latest < 0:
             return wrap_row(tape, out, -1) if type(out) in _MODULES else nested_map(fresh, out)
         op = self if self.choose is None else self.choose(*values)
-        step = tape.record(op, values, parents, out, _like(tape, out, latest), live, options)
+        step = tape.record(op, op._kind, values, parents, out, _like(tape, out, latest), live)
+        step.options = options
+        if op.numeric:
+            tape.events.append(step)
         reads = op.save(tape, step, operands)
         if type(out) in _MODULES:
             array = wrap_row(tape, out, step.index)
@@ -129,6 +139,12 @@ class Op:
         if isinstance(out, (tuple, list)):
             return picks(tape, step)
         raise Unsupported(f"{self.name} gave a {type(out).__name__}")
+
+    def _is_long(self, forward: Callable[..., Any], values: list[Value]) -> bool:
+        """Whether the step is worth sharing among the cores."""
+        a, b = values[0], values[-1]
+        alike = type(a) is _ndarray and type(b) is _ndarray and a.shape == b.shape
+        return (forward is self.forward or forward in _OPERATORS) and not (alike and a.size < _LONG)
 
     def save(self, tape: Tape, step: Step, operands: list[Value]) -> int:
         """Keep the step's arrays right until its rules run, and drop large ones that they won't read.
@@ -166,7 +182,7 @@ class Op:
                 tape.bytes += machine.nbytes(step.out)
         elif type(step.out) not in _SCALAR_LIKES:
             tape.bytes += size_of(step.out)
-        if step.options is not None or self.moves is not None:
+        if self.moves is not None or (step.options is not None and not _is_settled(step.options)):
             tape.bytes += size_of((step.options, self.moves))
         return reads
 
@@ -193,15 +209,24 @@ class Op:
 
 
 def _like(tape: Tape, out: Value, row: int) -> Like:
-    """Most results have the form of an operand or of a recent result, and then share its description."""
-    known = tape.like_at(row)
-    if known is not None and known[2] is np and machine.has_form(out, known[0], known[1]):
-        return known
+    """Most results have the form of a recent one or of an operand, and then share its description."""
+    if not machine.is_inexact(out):
+        return _SCALAR_LIKES.get(type(out)) or like(out)
     known = tape.latest_like
-    if known is None or known[2] is not np or not machine.has_form(out, known[0], known[1]):
-        known = machine.untracked((out.shape, FLOAT64, np)) if machine.is_doubles(out) else like(out)
-        tape.latest_like = known if type(out) is _ndarray else tape.latest_like
+    if known is None or not machine.has_form(out, known[0], known[1]):
+        known = tape.like_at(row)
+        if known is None or known[2] is not _numpy or not machine.has_form(out, known[0], known[1]):
+            known = machine.untracked((out.shape, out.dtype, _numpy))
+        tape.latest_like = known
     return known
+
+
+def _is_settled(options: dict[str, Any]) -> bool:
+    """Whether all are atoms, or tuples of them."""
+    for option in options.values():  # noqa: SIM110  (compiled, a loop is quicker)
+        if not (type(option) in ATOMS or (type(option) is tuple and is_flat(option))):
+            return False
+    return True
 
 
 def is_large(array: Value) -> bool:
@@ -272,9 +297,11 @@ def read(array: Array, source: int, key: Any, out: Value) -> int:
     tape = array._tape
     path = array._path if array._path is not None else path_of(array)
     kept = None if is_large(out) else out
+    step = tape.record(READ, 0, (path, key), [source], kept, _like(tape, out, source), tape.is_live(source))
     if key is None and kept is not None:
         array._memory.count(tape)
-    return tape.record(READ, (path, key), [source], kept, _like(tape, out, source), tape.is_live(source), None).index
+        step.options = array._memory.root  # with the view itself, that tells where it lies
+    return step.index
 
 
 def source(array: Array) -> int:
@@ -351,7 +378,7 @@ def _constant_item(value: Any) -> Any:
 def asarray(value: Any) -> Any:
     """`value` as a plain or traced array or number. Nests of lists and tuples may hold traced values."""
     kind = type(value)
-    if kind is Array or kind is Scalar or kind in SCALAR_LIKES:
+    if kind is Array or kind is Scalar or kind in _SCALAR_LIKES:
         return value
     if kind in MODULES:
         return asarray(value.tolist()) if value.dtype == object else value

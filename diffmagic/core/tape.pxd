@@ -17,7 +17,7 @@ cdef class Policy:
 
 @cython.final
 cdef class Write:
-    cdef public object target, key, old, value, won, memory
+    cdef public object target, key, old, value, won, memory, view
     cdef public bint add
 
 
@@ -50,8 +50,8 @@ cdef class Tape:
     @cython.locals(index=Py_ssize_t, position=Py_ssize_t)
     cpdef Py_ssize_t row(self, int code, Py_ssize_t left, Py_ssize_t right, double value, int number_type, double constant, int constant_type) except -1
     cpdef Py_ssize_t entry_row(self, bint write, Py_ssize_t version, Py_ssize_t written, double value, Py_ssize_t slot, Py_ssize_t number) except -1
-    @cython.locals(step=Step, left=Py_ssize_t, right=Py_ssize_t, index=Py_ssize_t, kind=int)
-    cpdef Step record(self, object op, object args, list parents, object out, object like, bint live, object options)
+    @cython.locals(step=Step, left=Py_ssize_t, right=Py_ssize_t, index=Py_ssize_t)
+    cpdef Step record(self, object op, int kind, object args, list parents, object out, object like, bint live)
     cpdef int set_number(self, Py_ssize_t index, double value, int number_type) except -1
     cpdef bint is_live(self, Py_ssize_t index) noexcept
     cpdef bint is_general(self, Py_ssize_t index) noexcept

@@ -93,6 +93,7 @@ class Write:
         self, target: Value, key: Any, old: Value, value: Value = None, add: bool = False, won: Value = None
     ) -> None:
         self.target, self.key, self.old, self.value, self.add = target, key, old, value, add
+        self.view: Value = None  # `target[key]`, if that is a view with as many axes as the value
         self.memory: Memory | None = None  # if it is known
         self.won = won  # where an index appears twice: the entries of the value that survive
 
@@ -181,7 +182,7 @@ class Tape:
         self.size = self.bytes = self._room = 0  # its rows, the bytes that they keep, and the rows until a check
         self._allowance = min(limits.LIMITS.tape_bytes, limits.SURELY_FREE)
         self.table: list[Any] = []
-        self.events: list[Step] = []  # the steps in `table` that aren't smooth, so that diagnosis needn't search
+        self.events: list[Step] = []  # the steps in `table` that aren't smooth or exact, for diagnosis
         self.locator, self.policy, self.escapes, self.workspace = Locator(base), Policy(), Escapes(), Workspace()
         self.latest_like: Any = None
         self.running = True
@@ -236,23 +237,23 @@ class Tape:
         return index
 
     def record(
-        self, op: "Op", args: Sequence[Value], parents: list[int], out: Value, like: Like, live: bool, options: Any
+        self, op: "Op", kind: int, args: Sequence[Value], parents: list[int], out: Value, like: Like, live: bool
     ) -> Step:
         """Append a step that isn't a bare row."""
         self.bytes += _STEP_BYTES
         if self.bytes > self._allowance:
             self.make_room()
         step = Step.__new__(Step)
-        step.tape, step.op, step.args, step.out, step.like, step.options = self, op, args, out, like, options
+        step.tape, step.op, step.args, step.out, step.like, step.options = self, op, args, out, like, None
         machine.untracked(args)
         step.count = len(parents)
         if step.count > 2:
             step._more = parents[2:]
-        left, right, kind = parents[0] if step.count else -1, parents[1] if step.count > 1 else -1, op.kind
+        left, right = parents[0] if step.count else -1, parents[1] if step.count > 1 else -1
         step.index = index = self.row(0, left, right, 0.0, 0, 0.0, 0)
         self.slots[index], self.kinds[index], self.flags[index] = len(self.table), kind, live
         self.table.append(step)
-        if kind or op.numeric:
+        if kind:
             self.events.append(step)
         return step
 
@@ -269,7 +270,9 @@ class Tape:
         if self.waits():
             return with_turn(self.add, op, args, parents, out, live, options)
         rows = [-1 if parent is None or parent.tape is not self else self.check(parent.index) for parent in parents]
-        return self.record(op, args, rows, out, like_of(out), live, options)
+        step = self.record(op, op.kind, args, rows, out, like_of(out), live)
+        step.options = options
+        return step
 
     def set_number(self, index: int, value: float, number_type: int) -> int:
         """Let bare rows take a step's result as an operand."""

@@ -15,11 +15,11 @@ from diffmagic.diagnose import connection
 from diffmagic.diagnose import report as words
 from diffmagic.diagnose.careful import (
     Careful,
-    Dying,
     Finite,
-    Leaning,
+    OneSided,
     Reach,
     Shaken,
+    Vanishing,
     finite,
     is_complex,
     untraced,
@@ -70,7 +70,7 @@ def _squared_norm(x: Any) -> Any:
     if isinstance(x, float):
         return float(x) * float(x)
     x = x.ravel("K") if type(x) is np.ndarray else x
-    if type(x) is np.ndarray and x.dtype.kind == "f" and x.size > 8192:  # waking BLAS's threads would take longer
+    if type(x) is np.ndarray and x.dtype.kind == "f" and 8192 < x.size < 2**21:  # waking BLAS's threads takes longer
         return np.einsum("i,i", x, x)
     return np.vdot(x, x).real
 
@@ -179,7 +179,7 @@ class Analysis:
 
     def _blame_zero(self, names: set[str]) -> None:
         everything = device.module_of(self.value).ones(np.shape(self.value), bool)
-        for step, parent in untraced(Dying, *self._span, self._probe(everything)).deaths:
+        for step, parent in untraced(Vanishing, *self._span, self._probe(everything), self.graph.leads_to(names)).ends:
             blamed = names.intersection(self.graph.moving([parent]))
             self.report.add(words.ZERO, blamed, step)
             names -= blamed
@@ -220,7 +220,7 @@ class Analysis:
             if held and step in self.graph.steering:
                 by_place[step.place].append((step, weights(mask)))
         for group in by_place.values():
-            slopes, sizes = self._slope_of_gap(group, Leaning)
+            slopes, sizes = self._slope_of_gap(group, OneSided)
             moved = [name for name in names if np.sum(abs(slopes.get(name, 0.0))) > 1e-6 * sizes.get(name, 0.0)]
             if moved:  # a slope that is only what is left of a cancellation, as when Newton's method has converged
                 shaken = self._slope_of_gap(group, Shaken)[0]

@@ -4,27 +4,34 @@ Zero times infinity is zero if the zero would stay zero at nearby values, as und
 branch of `where`, or if the infinity is only an overflow. Any other NaN is set aside where it is born.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from diffmagic.core.backward import Backward
 from diffmagic.core.device import MODULES, module_of
-from diffmagic.core.forms import like
+from diffmagic.core.forms import Value, like
 from diffmagic.core.nests import plain, rebuild
 from diffmagic.core.tape import Step, Tape, using
 
 _JITTER = 1e-4
+_NEVER_FLAT = (np.add, np.subtract, np.negative)
 
 
 def weights(mask: Any, complex_too: bool = False) -> Any:
     """Uneven powers of two where `mask` is true: sums of them are exact, and seldom cancel by chance."""
-    module = module_of(mask)
-    count = module.arange(np.size(mask)).reshape(np.shape(mask))
-    chosen = mask * 2.0 ** ((count * 7 + count // 5 * 3 + count // 37) % 11 - 5)
+    module, shape = module_of(mask), np.shape(mask)
+    chosen = mask * (_powers if module is np and np.size(mask) < 10_000 else _powers.__wrapped__)(module, shape)
     return chosen * (1 - 0.625j) if complex_too else chosen
+
+
+@functools.lru_cache(64)
+def _powers(module: Any, shape: tuple[int, ...]) -> Value:
+    count = module.arange(math.prod(shape)).reshape(shape)
+    return 2.0 ** ((count * 7 + count // 5 * 3 + count // 37) % 11 - 5)
 
 
 def is_complex(step: Step) -> bool:
@@ -47,7 +54,7 @@ def finite(value: Any) -> bool:
     if type(value) is np.float64 or type(value) is float:
         return math.isfinite(value)
     if type(value) is np.ndarray and value.dtype.kind in "fc":
-        return bool(np.isfinite(value).all())
+        return np.count_nonzero(np.isfinite(value)) == value.size
     if isinstance(value, tuple | list):
         return all(map(finite, value))
     return not _numbers(value) or bool(np.isfinite(plain(value)).all())
@@ -69,13 +76,16 @@ class Reach(Backward):
         op = step.op
         elementwise = op.elementwise and type(g) is not tuple
         reached = self.outputs[step] = _each(lambda part: part != 0, g)
+        if elementwise and op.forward in _NEVER_FLAT and not np.iscomplexobj(g):
+            self.inputs.update({(step, i): reached for i in wanted})
+            return [reached * 1.0] * len(wanted)
         seed = _each(lambda mask, part: weights(mask, np.iscomplexobj(part)), reached, g)
         out, args = step.out, step.args
         if not elementwise:
             out, args = _each(_tamed, out), [_tamed(arg) for arg in args]
         masks = self._nonzero(step, seed, out, args, wanted)
         for sign in (1, -1):
-            if all(np.all(mask | ~reached if elementwise else mask) for mask in masks):
+            if not any(np.count_nonzero(reached > mask if elementwise else np.logical_not(mask)) for mask in masks):
                 break
             near = [_jittered(arg, sign, i) if i in wanted else arg for i, arg in enumerate(args)]
             try:
@@ -156,7 +166,7 @@ class Finite(Backward):
         ]
 
 
-class Leaning(Finite):
+class OneSided(Finite):
     """At a cusp, takes the slope on one side: a norm at zero moves if what is inside it does."""
 
     def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
@@ -169,7 +179,7 @@ class Leaning(Finite):
         return [np.where(np.isfinite(part), part, 0) for part in parts]
 
 
-class Shaken(Leaning):
+class Shaken(OneSided):
     """Puts a small error into each rule's result, which shows how much of a gradient has cancelled."""
 
     _count = 0
@@ -180,24 +190,28 @@ class Shaken(Leaning):
         return [None if part is None else part * (1 + _JITTER * math.sin(i * i)) for i, part in parts]
 
 
-class Dying(Finite):
-    """Notes the steps where a gradient that was not zero became zero."""
+class Vanishing(Finite):
+    """Notes the steps where an adjoint that was not zero became zero, on the way to the rows that `matter`."""
 
-    def __init__(self, tape: Tape, start: int, end: int) -> None:
+    def __init__(self, tape: Tape, start: int, end: int, matter: Callable[[int], bool]) -> None:
         super().__init__(tape, start, end)
-        self.deaths: list[tuple[Step, Step | None]] = []
+        self._matter = matter
+        self.ends: list[tuple[Step, Step | None]] = []  # the step, and its parent
 
-    def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
-        parts = super().pull(step, g, wanted)
-        if any(np.any(part) for part in (g if type(g) is tuple else [g]) if part is not None):
-            dead = [i for i, part in zip(wanted, parts, strict=True) if part is None or not np.any(part)]
-            self.deaths += [(step, step.parents[i]) for i in dead]
-        return parts
+    def pull(self, step: Step, g: Value, wanted: list[int]) -> Sequence[Value]:
+        chosen = [i for i in wanted if self._matter(step.parent(i))]
+        parts = dict(zip(chosen, super().pull(step, g, chosen), strict=True)) if chosen else {}
+        zero = [i for i, part in parts.items() if part is None or not np.count_nonzero(part)]
+        if zero and any(np.any(part) for part in (g if type(g) is tuple else [g]) if part is not None):
+            self.ends += [(step, step.parents[i]) for i in zero]
+        return [parts.get(i) for i in wanted]
 
 
-def untraced(sweep: type[Backward], tape: Tape, start: int, end: int, seeds: list[tuple[Step, Any]]) -> Any:
+def untraced(
+    sweep: type[Backward], tape: Tape, start: int, end: int, seeds: list[tuple[Step, Value]], *more: Any
+) -> Any:
     """A pass of the given class, run without recording."""
     with using(None):
-        done = sweep(tape, start, end)
+        done = sweep(tape, start, end, *more)
         done.run(seeds)
     return done

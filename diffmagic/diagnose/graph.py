@@ -1,6 +1,6 @@
 """Which parameters each step depends on, and which steps the result depends on."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 
 import numpy as np
@@ -121,6 +121,11 @@ class Graph:
     def moving(self, steps: Iterable[Step | None]) -> list[str]:
         """The parameters that a gradient could reach from `steps`."""
         return self._decode(steps, self._smooth)
+
+    def leads_to(self, names: Collection[str]) -> Callable[[int], bool]:
+        """A test of whether a gradient could reach one of these parameters from a row."""
+        bits, wanted = self._smooth, sum(1 << i for i, name in enumerate(self._names) if name in names)
+        return lambda row: row >= self.start and bits[row - self.start] & wanted != 0
 
     def influencing(self, steps: Iterable[Step | None]) -> list[str]:
         """The parameters that `steps` depend on in any way."""

@@ -47,7 +47,7 @@ def escape(tape: Tape, name: str, sources: Sequence[Step], out: Any = None, why:
     return tape.add(opaque(name, Kind.ESCAPE), (why,), sources, out, any(step.live for step in sources))
 
 
-def let_loose(tape: Tape, step: Step) -> None:
+def assume_used(tape: Tape, step: Step) -> None:
     """Note an escape whose result can't be watched, so that it counts as having reached the loss."""
     if step.live:
         tape.escapes.unwatched.append(step)
@@ -64,7 +64,7 @@ def leak(value: Any, how: str) -> Any:
         elif (library := _displaying()) in FIGURES:
             show(tape, [step])
         elif not library:
-            let_loose(tape, escape(tape, how, [step]))
+            assume_used(tape, escape(tape, how, [step]))
     return expose(value) if type(value) is Array and tape is current_tape() else value._value
 
 

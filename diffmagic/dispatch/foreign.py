@@ -27,12 +27,12 @@ from diffmagic.dispatch.escapes import (
     DISPLAYS,
     FIGURES,
     SEARCH_DEPTH,
+    assume_used,
     contents,
     escape,
     gather,
     is_figures,
     leak,
-    let_loose,
     marks_on,
     note_shown,
     opaque,
@@ -89,7 +89,7 @@ def call_foreign(
     if figure:
         sources += show(tape, sources)
     if leaks and any(map(is_traced, nested_items(result))):  # marking leaves a traced result as it is
-        let_loose(tape, escape(tape, name_of(func), leaks))
+        assume_used(tape, escape(tape, name_of(func), leaks))
     if sources and not display and (result is None or library not in NUMERICAL):
         holders = [receiver, *args, *kwargs.values()] if result is None else [receiver]
         _mark_holders(tape, name_of(func), sources, holders, result is None)
@@ -199,7 +199,7 @@ def _mark_holders(tape: Tape, name: str, sources: list[Step], holders: list[Any]
             if not (is_traced(item) or is_array(item) or isinstance(item, Counterpart) or _is_console(item)):
                 tape.escapes.marked[id(item)] = (item, step)
                 if silent and item is holders[0] and _unwatchable(item):
-                    let_loose(tape, step)
+                    assume_used(tape, step)
 
 
 def _unwatchable(value: Any) -> bool:
@@ -250,7 +250,7 @@ class _Marker:
             step = escape(self.tape, self.name, self.sources, None, self.why)
             self.tape.escapes.marked[id(result)] = (result, step)
             if _unwatchable(result):
-                let_loose(self.tape, step)
+                assume_used(self.tape, step)
         return result
 
     def _container(self, result: Any) -> Any:

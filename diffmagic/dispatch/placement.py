@@ -25,7 +25,7 @@ def call_placed(route: Route, func: Any, args: Sequence[Any], kwargs: dict[str, 
     tape = open_tape()
     args, kwargs = nested_map(placed, (tuple(args), kwargs))
     if tape.policy.device is np:
-        return nested_map(placed, route(_host_twin(func), args, kwargs))
+        return nested_map(placed, route(_on_numpy(func), args, kwargs))
     items = list(nested_items((args, kwargs)))
     if any(func is maker for maker in _MAKERS) and not any(map(is_active, items)):
         func = getattr(tape.policy.device, func.__name__)
@@ -37,10 +37,10 @@ def call_placed(route: Route, func: Any, args: Sequence[Any], kwargs: dict[str, 
         except (TypeError, NotImplementedError, AttributeError):  # CuPy lacks the function, or these arguments
             if device.module_of(*items) is np:
                 raise
-    return _on_host(route, _host_twin(func), args, kwargs)
+    return _on_host(route, _on_numpy(func), args, kwargs)
 
 
-def _host_twin(func: Any) -> Any:
+def _on_numpy(func: Any) -> Any:
     library, _, inner = home(func).partition(".")
     name = name_of(func).removeprefix("cupy_").removeprefix("cupyx_scipy_special_").removeprefix("cupyx_scipy_")
     if library not in ("cupy", "cupyx"):

@@ -113,7 +113,7 @@ def _route(tape: Tape, func: Any, args: Sequence[Value], kwargs: dict[str, Any])
                 return result
     if type(key) is _ufunc and (len(args) > key.nin or "out" in kwargs or (kwargs and active)):
         return _ufunc_with_options(key, args, dict(kwargs))
-    if kwargs or len(args) > 2:
+    if "out" in kwargs or len(args) > 2:
         args, kwargs, out = without_out(func, args, kwargs)
         if out is not None:
             return into(out, dispatch(func, args, kwargs))
@@ -135,7 +135,7 @@ def _route(tape: Tape, func: Any, args: Sequence[Value], kwargs: dict[str, Any])
             raise refuse(f"{name_of(func)} may give another answer next time")
         if active and not is_pure(func, kwargs):
             raise refuse(f"{name_of(func)} can't be recorded")
-    return fall_back(func, args, kwargs, why) if active else call_foreign(func, args, kwargs)
+    return fall_back(func, args, kwargs, why) if active else call_foreign(func, args, kwargs, why)
 
 
 def _for_replay(rule: Rule, func: Any, args: Sequence[Value], kwargs: dict[str, Any], active: bool) -> Value:

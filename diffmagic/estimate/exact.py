@@ -10,10 +10,9 @@ import numpy as np
 
 from diffmagic.capture.state.parameters import Parameters
 from diffmagic.core.limits import LIMITS
-from diffmagic.core.tape import Step
 from diffmagic.estimate.estimator import Estimate, Estimator
 from diffmagic.estimate.sampler import Impossible, Sample, Sampler, sample
-from diffmagic.model.findings import DiffmagicError, Finding
+from diffmagic.model.findings import DiffmagicError, Finding, Span
 
 
 class Exact(Estimator):
@@ -38,7 +37,7 @@ class Exact(Estimator):
                 weight = math.exp(one.log_probability)
                 value, gradient = value + weight * one.loss, gradient + weight * (one.path + one.loss * one.score)
                 reached |= one.reached
-                findings |= dict.fromkeys(one.findings + (_edge(one.edge, parameters) if one.edge else []))
+                findings |= dict.fromkeys(one.findings + (_edge(one.edge, parameters) if one.edge is not None else []))
                 self.report("outcome", done, None)
         return Estimate(f"expected over all {done:,} outcomes", value, gradient, reached, list(findings))
 
@@ -48,17 +47,17 @@ def _require_listable(one: Sample, sampler: Sampler, known: int) -> None:
     compared = {(cut.noise, cut.entry) for cuts in one.thresholds.cuts.values() for cut in cuts if 0 < cut.quantile < 1}
     endless = [*one.unlisted, *(step for step, count in zip(one.events, counts, strict=True) if count == math.inf)]
     if endless:
-        raise _refusal("this draw has no finite list of outcomes", endless[0])
+        raise _refusal("this draw has no finite list of outcomes", one.spans[endless[0]])
     # The first run is taken as typical, so that the refusal comes at once.
     typical = sum(map(math.log, counts)) + len(compared) * math.log(2) if known == 1 else 0
     if known > LIMITS.outcomes or typical > math.log(LIMITS.outcomes + 0.5):
-        raise _refusal(f"the cell's draws have more than {LIMITS.outcomes:,} outcomes", one.events[-1])
+        raise _refusal(f"the cell's draws have more than {LIMITS.outcomes:,} outcomes", one.spans[one.events[-1]])
 
 
-def _refusal(message: str, step: Step) -> DiffmagicError:
+def _refusal(message: str, spans: tuple[Span, ...]) -> DiffmagicError:
     hint = "use --estimator score, which samples; or for finite draws, raise %config DiffMagics.max_outcomes"
     return DiffmagicError(
-        Finding("sampled", "error", (), message, hint, "--estimator exact can't go through them", step.spans())
+        Finding("sampled", "error", (), message, hint, "--estimator exact can't go through them", spans)
     )
 
 
@@ -82,7 +81,7 @@ def _alternatives(one: Sample, sampler: Sampler) -> Iterator[Sampler]:
                 intervals[key] = sides[not cut.below]
 
 
-def _edge(step: Step, parameters: Parameters) -> list[Finding]:
+def _edge(spans: tuple[Span, ...], parameters: Parameters) -> list[Finding]:
     message = "the gradient leaves out an outcome whose probability is exactly zero"
     hint = "move the parameters slightly, so that every probability that they change lies between 0 and 1"
-    return [Finding("kink", "warning", tuple(parameters.values()), message, hint, "drawn here", step.spans())]
+    return [Finding("kink", "warning", tuple(parameters.values()), message, hint, "drawn here", spans)]

@@ -18,7 +18,7 @@ from diffmagic.diagnose.recompute import revisit
 from diffmagic.diagnose.report import SAMPLED
 from diffmagic.estimate.distributions import BY_NAME, Distribution
 from diffmagic.estimate.thresholds import FAMILIES, Thresholds
-from diffmagic.model.findings import DiffmagicError, Finding
+from diffmagic.model.findings import DiffmagicError, Finding, Span
 from diffmagic.run.evaluate import pull_all, require_scalar
 from diffmagic.run.flattening import Flattening
 from diffmagic.run.objective import Objective
@@ -31,7 +31,7 @@ _UNHANDLED = SAMPLED._replace(
 
 
 class Impossible(BaseException):
-    """Ends a run that was forced to an outcome of probability zero: the draw, and whether that probability moves."""
+    """Ends a run that was forced to an outcome of probability zero: the draw's place, and whether that moves."""
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Sampler:
         with np.errstate(all="ignore"):
             log_probability = distribution.log_probability(np.array(value))
         if self.forcing and not plain(log_probability) > -np.inf:
-            raise Impossible(step, is_live(log_probability))
+            raise Impossible(step.spans(), is_live(log_probability))
         self.discrete[step] = distribution, np.array(value), step_of(log_probability)
         self.log_probability += float(plain(log_probability))
         return value
@@ -106,7 +106,8 @@ class Sample:
     thresholds: Thresholds
     events: list[Step]  # each draw and comparison that was accounted for, in order
     unlisted: list[Step]  # draws that matter and whose outcomes can't be listed
-    edge: Step | None  # a comparison with a moving threshold at the very end of its draw's range
+    spans: dict[Step, tuple[Span, ...]]  # of all those, since the tape is gone
+    edge: tuple[Span, ...] | None  # the place of a comparison whose moving threshold is at the end of its draw's range
 
 
 def sample(objective: Objective, sampler: Sampler) -> Sample:
@@ -153,7 +154,8 @@ def sample(objective: Objective, sampler: Sampler) -> Sample:
             thresholds,
             [step for step in graph.events if step in accounted],
             unlisted,
-            edge,
+            {step: report.spans(step) for step in (*unlisted, *accounted) if sampler.forcing},
+            edge and edge.spans(),
         )
 
 

@@ -24,7 +24,7 @@ from diffmagic.core.tape import Tape, current_tape, using
 from diffmagic.core.threads import Lock, state, step_turn
 from diffmagic.dispatch import protocols  # noqa: F401  (gives traced values their behaviour)
 from diffmagic.dispatch.bridge import boxes
-from diffmagic.dispatch.escapes import escape, let_loose, opaque
+from diffmagic.dispatch.escapes import assume_used, escape, opaque
 from diffmagic.dispatch.registry import load_families
 from diffmagic.model.findings import DiffmagicError
 
@@ -137,7 +137,7 @@ def _report_overheard(tape: Tape) -> None:
     sources = list(map(tape.step, heard))
     if sources and (tape.escapes.queued or any(heard.values())):
         why = "the run didn't start it\nstart the thread in the differentiated code, or use a ThreadPoolExecutor"
-        let_loose(tape, escape(tape, "another thread", sources, why=why))
+        assume_used(tape, escape(tape, "another thread", sources, why=why))
     elif sources:
         tape.add(opaque("another thread", Kind.SHARED), (), sources, None, False)
 

@@ -14,7 +14,7 @@ from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported, decide, step_of
 from diffmagic.core.tape import open_tape
 from diffmagic.dispatch.effects import silenced
-from diffmagic.dispatch.escapes import escape, let_loose
+from diffmagic.dispatch.escapes import assume_used, escape
 from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.model.findings import DiffmagicError
 
@@ -107,7 +107,9 @@ class Call:
         for axis in table.axes:
             levels = axis.levels if isinstance(axis, pd.MultiIndex) else [axis]
             if any(level.dtype.kind == "f" for level in levels) and not any(map(axis.equals, given)):
-                let_loose(open_tape(), escape(open_tape(), self.name, [step], None, "labels can't hold traced values"))
+                assume_used(
+                    open_tape(), escape(open_tape(), self.name, [step], None, "labels can't hold traced values")
+                )
         if set(kinds(table)) & set("iub"):
             decide(probe)
         return shadow_with(table, number(probe + entries(table), own=True), "fcO")

@@ -10,7 +10,7 @@ from diffmagic.adapters.pandas.numbering import columns
 from diffmagic.core.adoption import Adapter, adapt, adopt
 from diffmagic.core.tape import open_tape
 from diffmagic.dispatch.effects import known_memory, require, steps_in
-from diffmagic.dispatch.escapes import escape, let_loose
+from diffmagic.dispatch.escapes import assume_used, escape
 from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.dispatch.registry import implements
 
@@ -19,7 +19,7 @@ def _adopt(table: Any) -> Any:
     """A column may be a parameter's memory."""
     arrays = [column.to_numpy() for column in columns(table)]
     if sources := steps_in([adopt(array) for array in arrays if known_memory(array)]):
-        let_loose(open_tape(), escape(open_tape(), "pandas", sources, None, compat.TABLES.why))
+        assume_used(open_tape(), escape(open_tape(), "pandas", sources, None, compat.TABLES.why))
     return table
 
 

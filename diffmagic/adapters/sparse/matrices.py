@@ -28,7 +28,7 @@ from diffmagic.dispatch.effects import (
     unfollowed,
     untraced,
 )
-from diffmagic.dispatch.escapes import escape, gather, let_loose
+from diffmagic.dispatch.escapes import assume_used, escape, gather
 from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import words
@@ -109,7 +109,7 @@ class Sparse(Proxy):
     def _lose(self, how: str, why: str = "", also: Any = None) -> None:
         sources = gather(self._tape, (self._known and self._known.values, also))[0]
         if sources:
-            let_loose(self._tape, escape(self._tape, how, sources, None, why))
+            assume_used(self._tape, escape(self._tape, how, sources, None, why))
 
     def _entries(self) -> Entries:
         data: Any = getattr(self._original, "data", None)

@@ -18,7 +18,7 @@ from diffmagic.core.tape import current_tape, open_tape
 from diffmagic.core.values import (
     Scalar,
 )
-from diffmagic.dispatch.escapes import escape, let_loose, marks_on, note_shown
+from diffmagic.dispatch.escapes import assume_used, escape, marks_on, note_shown
 from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.dispatch.registry import amend, op_of
 
@@ -51,7 +51,7 @@ def _evaluating(func: Any) -> Callable[..., Any]:
         if tape is None or not isinstance(source, str) or kwargs:
             return func(source, namespace, local, **kwargs)
         if sources := marks_on(tape, source):
-            let_loose(tape, escape(tape, func.__name__, sources))
+            assume_used(tape, escape(tape, func.__name__, sources))
         tree: Any = ast.parse(source.lstrip(" \t"), "<string>", func.__name__)
         written, rewritten = compiled(tree, "<string>")
         tape.workspace.capture.reach_names(namespace, names_in(written))

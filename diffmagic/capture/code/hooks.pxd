@@ -1,5 +1,6 @@
 cimport cython
 
+from diffmagic.core.nests cimport is_flat
 from diffmagic.core.tape cimport Tape, current_tape
 from diffmagic.core.values cimport Array, Scalar, arithmetic, as_float, is_traced
 from diffmagic.dispatch.routing cimport dispatch

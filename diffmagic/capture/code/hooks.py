@@ -16,7 +16,7 @@ from diffmagic.core.adoption import ADAPTERS, adopt
 from diffmagic.core.device import MODULES
 from diffmagic.core.forms import SCALAR_LIKES, Value
 from diffmagic.core.marks import watch
-from diffmagic.core.nests import ATOMS, nested_map, plain
+from diffmagic.core.nests import ATOMS, is_flat, nested_map, plain
 from diffmagic.core.tape import current_tape
 from diffmagic.core.values import Array, Scalar, arithmetic, as_float, is_traced
 from diffmagic.dispatch.escapes import as_text
@@ -77,13 +77,13 @@ class Call:
         self._on_numbers = home(func) in ("math", "cmath", "builtins")
 
     def __call__(self, /, *args: Value, **kwargs: Any) -> Value:
-        simple, traced = not kwargs, False
+        simple, traced = not kwargs or is_flat(kwargs.values()), False
         for arg in args:
             traced = traced or is_traced(arg)
-            simple = simple and (is_traced(arg) or type(arg) in _SCALAR_LIKES)
-        if simple and self._on_numbers and not traced:
+            simple = simple and (is_traced(arg) or type(arg) in _SCALAR_LIKES or (type(arg) is tuple and is_flat(arg)))
+        if simple and self._on_numbers and not (traced or kwargs):
             return self._func(*args)
-        if simple and len(args) == self._count:
+        if simple and not kwargs and len(args) == self._count:
             result = arithmetic(self._code, args[0], args[-1], True) if self._code else None
             if self._func is float and type(args[0]) is Scalar:
                 result = as_float(args[0])

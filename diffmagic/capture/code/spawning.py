@@ -13,7 +13,7 @@ from diffmagic.capture.state.walk import Walk
 from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.tape import current_tape, open_tape, using
 from diffmagic.core.threads import Lock, in_turn, state
-from diffmagic.dispatch.escapes import escape, gather, let_loose
+from diffmagic.dispatch.escapes import assume_used, escape, gather
 from diffmagic.dispatch.foreign import answering, call_foreign
 from diffmagic.dispatch.registry import home, identify, name_of
 from diffmagic.dispatch.routing import callback
@@ -139,4 +139,4 @@ def _note_escape(func: Any, given: Any) -> None:
         code = [item for item in nested_items(given) if type(item) in (FunctionType, MethodType)]
         reached.reach([given, identify(func)[1] if name_of(func) == "start" else None, *map(callback, code)])
         if sources := gather(tape, reached.values)[0]:
-            let_loose(tape, escape(tape, name_of(func), sources, why=_ELSEWHERE))
+            assume_used(tape, escape(tape, name_of(func), sources, why=_ELSEWHERE))

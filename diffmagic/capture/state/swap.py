@@ -22,7 +22,7 @@ from diffmagic.core.op import is_live
 from diffmagic.core.randomness import Bookmark
 from diffmagic.core.tape import open_tape
 from diffmagic.core.values import Array, is_traced
-from diffmagic.dispatch.escapes import escape, let_loose
+from diffmagic.dispatch.escapes import assume_used, escape
 from diffmagic.dispatch.registry import home
 from diffmagic.model import tree
 from diffmagic.model.paths import Path
@@ -104,7 +104,7 @@ class Swap(Walk):
             memory = tape.workspace.owners.get(id(device.owner(array)))
             for guard in memory.guards.near(array) if memory is not None and memory.guards else ():
                 why = "it was made from the parameter before this run, so make it inside the differentiated code"
-                let_loose(tape, escape(tape, f"a {kind.__name__}", [guard.leaf], why=why))
+                assume_used(tape, escape(tape, f"a {kind.__name__}", [guard.leaf], why=why))
 
     def callable(self, func: Any) -> Any:
         return hooks.call(self.reach(func))

@@ -21,7 +21,7 @@ from diffmagic.rules.numpy.reductions import axes_of
 
 def _left_rule(g: Any, out: Any, a: Any, b: Any, *, vector: bool) -> Any:
     if b.ndim == 1:
-        return g * b if vector else g[..., None] * b
+        return g[..., None] * b
     if b.ndim == 2 and g.ndim > 2:  # one matrix for a whole stack
         return (g.reshape(math.prod(g.shape[:-1]), g.shape[-1]) @ b.T).reshape(*g.shape[:-1], len(b))
     return (b @ g[..., None])[..., 0] if vector and b.ndim > 2 else g @ transposed(b)
@@ -29,7 +29,7 @@ def _left_rule(g: Any, out: Any, a: Any, b: Any, *, vector: bool) -> Any:
 
 def _right_rule(g: Any, out: Any, a: Any, b: Any, *, vector: bool, shared: bool) -> Any:
     if a.ndim == 1:
-        return g * a if vector else a[:, None] * g[..., None, :]
+        return a[:, None] * g[..., None, :]
     if vector:
         return g @ a if a.ndim == 2 else (g[..., None, :] @ a)[..., 0, :]
     if shared and a.ndim > 2:  # one matrix for a whole stack: sum over the stack in the product
@@ -43,6 +43,8 @@ def _matmul(left: int, right: int) -> Op:
         lambda g, out, a, b: _left_rule(g, None, None, b, vector=left == 1),
         lambda g, out, a, b: _right_rule(g, None, a, None, vector=right == 1, shared=right == 2),
     ]
+    if left == right == 1:
+        rules = [lambda g, out, a, b: g * b, lambda g, out, a, b: g * a]
     outers = {(2, 1): lambda k, g, a, b: None if k else (g, b), (1, 2): lambda k, g, a, b: (a, g) if k else None}
     return Op("matmul", np.matmul, rules, replayable=True, outer=outers.get((left, right)))
 

@@ -16,6 +16,8 @@ from diffmagic.dispatch.routing import traced
 
 def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
     """The axes that a reduction covers."""
+    if type(axis) is int and -ndim <= axis < ndim:
+        return (axis % ndim,)
     return tuple(range(ndim)) if axis is None else normalize_axis_tuple(constant(axis), ndim) if ndim else ()
 
 
@@ -24,7 +26,8 @@ def unreduce(value: Any, shape: tuple[int, ...], axis: Any) -> Any:
     if axis is None or not shape:
         return value
     axes = axes_of(axis, len(shape))
-    return np.reshape(value, tuple(1 if i in axes else n for i, n in enumerate(shape)))
+    kept = tuple([1 if i in axes else n for i, n in enumerate(shape)])
+    return value.reshape(kept) if type(value) is np.ndarray else np.reshape(value, kept)
 
 
 def _sum_rule(g: Any, out: Any, x: Any, *, shape: Any, axis: Any, where: Any = None, **_: Any) -> Any:
