@@ -8,7 +8,7 @@ from diffmagic.core.op cimport Op, fresh, is_large
 from diffmagic.core.tape cimport Step, Tape, Write, current_tape
 from diffmagic.core.values cimport Array, wrap_row
 
-cdef int _NUMBER, _OBJECT, _DEFERRED, _UNDONE, _LONG, _LIVE, _READ, _WRITE
+cdef int _NUMBER, _OBJECT, _DEFERRED, _UNDONE, _MULTIPLY, _LONG, _LIVE, _READ, _WRITE
 cdef dict _MODULES
 cdef object _float64, _ndarray, _SMOOTH, _REAL
 

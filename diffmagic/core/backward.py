@@ -20,8 +20,9 @@ from diffmagic.core.values import Array, copied, wrap_row
 
 # A row's adjoint has parts in `_numbers`, in `adjoints` and in `_outers`; and its write has been undone.
 _NUMBER, _OBJECT, _DEFERRED, _UNDONE = 1, 2, 4, 8
-_LONG, _MOST_DEFERRED = LONG, 256
+_LONG, _MOST_DEFERRED, _MULTIPLY = LONG, 256, scalars.CODES[np.multiply]
 _LIVE, _READ, _WRITE = LIVE, READ_CODE, WRITE_CODE
+_sum = np.add.reduce
 _MODULES, _float64, _ndarray, _SMOOTH, _REAL = MODULES, np.float64, np.ndarray, Kind.SMOOTH, REAL
 
 
@@ -229,7 +230,8 @@ class Backward:
             if factors is not None:
                 self._defer(parent, factors)
             else:
-                part = op.rules[k](g, step.out, *step.args)  # type: ignore[misc]
+                part = machine.combine(op.code, g, step.args[1 - k]) if op.code == _MULTIPLY else None
+                part = op.rules[k](g, step.out, *step.args) if part is None else part  # type: ignore[misc]
                 last = k + 1 == step.count or (k + 2 == step.count and not self.tape.is_live(step.parent(k + 1)))
                 new = part is not g and machine.owns_data(part)
                 if self.give(parent, part, step, new or (part is g and owned and last)) and not new:
@@ -286,6 +288,8 @@ class Backward:
     def _fitted(self, index: int, g: Value, like: Like, giver: Step | None) -> Value:
         if like is _REAL and type(plain(g)) is _float64:
             return g
+        if like is _REAL and machine.is_doubles(g):
+            return _sum(g, None)
         raw = plain(g)
         if _MODULES.get(type(raw)) is not like[2] or raw.shape != like[0] or raw.dtype != like[1]:
             g = fit(g, like, giver)

@@ -1,5 +1,6 @@
 """Steps on long arrays, taken in blocks of rows that stay in the cache, on all cores."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -127,18 +128,23 @@ def pull_chain(chain: list[Step], given: dict[int, Value]) -> tuple[dict[int, Va
     return outputs | {row: sum(part[row] for part in parts) for row in parts[0]}, ties
 
 
+@functools.lru_cache(1024)
+def _broadcast_axes(whole: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...]:
+    extra = len(whole) - len(shape)
+    return (*range(extra), *(extra + i for i, n in enumerate(shape) if n == 1 and whole[extra + i] != 1))
+
+
 def summed_to(g: Value, shape: tuple[int, ...]) -> Value:
     """Undo broadcasting."""
     if g.shape == shape:
         return g
     if not shape and type(g) is np.ndarray:
         return np.add.reduce(g, None)
-    extra = g.ndim - len(shape)
-    axes = (*range(extra), *(extra + i for i, n in enumerate(shape) if n == 1 and g.shape[extra + i] != 1))
+    axes, extra = _broadcast_axes(g.shape, shape), g.ndim - len(shape)
     if type(g) is np.ndarray and g.size >= 4096 and g.shape[-1] <= 32 and g.flags.c_contiguous and g.dtype.kind == "f":
         for axis in reversed(axes):  # NumPy's `sum` is slow when the last axis is short, and BLAS is not
             ones, rest = np.ones(g.shape[axis], g.dtype), g.shape[:axis] + g.shape[axis + 1 :]
             g = (ones @ g.reshape(-1, len(ones), math.prod(rest[axis:])) if rest[axis:] else g @ ones).reshape(rest)
         return g.reshape(shape)
-    g = g.sum(axis=axes)
+    g = np.add.reduce(g, axes) if type(g) is np.ndarray else g.sum(axis=axes)
     return g.reshape(shape) if len(axes) > extra else g

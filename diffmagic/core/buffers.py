@@ -63,13 +63,11 @@ def distinct(flat: Any, target: Any, path: Sequence[Any], key: Any, g: Any) -> t
 def fit(g: Any, like: Like, giver: Step | None) -> Any:
     """Undo broadcasting, and restore the realness and the dtype."""
     shape, dtype, _ = like
-    if not shape and type(g) is np.ndarray and g.dtype is dtype:
-        return summed_to(g, ())
     raw = plain(g)
     have = getattr(raw, "shape", ())
     if have != shape:
         extra = len(have) - len(shape)
-        if extra < 0 or any(n not in (1, m) for n, m in zip(shape, have[extra:], strict=True)):
+        if extra < 0 or [n for n, m in zip(shape, have[extra:], strict=True) if n != 1 and n != m]:
             name, spans = (giver.op.name, giver.spans()) if giver else ("the seed", ())
             message = f"the rule for {name} gave a gradient of shape {have} for a value of shape {shape}"
             hint = "a rule must return an array of its argument's shape"

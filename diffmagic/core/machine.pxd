@@ -18,6 +18,7 @@ cpdef double load(object root, Py_ssize_t number) except? -1
 cpdef int store(object root, Py_ssize_t number, double value) except -1
 cpdef bint add_at_view(object total, object root, object view, object addend) except -1
 cpdef object take_at_view(object total, object root, object view, bint clear)
+cpdef object combine(int code, object a, object b)
 cpdef bint is_inexact(object array) noexcept
 cpdef double divide(double x, double y) noexcept
 cpdef double power(double x, double y) noexcept

@@ -110,6 +110,13 @@ def take_at_view(total: Any, root: Any, view: Any, clear: bool) -> Any:
     """A copy of that part, which is then set to zero if asked. None if NumPy's way is as quick."""
 
 
+def combine(code: int, a: Any, b: Any) -> Any:
+    """The sum, difference, product or quotient (codes 1 to 4) of short arrays of doubles, or of one and a number.
+
+    None if NumPy's way is as quick, or if NumPy might warn.
+    """
+
+
 def is_inexact(array: Any) -> bool:
     """Whether `array` is a host array of real or complex floats."""
     return type(array) is np.ndarray and array.dtype.kind in "fc"

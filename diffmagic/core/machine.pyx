@@ -25,6 +25,11 @@ cdef extern from "Python.h":
 cdef extern from "numpy/arrayobject.h":
     void* dtype_of "PyArray_DESCR"(cnp.ndarray)
 
+cdef extern from "<fenv.h>":
+    int fetestexcept(int)
+    int feclearexcept(int)
+    const int _TROUBLE "(FE_DIVBYZERO | FE_INVALID | FE_OVERFLOW | FE_UNDERFLOW)"
+
 cnp.import_array()
 COMPILED = True
 cdef type _ndarray = np.ndarray, _float64 = np.float64, _integer = np.intp
@@ -159,7 +164,7 @@ cdef bint _grid(object array, Grid* grid) except -1:
         return False
     cdef cnp.ndarray known = <cnp.ndarray>array
     cdef int axes = cnp.PyArray_NDIM(known)
-    if not (0 < axes <= 2 and cnp.PyArray_ISBEHAVED_RO(known) and 0 < size(array) <= 2048):
+    if not (0 < axes <= 2 and cnp.PyArray_ISBEHAVED_RO(known) and 0 < size(array) <= 4096):
         return False
     grid.data = <char*>cnp.PyArray_DATA(known)
     grid.rows, grid.down = cnp.PyArray_DIM(known, 0) if axes == 2 else 1, cnp.PyArray_STRIDE(known, 0)
@@ -209,6 +214,41 @@ cpdef object take_at_view(object total, object root, object view, bint clear):
             if clear:
                 entry[0] = 0
     return taken
+
+
+cdef bint _operand(object value, Grid* grid, double* number) except -1:
+    if type(value) is not float and type(value) is not _float64 and not (type(value) is int and -9999 < value < 9999):
+        return _grid(value, grid) and (grid.rows == 1 or grid.down >= grid.across * grid.columns > 0)
+    number[0] = value
+    grid.data, grid.rows, grid.columns, grid.down, grid.across = <char*>number, 0, 0, 0, 0
+    return True
+
+
+cpdef object combine(int code, object a, object b):
+    cdef Grid x, y
+    cdef double first, second
+    cdef Py_ssize_t i, j
+    if not (_operand(a, &x, &first) and _operand(b, &y, &second)) or not (x.rows or y.rows):
+        return None
+    if x.rows and y.rows and not cnp.PyArray_SAMESHAPE(<cnp.ndarray>a, <cnp.ndarray>b):
+        return None
+    cdef cnp.ndarray form = <cnp.ndarray>(a if x.rows else b)
+    cdef Py_ssize_t rows = max(x.rows, y.rows), columns = max(x.columns, y.columns)
+    if rows * columns > 512:  # NumPy's vector instructions win
+        return None
+    made = cnp.PyArray_EMPTY(cnp.PyArray_NDIM(form), cnp.PyArray_DIMS(form), cnp.NPY_DOUBLE, 0)
+    cdef double* out = <double*>address(made)
+    if fetestexcept(_TROUBLE):
+        feclearexcept(_TROUBLE)
+    for i in range(rows):
+        for j in range(columns):
+            first_entry = (<double*>(x.data + i * x.down + j * x.across))[0]
+            second_entry = (<double*>(y.data + i * y.down + j * y.across))[0]
+            out[i * columns + j] = (
+                first_entry + second_entry if code == 1 else first_entry - second_entry if code == 2
+                else first_entry * second_entry if code == 3 else first_entry / second_entry
+            )
+    return None if fetestexcept(_TROUBLE) else made
 
 
 cpdef bint is_inexact(object array) noexcept:

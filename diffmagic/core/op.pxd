@@ -9,6 +9,7 @@ cdef dict _MODULES, _SCALAR_LIKES
 cdef object _SMOOTH, _FLAT, _ndarray, _numpy
 cdef tuple _OPERATORS
 cdef double _LONG
+cdef int _POWER
 
 
 @cython.final
@@ -25,6 +26,8 @@ cdef class Op:
     cpdef object run(self, object forward, object args, object options=*)
     @cython.locals(array=Array, memory=Memory, values=list, i=Py_ssize_t, reads=long, is_read=long)
     cdef long save(self, Tape tape, Step step, list operands) except? -1
+    cdef object _by_machine(self, object forward, list values)
+    cdef bint _is_long(self, object forward, list values) except -1
     @cython.locals(reads=long, i=Py_ssize_t)
     cdef long _reads_of(self, Step step) except? -1
 

@@ -18,7 +18,7 @@ from diffmagic.core.tape import Step, Tape, current_tape, declare, declare_entri
 from diffmagic.core.threads import with_turn
 from diffmagic.core.values import Array, Scalar, arithmetic, copied, is_active, is_array, wrap_row
 
-KEEP_BELOW = 4096  # smaller arrays are kept whether or not a rule reads them
+KEEP_BELOW = 1024  # smaller arrays are kept whether or not a rule reads them
 _MODULES, _SCALAR_LIKES, _numpy, _ndarray, _SMOOTH, _FLAT = (
     MODULES,
     SCALAR_LIKES,
@@ -27,7 +27,8 @@ _MODULES, _SCALAR_LIKES, _numpy, _ndarray, _SMOOTH, _FLAT = (
     Kind.SMOOTH,
     Kind.FLAT,
 )
-_LONG, _OPERATORS = LONG, (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
+_LONG, _POWER = LONG, scalars.CODES[np.power]
+_OPERATORS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
 
 
 class Unsupported(Exception):
@@ -90,7 +91,7 @@ class Op:
                     return out
         values: list[Value] = []
         operands, parents = [], []
-        latest, entries, live = -1, 1.0, False
+        latest, entries, live = -1, 0.0, False
         for arg in args:
             arg = asarray(arg) if type(arg) is list or type(arg) is tuple else arg
             if tape is not None and tape.policy.device is not None and self is not MOVE:
@@ -106,12 +107,14 @@ class Op:
             values.append(plain(arg) if type(arg) is Array or type(arg) is Scalar else arg)
             parents.append(parent)
             if type(values[-1]) is _ndarray:
-                entries *= machine.size(values[-1])  # no fewer than the result has
+                entries = max(entries, 1.0) * machine.size(values[-1])  # no fewer than the result has
         if self.host_only and live and module_of(*values) is not np:
             raise Unsupported("its rule needs a function that CuPy lacks")
         options = None if not options else options if _is_settled(options) else constant(options)
         if options:
             out = forward(*values, **options)
+        elif entries and (quick := self._by_machine(forward, values)) is not None:
+            out = quick
         elif entries >= _LONG and tape is not None and self.code and self._is_long(forward, values):
             out = by_rows(forward, values, None if forward is operator.pow else self.forward)
         else:
@@ -139,6 +142,11 @@ class Op:
         if isinstance(out, (tuple, list)):
             return picks(tape, step)
         raise Unsupported(f"{self.name} gave a {type(out).__name__}")
+
+    def _by_machine(self, forward: Callable[..., Any], values: list[Value]) -> Value:
+        """The value of one of the four basic operations on short arrays, if that can do without NumPy."""
+        basic = 0 < self.code < _POWER and (forward is _OPERATORS[self.code - 1] or forward is self.forward)
+        return machine.combine(self.code, values[0], values[1]) if basic and len(values) == 2 else None
 
     def _is_long(self, forward: Callable[..., Any], values: list[Value]) -> bool:
         """Whether the step is worth sharing among the cores."""

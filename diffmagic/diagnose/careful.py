@@ -18,7 +18,7 @@ from diffmagic.core.nests import plain, rebuild
 from diffmagic.core.tape import Step, Tape, using
 
 _JITTER = 1e-4
-_NEVER_FLAT = (np.add, np.subtract, np.negative)
+_NEVER_FLAT = (np.add, np.subtract, np.negative, np.multiply)
 
 
 def weights(mask: Any, complex_too: bool = False) -> Any:
@@ -76,9 +76,9 @@ class Reach(Backward):
         op = step.op
         elementwise = op.elementwise and type(g) is not tuple
         reached = self.outputs[step] = _each(lambda part: part != 0, g)
-        if elementwise and op.forward in _NEVER_FLAT and not np.iscomplexobj(g):
-            self.inputs.update({(step, i): reached for i in wanted})
-            return [reached * 1.0] * len(wanted)
+        if elementwise and not np.iscomplexobj(g) and (known := _plainly_reached(step, reached, wanted)):
+            self.inputs.update({(step, i): mask for i, mask in zip(wanted, known, strict=True)})
+            return [mask * 1.0 for mask in known]
         seed = _each(lambda mask, part: weights(mask, np.iscomplexobj(part)), reached, g)
         out, args = step.out, step.args
         if not elementwise:
@@ -107,6 +107,15 @@ class Reach(Backward):
             parents[i].like[2].zeros(parents[i].like[0], bool) if part is None else np.not_equal(part, 0)
             for i, part in zip(wanted, parts, strict=True)
         ]
+
+
+def _plainly_reached(step: Step, reached: Value, wanted: list[int]) -> list[Value]:
+    """The masks for the commonest steps, which need no trial. Empty for any other."""
+    forward, alone = step.op.forward, len(wanted) == 1
+    if forward is np.multiply and alone:
+        return [reached & (step.args[1 - wanted[0]] != 0)]
+    square = forward is np.power and wanted == [0] and type(step.args[1]) is int and step.args[1] == 2
+    return [reached] * len(wanted) if square or forward in _NEVER_FLAT else []
 
 
 def _jittered(value: Any, sign: int, salt: int) -> Any:

@@ -50,17 +50,24 @@ def _matmul(left: int, right: int) -> Op:
 
 
 _MATMULS = {(left, right): _matmul(left, right) for left in (1, 2, 3) for right in (1, 2, 3)}
-matmul = declare_ufunc(Op("matmul", np.matmul, choose=lambda a, b: _MATMULS[min(a.ndim, 3), min(b.ndim, 3)]))
+
+
+def _for_operands(a: Any, b: Any) -> Op:
+    return _MATMULS.get((a.ndim, b.ndim)) or _MATMULS[min(a.ndim, 3), min(b.ndim, 3)]
+
+
+matmul = declare_ufunc(Op("matmul", np.matmul, choose=_for_operands))
 implements(np.linalg.matmul, replayable=True)(matmul)
 
 
 @implements(np.dot, replayable=True)
 def dot(a: Any, b: Any, out: None = None) -> Any:
     a, b = asarray(a), asarray(b)
-    if not (getattr(a, "ndim", 0) and getattr(b, "ndim", 0)):
+    left, right = getattr(plain(a), "ndim", 0), getattr(plain(b), "ndim", 0)
+    if not (left and right):
         return op_of(np.multiply).run(np.dot, (a, b))
-    if b.ndim <= 2:
-        return matmul.run(np.dot, (a, b))
+    if right <= 2:
+        return _MATMULS[min(left, 3), right].run(np.dot, (a, b))
     return tie(tensordot(a, b, (-1, -2)), np.dot(plain(a), plain(b)))
 
 
