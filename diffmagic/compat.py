@@ -7,6 +7,7 @@ but NumPy.
 import functools
 import gc
 import operator
+import sys
 import warnings
 from collections.abc import Callable
 from importlib import import_module
@@ -20,7 +21,8 @@ class Probe:
 
     def __init__(self, module: str, what: str, trial: Callable[[Any], object]) -> None:
         self.module, self.trial = module, trial
-        self.why = f"diffmagic doesn't know how this version of {module.partition('.')[0]} {what}"
+        library = "Python" if module in sys.stdlib_module_names else module.partition(".")[0]
+        self.why = f"diffmagic doesn't know how this version of {library} {what}"
 
     @functools.cached_property
     def holds(self) -> bool:
@@ -33,6 +35,14 @@ class Probe:
 
 def _probe(module: str, what: str) -> Callable[[Callable[[Any], object]], Probe]:
     return functools.partial(Probe, module, what)
+
+
+@_probe("dis", "lays out its bytecode")
+def BYTECODE(dis: Any) -> bool:
+    """A global that is called has a flag and room for three instructions, and a variable is read by a LOAD_FAST."""
+    steps = [each for each in dis.get_instructions(lambda x, y: type(y)) if each.opname.startswith("LOAD")]
+    room = steps[1].offset - steps[0].offset >= 6 and steps[0].arg & 1 and "LOAD_FAST" in steps[1].opname
+    return bool(sys.version_info < (3, 15) and steps[0].opname == "LOAD_GLOBAL" and room and steps[1].argval == "y")
 
 
 undispatched = operator.attrgetter("_implementation")  # NumPy's function, without `__array_function__`

@@ -65,7 +65,7 @@ def test_the_probe_holds(name):
 
 
 def test_each_probe_is_made_to_fail():
-    assert {name for name, *_ in USES + FALLBACKS} | {"TABLES"} == set(PROBES)
+    assert {name for name, *_ in USES + FALLBACKS} | {"BYTECODE", "TABLES"} == set(PROBES)
 
 
 def before_and_after(name, use, monkeypatch):
@@ -91,6 +91,13 @@ def test_a_failed_probe_loses_no_gradient_silently(name, use, kinds, monkeypatch
     sound, found = before_and_after(name, use, monkeypatch)
     assert [finding.kind for finding in found.findings] == kinds
     assert kinds == ["escaped"] or np.allclose(found["x"], sound["x"])
+
+
+def test_unknown_bytecode_gives_a_finding_where_there_is_no_source(monkeypatch):
+    scope = {}
+    exec("def use(x): return x * (type(x) is not list)", scope)
+    sound, found = before_and_after("BYTECODE", scope["use"], monkeypatch)
+    assert compat.BYTECODE.why in str(found.findings[0]) and np.allclose(found["x"], sound["x"])
 
 
 def test_an_unknown_pandas_gives_findings(tmp_path):

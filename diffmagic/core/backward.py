@@ -215,7 +215,8 @@ class Backward:
     def _settle(self, index: int) -> None:
         columns, rows = map(np.array, zip(*self._outers.pop(index), strict=True))
         self._states[index - self.start] &= ~_DEFERRED
-        total = columns.T @ rows if len(rows) > 1 else by_rows(np.multiply, (columns.T, rows), np.multiply)
+        alone = len(rows) == 1 and columns.size * rows.size >= _LONG
+        total = by_rows(np.multiply, (columns.T, rows), np.multiply) if alone else np.dot(columns.T, rows)
         self.give(index, total, None, True)
 
     def _pull_directly(self, step: Step, g: Value, owned: bool) -> None:
@@ -350,7 +351,7 @@ class Backward:
             found = self._own(self.take(memory), like, path)
             self._set(memory, found)
         buffer = found
-        if step.options is not None and machine.add_at_view(buffer.array, step.options, step.out, g):
+        if step.root is not None and machine.add_at_view(buffer.array, step.root, step.out, g):
             return
         target, layout = buffer.at(path, like)
         if layout is not None:

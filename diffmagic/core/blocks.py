@@ -30,7 +30,9 @@ def _rows(value: Value, whole: tuple[int, ...], rows: slice) -> Value:
     return value[rows] if type(value) is np.ndarray and _spans(value.shape, whole) else value
 
 
-def by_rows(function: Callable[..., Value], values: Sequence[Value], ufunc: np.ufunc | None = None) -> Value:
+def by_rows(
+    function: Callable[..., Value], values: Sequence[Value], ufunc: Callable[..., Value] | None = None
+) -> Value:
     """`function(*values)`, bit for bit, for one that treats each row alone. `ufunc` does the same, and takes `out`."""
     arrays = [value for value in values if type(value) is np.ndarray]
     if CORES == 1 or any(hasattr(value, "__len__") and type(value) is not np.ndarray for value in values):

@@ -308,7 +308,7 @@ def read(array: Array, source: int, key: Any, out: Value) -> int:
     step = tape.record(READ, 0, (path, key), [source], kept, _like(tape, out, source), tape.is_live(source))
     if key is None and kept is not None:
         array._memory.count(tape)
-        step.options = array._memory.root  # with the view itself, that tells where it lies
+        step.root = array._memory.root
     return step.index
 
 

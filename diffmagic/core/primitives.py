@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic import compat
 from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.forms import Value
 
@@ -20,7 +21,9 @@ Pullback = Callable[..., Any]
 def reads(rule: Pullback | None) -> int:
     """A bit for each of (out, *args) that a rule's code mentions. All bits are set if that can't be told."""
     code = getattr(rule, "__code__", None)
-    return 0 if rule is None else -1 if code is None or code.co_flags & inspect.CO_VARARGS else _mentioned(code)
+    if code is None or code.co_flags & inspect.CO_VARARGS or not compat.BYTECODE.holds:
+        return 0 if rule is None else -1
+    return _mentioned(code)
 
 
 @functools.lru_cache(1024)

@@ -25,7 +25,7 @@ cdef class Write:
 cdef class Step:
     cdef readonly Tape tape
     cdef readonly Py_ssize_t index, count
-    cdef public object op, args, out, options, like
+    cdef public object op, args, out, options, like, root
     cdef list _more
 
     cpdef Py_ssize_t parent(self, Py_ssize_t k) except -2

@@ -106,7 +106,7 @@ class Step:
     Large values that no rule reads are dropped from `args` and `out`.
     """
 
-    __slots__ = ("_more", "args", "count", "index", "like", "op", "options", "out", "tape")
+    __slots__ = ("_more", "args", "count", "index", "like", "op", "options", "out", "root", "tape")
     tape: "Tape"
     index: int
     count: int  # of its parents
@@ -115,6 +115,7 @@ class Step:
     out: Value
     options: Any
     like: Like
+    root: Value  # for a read of a view that is kept: its memory, which tells where it lies
     _more: list[int]
 
     def __eq__(self, other: object) -> bool:
@@ -245,6 +246,7 @@ class Tape:
             self.make_room()
         step = Step.__new__(Step)
         step.tape, step.op, step.args, step.out, step.like, step.options = self, op, args, out, like, None
+        step.root = None
         machine.untracked(args)
         step.count = len(parents)
         if step.count > 2:
@@ -307,7 +309,7 @@ class Tape:
             return step
         code, step = self.codes[self.check(index)], Step.__new__(Step)
         step.tape, step.index, step.op, step.like, step.options = self, index, OPS[code], REAL, None
-        step.out = boxed(self.values[index], self.flags[index] >> _TYPE_SHIFT & 3)
+        step.out, step.root = boxed(self.values[index], self.flags[index] >> _TYPE_SHIFT & 3), None
         if code >= _READ:
             root = self.table[self.slots[index]]
             number = int(self.constants[index])

@@ -210,7 +210,7 @@ class Vanishing(Finite):
     def pull(self, step: Step, g: Value, wanted: list[int]) -> Sequence[Value]:
         chosen = [i for i in wanted if self._matter(step.parent(i))]
         parts = dict(zip(chosen, super().pull(step, g, chosen), strict=True)) if chosen else {}
-        zero = [i for i, part in parts.items() if part is None or not np.count_nonzero(part)]
+        zero = [i for i, part in parts.items() if part is None or not (part.any() if type(part) in MODULES else part)]
         if zero and any(np.any(part) for part in (g if type(g) is tuple else [g]) if part is not None):
             self.ends += [(step, step.parents[i]) for i in zero]
         return [parts.get(i) for i in wanted]

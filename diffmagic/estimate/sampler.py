@@ -155,7 +155,7 @@ def sample(objective: Objective, sampler: Sampler) -> Sample:
             [step for step in graph.events if step in accounted],
             unlisted,
             {step: report.spans(step) for step in (*unlisted, *accounted) if sampler.forcing},
-            edge and edge.spans(),
+            None if edge is None else edge.spans(),
         )
 
 

@@ -37,7 +37,21 @@ def least_squares(problem: Problem, count: int, steps: int | None) -> str | None
         return str(error)
     if found.status == 0:
         return "it ran out of steps"
-    return "the loss is not finite just beyond these values" if problem.failed else None
+    if problem.failed:
+        return "the loss is not finite just beyond these values"
+    if problem.coarse:
+        _polish(problem, found, count)
+    return None
+
+
+def _polish(problem: Problem, found: optimize.OptimizeResult, count: int) -> None:
+    """In single precision, rounding hides the last gains from the loss. The slope still shows them."""
+    x = found.x - np.linalg.lstsq(found.jac, found.fun)[0]
+    if np.all((problem.low < x) & (x < problem.high)):
+        residuals = problem.residuals(x, count)
+        if residuals @ residuals <= problem.best_loss * (1 + 1e-5):
+            problem.best, problem.best_loss = x, float(residuals @ residuals)
+        problem.failed = False
 
 
 def lbfgs(problem: Problem, steps: int | None) -> str | None:

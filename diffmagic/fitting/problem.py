@@ -44,6 +44,7 @@ class Problem:
         self.findings: dict[Finding, None] = {}  # about wrong or partial gradients along the way
         self.failure: Exception | None = None  # the latest from a trial point
         self.failed = False  # whether the latest trial point failed
+        self.coarse = False  # whether its residuals were in single precision
         self.slopes = Slopes(self.layout, self.eps)  # of the trial points
         self.by_batch = False  # whether those were the slopes of single batches
         self.after_step: Callable[[], None] = lambda: None
@@ -113,6 +114,7 @@ class Problem:
         flat = np.full(count, np.nan) if found is None else np.ravel(np.asarray(device.to_host(found), float))
         if flat.size != count:
             raise DiffmagicError(f"The number of residuals changed from {count} to {flat.size} during the fit.")
+        self.coarse = getattr(found, "dtype", None) == np.float32
         self._seen(x, float(flat @ flat))
         return flat
 

@@ -31,7 +31,7 @@ from diffmagic.model.paths import Path
 from diffmagic.model.results import Fit, Gradients, Listing, Remarks
 from diffmagic.run.check import checked
 from diffmagic.run.objective import Objective
-from diffmagic.run.recording import alone
+from diffmagic.run.recording import one_at_a_time
 
 
 def _limit(default: int, meaning: str) -> Any:
@@ -77,6 +77,7 @@ class DiffMagics(Magics):
 
     @no_var_expand
     @line_magic
+    @one_at_a_time
     def params(self, line: str) -> Listing:
         """Declare the parameters that %%grad and %%fit use, and show them.
 
@@ -92,7 +93,7 @@ class DiffMagics(Magics):
         if given["--clear"] and given.paths:
             raise UsageError("--clear takes no paths. To take some out, use --remove.")
         declared = given.paths if given.paths or given["--clear"] else self.declared
-        with presented(self.shell), alone(patient=True):
+        with presented(self.shell):
             if given["--remove"]:
                 declared = self._without(given.paths)
             elif given["--add"]:
@@ -121,6 +122,7 @@ class DiffMagics(Magics):
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
+    @one_at_a_time
     def grad(self, line: str, cell: str | None = None, local_ns: Any = None) -> Gradients | None:
         """Run a cell, and give the gradient of its last expression for each parameter.
 
@@ -145,6 +147,7 @@ class DiffMagics(Magics):
 
     @no_var_expand
     @line_cell_magic
+    @one_at_a_time
     def fit(self, line: str, cell: str | None = None) -> Fit | None:
         """Minimise a scalar cell, or the sum of squares of an array cell, and keep the best parameters.
 
@@ -186,7 +189,7 @@ class DiffMagics(Magics):
                 raise UsageError(f"{flag} {given[flag]} would overwrite that parameter. Choose another name.")
             if isinstance(self._namespace.get(given[flag]), ModuleType):
                 raise UsageError(f"{flag} {given[flag]} would overwrite that module. Choose another name.")
-        with presented(self.shell), alone(patient=True), contextlib.closing(Meter(self.shell)) as meter:
+        with presented(self.shell), contextlib.closing(Meter(self.shell)) as meter:
             cell = self.sources.cell(given.magic, body, bool(given["--lines"]), inline)
             yield objective_for(given, cell, declared, meter), meter
 

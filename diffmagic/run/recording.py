@@ -8,7 +8,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,10 +18,10 @@ from diffmagic.capture.code.spawning import threads_join
 from diffmagic.capture.state.swap import Swap
 from diffmagic.core import machine
 from diffmagic.core.forms import Kind
-from diffmagic.core.interrupts import deliver, uninterrupted
+from diffmagic.core.interrupts import deliver, interruptibly, uninterrupted
 from diffmagic.core.positions import PACKAGE, USER_FILES
 from diffmagic.core.tape import Tape, current_tape, using
-from diffmagic.core.threads import Lock, state, step_turn
+from diffmagic.core.threads import F, Lock, state, step_turn
 from diffmagic.dispatch import protocols  # noqa: F401  (gives traced values their behaviour)
 from diffmagic.dispatch.bridge import boxes
 from diffmagic.dispatch.escapes import assume_used, escape, opaque
@@ -37,9 +37,8 @@ np.empty(4_100_000)
 
 
 @contextmanager
-def alone(patient: bool = False) -> Iterator[None]:
-    """Wait until no other thread is differentiating. Threads that are started in the block take turns among
-    themselves.
+def _alone(patient: bool) -> Iterator[None]:
+    """Threads that are started in the block take turns among themselves.
 
     A run that has filled a queue may be waiting for this very thread, so only a `patient` one waits for long.
     """
@@ -54,27 +53,37 @@ def alone(patient: bool = False) -> Iterator[None]:
             )
 
     with ExitStack() as stack:
-        with uninterrupted(1):
-            if current_tape() is not None:  # a gradient inside a gradient is one long step
-                stack.enter_context(step_turn())
-            else:
-                inner, outer = Lock(), own.get("run_lock")
-                held = state.run_lock.acquire(waiting)
-                stack.callback(held.release, inner)
-                stack.callback(lambda: own.update(run_lock=outer) if outer else own.pop("run_lock"))
-                state.run_lock = inner
-                if held.outermost:
-                    stack.enter_context(threads_join())
+        if current_tape() is not None:  # a gradient inside a gradient is one long step
+            stack.enter_context(step_turn())
+        else:
+            inner, outer = Lock(), own.get("run_lock")
+            held = state.run_lock.acquire(waiting)
+            stack.callback(held.release, inner)
+            stack.callback(lambda: own.update(run_lock=outer) if outer else own.pop("run_lock"))
+            state.run_lock = inner
+            if held.outermost:
+                stack.enter_context(threads_join())
         yield
 
 
 @contextmanager
-def turn() -> Iterator[None]:
-    """Be `alone`, and hold back a first interrupt."""
+def turn(patient: bool = False) -> Iterator[None]:
+    """Wait until no other thread is differentiating, and hold back a first interrupt."""
     with uninterrupted(1):
         deliver()
-        with alone():
+        with _alone(patient):
             yield
+
+
+def one_at_a_time(magic: F) -> F:
+    """A magic waits for its turn, however long that takes, and can then be interrupted as usual."""
+
+    @functools.wraps(magic)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with turn(patient=True):
+            return interruptibly(functools.partial(magic, *args, **kwargs))
+
+    return cast(F, call)
 
 
 @contextmanager

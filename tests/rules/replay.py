@@ -72,7 +72,8 @@ def same(a, b):
     if isinstance(a, list | tuple):
         return isinstance(b, list | tuple) and len(a) == len(b) and all(map(same, a, b))
     if type(a) is Layout:
-        return type(b) is Layout and all(getattr(a, name) == getattr(b, name) for name in Layout.__slots__)
+        fields = ("length", "offset", "part", "root", "shape", "strides")
+        return type(b) is Layout and all(getattr(a, name) == getattr(b, name) for name in fields)
     if like(a) is not None:
         return like(b) is not None and np.array_equal(a, b, equal_nan=True)
     return callable(a) or (same(vars(a), vars(b)) if hasattr(a, "__dict__") and a is not b else a == b)

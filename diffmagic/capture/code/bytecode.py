@@ -9,14 +9,21 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
+from autograd import checkpoint
+from autograd.core import primitive_vjps
+
 from diffmagic.capture.code.rewrite import Origin
 
 _SEEING = frozenset(["type", "id", "hasattr", "getattr", "float", "complex"])  # they would see a value's wrapper
 
 
+def sees_tracers(code: CodeType) -> bool:
+    return not _SEEING.isdisjoint(code.co_names) or any(type(c) is CodeType and sees_tracers(c) for c in code.co_consts)
+
+
 def with_stand_ins(code: CodeType, namespace: dict[str, Any], stand_in: Callable[[Any], Any]) -> CodeType:
     """`code`, with each call of a built-in function that would see a wrapper going to its stand-in."""
-    if _SEEING.isdisjoint(code.co_names) and CodeType not in map(type, code.co_consts):
+    if not sees_tracers(code):
         return code
     constants = [with_stand_ins(c, namespace, stand_in) if type(c) is CodeType else c for c in code.co_consts]
     patched, start = bytearray(code.co_code), None
@@ -37,8 +44,6 @@ def with_stand_ins(code: CodeType, namespace: dict[str, Any], stand_in: Callable
 
 def is_checkpoint(function: Any) -> bool:
     """Whether `function` came from `autograd.checkpoint`."""
-    from autograd.core import primitive_vjps
-
     rule = primitive_vjps.get(function) if type(function) is FunctionType and "fun" in vars(function) else None
     for _ in range(3):  # each layer of defvjp holds the next in its closure
         if getattr(rule, "__code__", None) is _checkpoint_rule():
@@ -49,8 +54,6 @@ def is_checkpoint(function: Any) -> bool:
 
 @functools.cache
 def _checkpoint_rule() -> CodeType:
-    from autograd import checkpoint
-
     return next(constant for constant in checkpoint.__code__.co_consts if type(constant) is CodeType)
 
 

@@ -144,7 +144,8 @@ def subscripted(holder: Any) -> Any:
     if isinstance(holder, Counterpart | type):
         return holder
     transparent = is_container(holder) or kind.__module__.partition(".")[0] in _TRANSPARENT
-    if transparent and id(holder) not in open_tape().escapes.marked:
+    has_rule = resolve(getattr(kind, "__getitem__", None)) is not None
+    if transparent and not has_rule and id(holder) not in open_tape().escapes.marked:
         return holder
     return _Items(holder) if hasattr(kind, "__getitem__") or hasattr(kind, "__setitem__") else holder
 

@@ -1,4 +1,4 @@
-"""Twins: the user's functions compiled again from their source, with the hooks in."""
+"""Compiling the user's functions again from their source, with the hooks in."""
 
 import __future__
 
@@ -18,7 +18,7 @@ _MOST_CACHED = 2048
 _cache: dict[int, tuple[CodeType, list[str], CodeType | None]] = {}
 
 
-def twin(code: CodeType, namespace: dict[str, Any]) -> CodeType | None:
+def recompiled(code: CodeType, namespace: dict[str, Any]) -> CodeType | None:
     """The rewritten form of `code`, or None if no source compiles to the same instructions."""
     earlier = linecache.getlines(code.co_filename, namespace)
     linecache.checkcache(code.co_filename)  # the file may have been edited
@@ -40,7 +40,7 @@ def _find(code: CodeType, source: str, namespace: dict[str, Any]) -> CodeType | 
     asserts = pytest and (pytest, getattr(namespace.get("__loader__"), "config", None))
     wanted, alike = _instructions(code), []
     for unit in ("module", "statement", code.co_qualname):
-        candidates = _twins(code.co_filename, source, flags, unit, asserts).get(wanted, [])
+        candidates = _definitions(code.co_filename, source, flags, unit, asserts).get(wanted, [])
         for candidate in candidates:
             if original(candidate) == code:
                 return candidate
@@ -60,13 +60,13 @@ def _instructions(code: CodeType) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(128)
-def _twins(filename: str, source: str, flags: int, unit: str, asserts: Any) -> dict[Any, list[CodeType]]:
+def _definitions(filename: str, source: str, flags: int, unit: str, asserts: Any) -> dict[Any, list[CodeType]]:
     """The rewritten code of all that `source` defines, by the instructions of the plain code.
 
     The instructions depend on the `unit` that was compiled: a module, each statement as in IPython, or for
     `%autoreload`, each definition by itself and without its layout. That unit is given as the code's qualified name.
     """
-    twins: dict[Any, list[CodeType]] = {}
+    found: dict[Any, list[CodeType]] = {}
     try:
         tree = ast.parse(source)
         if asserts:
@@ -76,10 +76,10 @@ def _twins(filename: str, source: str, flags: int, unit: str, asserts: Any) -> d
             module = ast.Module(body, [])
             plain = None if unit in bodies else compile(ast.unparse(module), filename, "exec", flags, dont_inherit=True)
             for inner in list(nested(compiled(module, filename, flags, plain)[1]))[1:]:
-                twins.setdefault(_instructions(original(inner) or inner), []).append(inner)
+                found.setdefault(_instructions(original(inner) or inner), []).append(inner)
     except SyntaxError:
         return {}
-    return twins
+    return found
 
 
 def _alone(tree: ast.Module, qualname: str) -> Iterator[list[ast.stmt]]:

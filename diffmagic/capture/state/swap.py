@@ -1,4 +1,4 @@
-"""Swapping what a run can reach for traced values and twins, and swapping it all back."""
+"""Swapping what a run can reach for tracers and rewritten code, and swapping it all back."""
 
 import contextlib
 import gc
@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic import compat
 from diffmagic.capture.code import hooks
-from diffmagic.capture.code.bytecode import passing_through, with_stand_ins
-from diffmagic.capture.code.recompile import twin
+from diffmagic.capture.code.bytecode import passing_through, sees_tracers, with_stand_ins
+from diffmagic.capture.code.recompile import recompiled
 from diffmagic.capture.code.rewrite import original
 from diffmagic.capture.state.parameters import is_container
 from diffmagic.capture.state.snapshot import Snapshot
 from diffmagic.capture.state.walk import Walk, names_in
 from diffmagic.core import device
 from diffmagic.core.adoption import adopt
+from diffmagic.core.forms import Kind
 from diffmagic.core.nests import Counterpart, plain
 from diffmagic.core.op import is_live
 from diffmagic.core.randomness import Bookmark
@@ -80,11 +82,17 @@ class Swap(Walk):
         code = function.__code__
         if original(code):
             return
-        rewritten = twin(code, function.__globals__)
+        rewritten = recompiled(code, function.__globals__)
         self.codes[function] = code
-        function.__code__ = rewritten or with_stand_ins(code, function.__globals__, hooks.call)
         if rewritten is not None:
+            function.__code__ = rewritten
             return
+        if compat.BYTECODE.holds:
+            function.__code__ = with_stand_ins(code, function.__globals__, hooks.call)
+        elif sees_tracers(code):
+            tape = open_tape()
+            leaves = [step for step in tape.events if step.op.kind is Kind.LEAF]
+            assume_used(tape, escape(tape, f"{code.co_name}, which has no source", leaves, why=compat.BYTECODE.why))
         for name in names_in(code):  # without its source, the next best place for the hook is what it calls
             if _is_numerical(value := function.__globals__.get(name)):
                 function.__globals__[name] = _Hooked(value)
