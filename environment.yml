@@ -4,6 +4,8 @@ channels:
 dependencies:
   - python>=3.11
   - autograd>=1.9.1,<1.10
+  - c-compiler
+  - cython>=3.1
   - dask-core
   - distributed
   - ipykernel>=6.17
@@ -13,6 +15,7 @@ dependencies:
   - numba>=0.60
   - numpy>=2.0
   - pandas
+  - psutil
   - scipy>=1.13
   - pip
   - pip:

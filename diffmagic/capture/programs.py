@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from diffmagic.capture.code.recompile import nested
 from diffmagic.capture.code.rewrite import compiled, deep
 from diffmagic.capture.state.walk import Walk, names_in
+from diffmagic.core.forms import Function
 from diffmagic.core.interrupts import interruptibly
 from diffmagic.model.findings import DiffmagicError
 
@@ -111,7 +112,7 @@ class _Codes(Walk):
         self.found: list[CodeType] = []
         self._namespace = namespace
 
-    def function(self, function: Any) -> None:
+    def function(self, function: Function) -> None:
         if function.__globals__ is self._namespace:
             self.found.append(function.__code__)
 

@@ -8,7 +8,7 @@ import numpy as np
 from diffmagic.core import machine
 from diffmagic.core.blocks import summed_to
 from diffmagic.core.device import MODULES, module_of
-from diffmagic.core.forms import SCALAR_LIKES, Kind, Like, Value
+from diffmagic.core.forms import SCALAR_LIKES, Key, Kind, Like, Value
 from diffmagic.core.layout import Layout, lay
 from diffmagic.core.nests import plain
 from diffmagic.core.op import fresh
@@ -19,7 +19,7 @@ from diffmagic.model.findings import DiffmagicError, Finding
 class Buffer:
     """An adjoint that the sweep owns, and so may change in place. `root` says how it lies in `flat`, if that is set."""
 
-    def __init__(self, array: Any, flat: Any = None, root: Any = None) -> None:
+    def __init__(self, array: Value, flat: Value = None, root: Value = None) -> None:
         self.array, self.flat, self.root = array, flat, root
 
     def at(self, path: Sequence[Any], like: Like) -> tuple[Any, Layout | None]:
@@ -46,7 +46,7 @@ class Buffer:
             self.array[...] = old
 
 
-def distinct(flat: Any, target: Any, path: Sequence[Any], key: Any, g: Any) -> tuple[Any, Any, Any]:
+def distinct(flat: Value, target: Value, path: Sequence[Any], key: Key, g: Value) -> tuple[Any, Any, Any]:
     """Turn an addition into a view that repeats entries into one that counts each repeat."""
     layout: Layout = path[0]
     module = module_of(flat)
@@ -60,7 +60,7 @@ def distinct(flat: Any, target: Any, path: Sequence[Any], key: Any, g: Any) -> t
     return getattr(flat, layout.part) if layout.part else flat, module.asarray(places), g
 
 
-def fit(g: Any, like: Like, giver: Step | None) -> Any:
+def fit(g: Value, like: Like, giver: Step | None) -> Value:
     """Undo broadcasting, and restore the realness and the dtype."""
     shape, dtype, _ = like
     raw = plain(g)

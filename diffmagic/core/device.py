@@ -5,6 +5,7 @@ import math
 import sys
 import weakref
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ def number(value: Any) -> float:
     return float(np.asarray(to_host(value), float).item())
 
 
-def transfer(array: Any, module: Any) -> Any:
+def transfer(array: Any, module: ModuleType) -> Any:
     """A copy of an array on the host or the device, in the same order."""
     if type(array) not in MODULES:
         return module.asarray(array)
@@ -145,7 +146,7 @@ def strided(flat: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, 
     return module_of(flat).lib.stride_tricks.as_strided(flat[offset:], shape, steps)
 
 
-def add_at(array: Any, key: Any, values: Any) -> None:
+def add_at(array: Any, key: object, values: Any) -> None:
     """`array[key] += values`, adding once for each time that an index appears."""
     module = module_of(array)
     if module is not np and array.dtype.kind == "c":  # CuPy has no complex atomic addition

@@ -1,5 +1,6 @@
 """The kinds of step, and the form of a value's gradient."""
 
+from collections.abc import Callable
 from enum import IntEnum
 from types import ModuleType
 from typing import Any
@@ -26,6 +27,8 @@ class Kind(IntEnum):
 
 # A number or an array on any device, plain or traced. Python's types can't say that.
 Value = Any
+Key = Any  # an index, as NumPy takes it
+Function = Callable[..., Any]
 # The shape, dtype and array module of a value's gradient.
 Like = tuple[tuple[int, ...], np.dtype, ModuleType]
 FLOAT64 = np.dtype(float)

@@ -1,10 +1,9 @@
 """Keeping track of which entries of a memory belong to parameters."""
 
-from typing import Any
-
 import numpy as np
 
 from diffmagic.core import device
+from diffmagic.core.forms import Value
 from diffmagic.core.tape import Step
 from diffmagic.core.values import Array
 
@@ -14,7 +13,7 @@ class Guard:
 
     __slots__ = ("array", "leaf", "name", "tentative", "traced", "written")
 
-    def __init__(self, name: str, array: Any, leaf: Step, tentative: bool) -> None:
+    def __init__(self, name: str, array: Value, leaf: Step, tentative: bool) -> None:
         self.name, self.array, self.leaf, self.tentative = name, array, leaf, tentative
         self.written = False
         self.traced: Array | None = None  # the parameter in a memory of its own, if it is part of a larger block
@@ -30,7 +29,7 @@ class Guards:
     def add(self, guard: Guard) -> None:
         self.by_array[id(guard.array)], self._index = guard, None
 
-    def near(self, array: Any) -> list[Guard]:
+    def near(self, array: Value) -> list[Guard]:
         """Those whose range of addresses meets that of `array`."""
         if len(self.by_array) == 1:
             shares = device.module_of(array).may_share_memory

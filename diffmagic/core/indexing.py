@@ -7,7 +7,7 @@ import numpy as np
 from diffmagic.core import device, machine
 from diffmagic.core.adoption import adopt
 from diffmagic.core.device import MODULES, module_of
-from diffmagic.core.forms import Value, like
+from diffmagic.core.forms import Key, Value, like
 from diffmagic.core.layout import path_of
 from diffmagic.core.nests import Counterpart, plain
 from diffmagic.core.op import WRITE, asarray, decide, fresh, is_large, is_live, placed, read, row_of, size_of, source
@@ -21,7 +21,7 @@ _LONGEST_PATH = 3
 _MODULES, _NUMPY = MODULES, type_of_number(np.float64(0))
 
 
-def is_basic(key: Any) -> bool:
+def is_basic(key: Key) -> bool:
     """Whether indexing with `key` gives a view or one entry."""
     if type(key) is not tuple:
         return type(key) in _BASIC
@@ -31,7 +31,7 @@ def is_basic(key: Any) -> bool:
     return True
 
 
-def settle(key: Any) -> Any:
+def settle(key: Key) -> Any:
     """An index in plain values that later writes can't change."""
     if type(key) is tuple:
         return tuple(map(settle, key))
@@ -41,14 +41,14 @@ def settle(key: Any) -> Any:
     return copied(key) if type(key) in MODULES or np.ndim(key) == 0 else np.array(key)
 
 
-def entries(target: Any, key: Any) -> Any:
+def entries(target: Value, key: Key) -> Value:
     """A copy of `target[key]`."""
     found = target[key]
     return found.copy() if type(found) in MODULES and is_basic(key) else found
 
 
 @in_turn
-def _entry(array: Array, key: Any) -> int:
+def _entry(array: Array, key: Key) -> int:
     """The number of the one entry that `key` picks, if a bare row can stand for it. Otherwise -1."""
     tape, memory = array._tape, array._memory
     if tape.policy.compiling or tape.policy.device is not None:
@@ -61,7 +61,7 @@ def _entry(array: Array, key: Any) -> int:
     return found
 
 
-def getitem(array: Array, key: Any) -> Value:
+def getitem(array: Array, key: Key) -> Value:
     tape, memory = array._tape, array._memory
     if tape is not current_tape():
         return array._value[plain(key)] if current_tape() is None else adopt(array)[key]
@@ -91,7 +91,7 @@ def getitem(array: Array, key: Any) -> Value:
     return wrap_row(tape, out, read(array, row, key, out))
 
 
-def _write_entry(array: Array, key: Any, value: Value) -> bool:
+def _write_entry(array: Array, key: Key, value: Value) -> bool:
     """Write one double as a bare row, unless there is anything to check first."""
     tape, memory = array._tape, array._memory
     if memory.guards is not None or memory.foreign:
@@ -118,7 +118,7 @@ def _write_entry(array: Array, key: Any, value: Value) -> bool:
     return True
 
 
-def setitem(destination: Value, key: Any, value: Value, add: bool = False) -> None:
+def setitem(destination: Value, key: Key, value: Value, add: bool = False) -> None:
     """`destination[key] = value`, or with `add`, `np.add.at(destination, key, value)`."""
     tape = current_tape()
     if tape is not None and tape.waits():
@@ -134,7 +134,7 @@ def setitem(destination: Value, key: Any, value: Value, add: bool = False) -> No
     return None
 
 
-def _write(array: Array, key: Any, value: Value, add: bool) -> None:
+def _write(array: Array, key: Key, value: Value, add: bool) -> None:
     tape, memory, target = array._tape, array._memory, array._value
     basic = is_basic(key)
     if not basic:
@@ -181,7 +181,7 @@ def _write(array: Array, key: Any, value: Value, add: bool) -> None:
     return None
 
 
-def _store(target: Any, key: Any, value: Any, add: bool) -> None:
+def _store(target: Value, key: Key, value: Value, add: bool) -> None:
     if add and not is_basic(key):
         device.add_at(target, key, value)
     elif add:
@@ -190,7 +190,7 @@ def _store(target: Any, key: Any, value: Any, add: bool) -> None:
         target[key] = value
 
 
-def _joined(array: Any, value: Any) -> Any:
+def _joined(array: Value, value: Value) -> Value:
     """The wrapped form of a target that isn't on the present tape, if a write to it has to be logged."""
     tape = current_tape()
     if type(array) is Array:
@@ -210,18 +210,18 @@ def back_up(tape: Tape, memory: Memory) -> None:
         memory.fresh = True
 
 
-def log_overwrite(tape: Tape, target: Any, key: Any) -> None:
+def log_overwrite(tape: Tape, target: Value, key: Key) -> None:
     """Have the backward pass restore `target[key]` to what it is now. The entries' gradient is not affected."""
     tape.add(WRITE, ((), key), (None, None), None, False, Write(target, key, entries(target, key)))
 
 
-def _same_view(a: Any, b: Any) -> bool:
+def _same_view(a: Value, b: Value) -> bool:
     if type(a) is not type(b) or a.shape != b.shape or a.strides != b.strides or a.dtype != b.dtype:
         return False
     return machine.address(a) == machine.address(b)
 
 
-def _winners(target: Any, key: Any, value: Any) -> tuple[Any, Any]:
+def _winners(target: Value, key: Key, value: Value) -> tuple[Any, Any]:
     """With repeated indices, only one entry of the value lands in each place. Returns the value, and which."""
     parts = key if type(key) is tuple else (key,)
     if not any(type(part) in MODULES and part.dtype.kind != "b" and part.size > 1 for part in parts):

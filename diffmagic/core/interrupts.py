@@ -28,7 +28,7 @@ def uninterrupted(patience: float = float("inf")) -> Iterator[None]:
     before, handler = _gate.patience, _signal.getsignal(_signal.SIGINT)
     outermost = _gate.handler is None and callable(handler) and threading.current_thread() is threading.main_thread()
 
-    def receive(number: int, frame: Any) -> None:
+    def receive(number: int, frame: object) -> None:
         _gate.arrived += 1
         if _gate.arrived > _gate.patience and not _is_finalizer(frame):
             _gate.arrived = 0

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from diffmagic.core import device, machine
+from diffmagic.core.forms import Value
 from diffmagic.core.values import Array, view
 
 
@@ -36,7 +37,7 @@ class Layout:
     `part` is "real" or "imag" for such a view of complex memory.
     """
 
-    def __init__(self, array: Any, root: Any) -> None:
+    def __init__(self, array: Value, root: Value) -> None:
         size = root.itemsize
         self.root, self.length = _arrangement(root.shape, root.strides, size)
         self.in_c_order = machine.is_doubles(root)  # so an adjoint of doubles in C order is laid out already
@@ -46,7 +47,7 @@ class Layout:
         self.strides = _entry_strides(array.shape, array.strides, size) if array.size else (0,) * array.ndim
         self.part = None if array.dtype == root.dtype else "imag" if rest else "real"
 
-    def over(self, flat: Any) -> Any:
+    def over(self, flat: Value) -> Value:
         """The view's place in `flat`, which may be traced."""
         return lay(flat, self.offset, self.shape, self.strides, self.part)
 
@@ -55,7 +56,7 @@ class Layout:
         return _repeats(self.shape, self.strides)
 
 
-def lay(flat: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], part: str | None = None) -> Any:
+def lay(flat: Value, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], part: str | None = None) -> Value:
     traced = type(flat) is Array
     laid = device.strided(flat._value if traced else flat, offset, shape, strides)
     if part:

@@ -6,6 +6,7 @@ import numpy as np
 
 from diffmagic.core.adoption import adopt as adopt_array
 from diffmagic.core.device import MODULES
+from diffmagic.core.forms import Value
 from diffmagic.core.guards import Guard, Guards
 from diffmagic.core.layout import Layout, path_of
 from diffmagic.core.nests import plain
@@ -15,7 +16,7 @@ from diffmagic.core.values import Array, wrap
 from diffmagic.model.findings import DiffmagicError
 
 
-def argument(name: str, value: Any, alone: bool = False) -> tuple[Step, Any]:
+def argument(name: str, value: Value, alone: bool = False) -> tuple[Step, Any]:
     """A leaf with a copy of `value`, so that only what is handed the copy depends on it. Returns both.
 
     If the array is `alone`, so that the run can reach it by no other way, its entries aren't copied.
@@ -36,7 +37,7 @@ def argument(name: str, value: Any, alone: bool = False) -> tuple[Step, Any]:
     return leaf, traced
 
 
-def resident(name: str, array: Any, tentative: bool = False) -> Guard:
+def resident(name: str, array: Value, tentative: bool = False) -> Guard:
     """A leaf for an array where it lives, so that every alias and view of it depends on the leaf."""
     tape = open_tape()
     traced = adopt_array(array)

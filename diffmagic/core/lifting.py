@@ -4,16 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from diffmagic.core.device import MODULES
+from diffmagic.core.forms import Function
 from diffmagic.core.nests import nested_map, plain
 from diffmagic.core.op import own_lists
 from diffmagic.core.values import Array, Scalar
 
 
-def lift(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Callable[..., Any], list[Any]]:
+def lift(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Callable[..., Any], list[Any]]:
     """A call as a function of just the arrays and traced numbers in it, however they are nested; and those."""
     inputs: list[Any] = []
 
-    def hole(item: Any) -> Any:
+    def hole(item: object) -> Any:
         if type(item) is Scalar or type(item) is Array or type(item) in MODULES:
             inputs.append(item)
             return _Hole(len(inputs) - 1)

@@ -36,7 +36,7 @@ def check_signals() -> None:
     """Let Ctrl-C through, as the interpreter does by itself."""
 
 
-def untracked(container: Any) -> Any:
+def untracked(container: object) -> Any:
     """Hide a list or a nest of tuples that is in no cycle from the garbage collector, which would only waste time."""
     return container
 
@@ -73,7 +73,7 @@ def is_writeable(array: Any) -> bool:
     return type(array) is np.ndarray and array.flags.writeable
 
 
-def entry_number(view: Any, root: Any, key: Any) -> int:
+def entry_number(view: Any, root: Any, key: object) -> int:
     """Which entry of `root` is `view[key]`. It is -1 unless `root` is doubles and `key` picks one entry in bounds."""
     key = key if type(key) is tuple else (key,)
     if type(view) is not np.ndarray or view.ndim != len(key) or not is_doubles(root) or view.dtype is not root.dtype:

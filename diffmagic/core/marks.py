@@ -1,11 +1,9 @@
 """Marks: steps that only watch a value, and the gradient that comes back to it."""
 
-from typing import Any
-
 import numpy as np
 
 from diffmagic.core.device import MODULES
-from diffmagic.core.forms import Kind, like
+from diffmagic.core.forms import Kind, Value, like
 from diffmagic.core.layout import path_of
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, step_of
@@ -15,7 +13,7 @@ from diffmagic.core.values import Array, copied, is_active, is_traced
 MARK = Op("mark", lambda *_: None, kind=Kind.MARK, structural=True)
 
 
-def watch(label: Any, value: Any) -> None:
+def watch(label: object, value: Value) -> None:
     """Note `value` under `label`. The step has `args` (path, label) and a copy of the value as its options."""
     if type(value) is tuple and value and all(is_traced(part) or like(part) for part in value):
         for i, part in enumerate(value):
@@ -34,7 +32,7 @@ def watch(label: Any, value: Any) -> None:
     open_tape().add(MARK, (path, label), (parent,), None, False, _outline(raw))
 
 
-def _outline(value: Any) -> Any:
+def _outline(value: Value) -> Value:
     """A scalar as it is, and an array as its shape and range."""
     if type(value) not in MODULES or value.ndim == 0:
         return copied(value)

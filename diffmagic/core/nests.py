@@ -39,7 +39,7 @@ def rebuild(original: Any, items: list[Any]) -> Any:
     return made
 
 
-def nested_map(convert: Callable[[Any], Any], value: Any) -> Any:
+def nested_map(convert: Callable[[Any], Any], value: object) -> Any:
     """Apply `convert` to all but the atoms in a nest of lists, tuples, dicts and slices. Unchanged parts are kept."""
     unfinished: dict[int, tuple[Any, Any, Iterator[Any], list[Any]]] = {}  # a stack, since nests may be deep or cyclic
     nest, old = None, (value,)

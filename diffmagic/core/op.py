@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from diffmagic.core import machine, primitives, scalars
 from diffmagic.core.adoption import adopt
 from diffmagic.core.blocks import LONG, by_rows
 from diffmagic.core.device import MODULES, module_of, transfer
-from diffmagic.core.forms import SCALAR_LIKES, Kind, Like, Value, like
+from diffmagic.core.forms import SCALAR_LIKES, Key, Kind, Like, Value, like
 from diffmagic.core.layout import path_of
 from diffmagic.core.nests import ATOMS, Counterpart, is_flat, nested_items, nested_map, plain, rebuild
 from diffmagic.core.primitives import Pullback
@@ -59,7 +60,7 @@ class Op:
         numeric: bool = False,  # the rule uses finite differences
         host_only: bool = False,  # the rule needs a function that CuPy lacks
         replayable: bool = False,  # its rules choose nothing by plain values, so their steps can be replayed
-        moves: Any = None,  # if it only moves entries: their numbers in the result, and each argument's first number
+        moves: tuple[Value, list[Any]] | None = None,  # if it only moves entries: their numbers, and each argument's
         structural: bool = False,  # the backward sweep handles it itself
         outer: Callable[..., Any] | None = None,  # (k, g, *args) -> None, or rule k's result as two factors
         choose: Callable[..., "Op"] | None = None,  # given the plain arguments, the op whose rules apply
@@ -242,7 +243,7 @@ def is_large(array: Value) -> bool:
     return machine.size(array) >= least
 
 
-def size_of(value: Any) -> int:
+def size_of(value: Value) -> int:
     """The bytes of the plain arrays in a nest."""
     return sum([item.nbytes for item in nested_items(value) if type(item) in _MODULES])
 
@@ -269,7 +270,7 @@ def fresh(value: Value) -> Value:
     return wrap_row(tape, value, -1)
 
 
-def moved(value: Any, module: Any) -> Any:
+def moved(value: Value, module: ModuleType) -> Value:
     """An array on the host or the device. Its gradient goes back the other way."""
     return value if module_of(value) is module else MOVE(value, module=module)
 
@@ -300,7 +301,7 @@ def row_of(value: Value, tape: Tape | None) -> int:
     return array._row
 
 
-def read(array: Array, source: int, key: Any, out: Value) -> int:
+def read(array: Array, source: int, key: Key, out: Value) -> int:
     """Record that `out` is `array[key]`, or without a key, all of the view."""
     tape = array._tape
     path = array._path if array._path is not None else path_of(array)
@@ -329,7 +330,7 @@ def step_of(value: Value) -> Step | None:
     return None if row < 0 else tape.step(row)
 
 
-def is_live(value: Any) -> bool:
+def is_live(value: Value) -> bool:
     """Whether an adjoint could flow from `value`, or from anything in a nest of values, to a parameter."""
     for item in nested_items(value):
         step = step_of(item)
@@ -348,7 +349,7 @@ def picks(tape: Tape, step: Step) -> Any:
     return parts if type(step.out) is list else rebuild(step.out, parts)
 
 
-def decide(value: Any) -> Any:
+def decide(value: Value) -> Value:
     """The plain value, noting that it steers the program from here on. No gradient flows through it."""
     step = step_of(value)
     if step is not None:
@@ -356,17 +357,17 @@ def decide(value: Any) -> Any:
     return plain(value)
 
 
-def constant(value: Any) -> Any:
+def constant(value: Value) -> Value:
     """The plain form of an argument that has no derivative, such as an axis. A moving real is `Unsupported`."""
     return value if type(value) in ATOMS else own_lists(nested_map(_constant_item, value))
 
 
-def snapshot(value: Any) -> Any:
+def snapshot(value: Value) -> Value:
     """The plain form of a nest as it is now, which later changes to its lists and arrays don't reach."""
     return own_lists(nested_map(copied, plain(value)))
 
 
-def own_lists(value: Any) -> Any:
+def own_lists(value: Value) -> Any:
     """A nest whose lists and dicts are copies."""
     kind = type(value)
     if kind is list or kind is tuple:
@@ -376,14 +377,14 @@ def own_lists(value: Any) -> Any:
     return value
 
 
-def _constant_item(value: Any) -> Any:
+def _constant_item(value: Value) -> Value:
     if is_live(value) and np.result_type(value._value).kind in "fc":
         raise Unsupported("an argument without a rule depends on a parameter")
     value = decide(value)
     return copied(value)
 
 
-def asarray(value: Any) -> Any:
+def asarray(value: Value) -> Value:
     """`value` as a plain or traced array or number. Nests of lists and tuples may hold traced values."""
     kind = type(value)
     if kind is Array or kind is Scalar or kind in _SCALAR_LIKES:
@@ -411,7 +412,7 @@ def asarray(value: Any) -> Any:
     return assembled(out, parts, places)
 
 
-def assembled(out: Any, parts: Sequence[Any], places: Sequence[Any]) -> Any:
+def assembled(out: Value, parts: Sequence[Any], places: Sequence[Any]) -> Value:
     """`out`, a new array that has each of `parts` at a basic index, traced."""
     options = _Settled(places=places, shape=out.shape, dtype=out.dtype)
     return ASSEMBLE.run(lambda *_, **__: out, parts, options)

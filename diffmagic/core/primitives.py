@@ -35,11 +35,11 @@ def _mentioned(code: CodeType) -> int:
     return sum(1 << i for i, name in enumerate(code.co_varnames[1 : code.co_argcount]) if name in names)
 
 
-def identity(x: Any) -> Any:
+def identity(x: Value) -> Value:
     return x
 
 
-def copy(x: Any) -> Any:
+def copy(x: Value) -> Value:
     return x.copy("K") if type(x) in MODULES else x
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 
-def is_generator(value: Any) -> bool:
+def is_generator(value: object) -> bool:
     kinds = (np.random.Generator, np.random.RandomState, random.Random)
     return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
 

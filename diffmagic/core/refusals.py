@@ -1,11 +1,12 @@
 """The writes that can't be differentiated."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.device import module_of
+from diffmagic.core.forms import Key, Value
 from diffmagic.core.graph import ancestors
 from diffmagic.core.op import LEAF, asarray, step_of
 from diffmagic.core.tape import Tape, open_tape
@@ -13,7 +14,7 @@ from diffmagic.core.values import Array, is_active
 from diffmagic.model.findings import Finding, MutationError, listed
 
 
-def protect(array: Array, region: Any, key: Any) -> None:
+def protect(array: Array, region: Value, key: Key) -> None:
     """Refuse a write that would change a parameter."""
     for guard in array._memory.guards.near(region) if array._memory.guards else ():
         if guard.written or not device.overlap(guard.array, region):
@@ -32,10 +33,10 @@ def protect(array: Array, region: Any, key: Any) -> None:
         _refuse(array._tape, (guard.name,), message, "not written", hint)
 
 
-def _touches(parameter: Any, target: Any, key: Any) -> bool:
+def _touches(parameter: Value, target: Value, key: Key) -> bool:
     """Whether `target[key]` includes an entry of `parameter`."""
 
-    def addresses(array: Any) -> Any:
+    def addresses(array: Value) -> Value:
         steps = [np.arange(n) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
         return np.asarray(sum(np.ix_(*steps)) + device.address(array))
 
@@ -44,7 +45,7 @@ def _touches(parameter: Any, target: Any, key: Any) -> bool:
     return bool(np.isin(addresses(target)[key], addresses(parameter)).any())
 
 
-def check_fit(array: Array, value: Any) -> None:
+def check_fit(array: Array, value: Value) -> None:
     """Refuse a write of a moving value that would be cut to fit, or be read where the tape can't see."""
     have, room = np.result_type(value._value), array._value.dtype
     if array._memory.foreign:
@@ -58,14 +59,14 @@ def check_fit(array: Array, value: Any) -> None:
         _refuse(array._tape, names, message, f"the array holds {room.name}", hint)
 
 
-def refuse_unfollowed(tape: Tape, value: Any) -> NoReturn:
+def refuse_unfollowed(tape: Tape, value: Value) -> NoReturn:
     names = _parameters(value)
     message = f"a value that depends on {listed(names)} would land where it can't be followed"
     hint = "write into a copy made in the differentiated code: own = np.array(buffer)"
     _refuse(tape, names, message, "this array belongs to code that isn't traced", hint)
 
 
-def _parameters(value: Any) -> tuple[str, ...]:
+def _parameters(value: Value) -> tuple[str, ...]:
     steps = ancestors(open_tape(), [step_of(value if is_active(value) else asarray(value))])
     return tuple(sorted({step.args[0] for step in open_tape().events if step.op is LEAF and step in steps}))
 

@@ -1,16 +1,18 @@
 """`--device`: copies of the run's arrays on the other side, with views still views, and the way back."""
 
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.adoption import same_entries
+from diffmagic.core.forms import Value
 from diffmagic.core.layout import Layout
 
 
 class Relocation:
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: ModuleType) -> None:
         self.module = module
         self.home: Any = None  # where the arrays came from, once one has
         self._copies: dict[int, tuple[Any, Any]] = {}  # by the original: it, and its copy
@@ -18,7 +20,7 @@ class Relocation:
         self._blocks: dict[int, tuple[Any, Any]] = {}  # by a copy's owner: the original block, and its copy
         self._written: dict[int, tuple[Any, Any]] = {}
 
-    def __call__(self, array: Any) -> Any:
+    def __call__(self, array: Value) -> Value:
         if id(array) not in self._copies:
             self.home = device.module_of(array)
             root = device.owner(array)
@@ -33,7 +35,7 @@ class Relocation:
             self._copies[id(array)], self._originals[id(copy)] = (array, copy), array
         return self._copies[id(array)][1]
 
-    def note_write(self, copy: Any) -> None:
+    def note_write(self, copy: object) -> None:
         key = id(device.owner(copy))
         if key in self._blocks:
             self._written[key] = self._blocks[key]
@@ -42,7 +44,7 @@ class Relocation:
         for array, copy in self._written.values():
             array[...] = device.transfer(copy, device.module_of(array))
 
-    def back(self, value: Any) -> Any:
+    def back(self, value: Value) -> Value:
         """What the notebook gets in place of an array of the run."""
         if id(value) in self._originals:
             return self._originals[id(value)]

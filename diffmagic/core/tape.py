@@ -20,7 +20,7 @@ import cython
 import numpy as np
 
 from diffmagic.core import limits, machine, scalars
-from diffmagic.core.forms import FLOAT64, REAL, Kind, Like, Value
+from diffmagic.core.forms import FLOAT64, REAL, Key, Kind, Like, Value
 from diffmagic.core.forms import like as like_of
 from diffmagic.core.frames import Locator
 from diffmagic.core.positions import Context, spans
@@ -90,7 +90,7 @@ class Write:
     """What a write replaced. Its step has `args` (path, key) and `parents` (the memory before, the value)."""
 
     def __init__(
-        self, target: Value, key: Any, old: Value, value: Value = None, add: bool = False, won: Value = None
+        self, target: Value, key: Key, old: Value, value: Value = None, add: bool = False, won: Value = None
     ) -> None:
         self.target, self.key, self.old, self.value, self.add = target, key, old, value, add
         self.view: Value = None  # `target[key]`, if that is a view with as many axes as the value
@@ -266,7 +266,7 @@ class Tape:
         parents: Sequence[Step | None],
         out: Value,
         live: bool,
-        options: Any = None,
+        options: object = None,
     ) -> Step:
         """`record`, for callers that hold steps."""
         if self.waits():

@@ -11,7 +11,7 @@ from autograd.numpy.numpy_boxes import ArrayBox
 from autograd.tracer import Box, Node
 
 from diffmagic.core.device import MODULES
-from diffmagic.core.forms import SCALAR_LIKES
+from diffmagic.core.forms import SCALAR_LIKES, Function, Value
 from diffmagic.core.nests import nested_map, plain
 from diffmagic.core.op import Op, asarray, constant, fresh, is_live
 from diffmagic.core.tape import current_tape, open_tape
@@ -27,7 +27,7 @@ class Crossing(Node):
 
     __slots__ = ("traced",)
 
-    def __init__(self, value: Any, fun: Any, args: Any, kwargs: Any, argnums: Any, parents: Any) -> None:
+    def __init__(self, value: Value, fun: Any, args: Any, kwargs: Any, argnums: Any, parents: Any) -> None:
         args = list(args)
         for i, parent in zip(argnums, parents, strict=True):
             args[i] = parent.traced
@@ -37,7 +37,7 @@ class Crossing(Node):
         self.traced = traced
 
 
-def _call_primitive(primitive: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Any) -> Any:
+def _call_primitive(primitive: Any, args: Sequence[Any], kwargs: dict[str, Any], value: Value) -> Value:
     """Call one of autograd's primitives. Those that wrap NumPy or SciPy get our rules, and the user's keep theirs."""
     raw = primitive.fun
     if open_tape().policy.compiling and not isinstance(raw, np.ufunc) and home(raw).startswith("autograd"):
@@ -61,7 +61,7 @@ def _call_primitive(primitive: Any, args: Sequence[Any], kwargs: dict[str, Any],
         given = dict(zip(positions, values, strict=True))
         return [given.get(i, arg) for i, arg in enumerate(fixed)]
 
-    def rule(g: Any, out: Any, values: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
+    def rule(g: Value, out: Value, values: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
         if type(g) is tuple:
             g = tuple(vspace(part).zeros() if each is None else each for each, part in zip(g, out, strict=True))
         with boxes():
@@ -73,8 +73,8 @@ def _call_primitive(primitive: Any, args: Sequence[Any], kwargs: dict[str, Any],
     return op.run(lambda *_: value, [asarray(args[i]) for i in positions])
 
 
-def _box(fallback: Any) -> Any:
-    def make(value: Any, trace: int, node: Any) -> Any:
+def _box(fallback: Function) -> Any:
+    def make(value: Value, trace: int, node: object) -> Value:
         return node.traced if type(node) is Crossing else fallback(value, trace, node)
 
     return make

@@ -46,11 +46,11 @@ def require(probe: Probe) -> None:
         raise Unsupported(probe.why)
 
 
-def any_active(values: Any) -> bool:
+def any_active(values: Value) -> bool:
     return any(map(is_active, nested_items(values)))
 
 
-def steps_in(values: Any) -> list[Step]:
+def steps_in(values: Value) -> list[Step]:
     return [step for step in map(step_of, nested_items(values)) if step is not None]
 
 
@@ -60,7 +60,9 @@ def escaped(value: Value, name: str, sources: Sequence[Step], why: str = "") -> 
     return wrap(tape, value, escape(tape, name, sources, value, why) if sources else None)
 
 
-def unfollowed(func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str = "", holder: Any = None) -> Any:
+def unfollowed(
+    func: Function, args: Sequence[Any], kwargs: dict[str, Any], why: str = "", holder: object = None
+) -> Any:
     """A call without a rule, on an object that may outlive the run. It may also read what is in `holder`."""
     tape = current_tape()
     if tape is None:
@@ -68,12 +70,12 @@ def unfollowed(func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str 
     return call_foreign(func, args, kwargs, why, gather(tape, holder)[0])
 
 
-def is_marked(value: Any) -> bool:
+def is_marked(value: Value) -> bool:
     """Whether an object was made from traced values that no rule can see in it."""
     return id(value) in open_tape().escapes.marked
 
 
-def known_memory(value: Any) -> Memory | None:
+def known_memory(value: Value) -> Memory | None:
     """The traced memory that a plain array looks into, if any."""
     return open_tape().workspace.owners.get(id(device.owner(value))) if is_array(value) else None
 
@@ -111,7 +113,7 @@ def note_seeding(repeatable: bool) -> None:
     open_tape().policy.seeded.append(repeatable)
 
 
-def noise(name: str, sample: Callable[[], Any], value: Any = None) -> Any:
+def noise(name: str, sample: Callable[[], Any], value: Value = None) -> Value:
     """A continuous draw that no parameter affects. It is traced, so that a comparison with it can be recognised."""
     tape = open_tape()
     value = sample() if value is None else value

@@ -11,7 +11,7 @@ from typing import Any
 from diffmagic.core import device
 from diffmagic.core.adoption import adopt, expose
 from diffmagic.core.device import MODULES
-from diffmagic.core.forms import Kind
+from diffmagic.core.forms import Kind, Value
 from diffmagic.core.nests import Counterpart, nested_items
 from diffmagic.core.op import Op, step_of
 from diffmagic.core.positions import USER_FILES
@@ -42,7 +42,7 @@ def _unrepeatable(*args: Any) -> None:
     """Foreign code is never run a second time."""
 
 
-def escape(tape: Tape, name: str, sources: Sequence[Step], out: Any = None, why: str = "") -> Step:
+def escape(tape: Tape, name: str, sources: Sequence[Step], out: Value = None, why: str = "") -> Step:
     """Record that the values of `sources` went into `name`, which gave `out`."""
     return tape.add(opaque(name, Kind.ESCAPE), (why,), sources, out, any(step.live for step in sources))
 
@@ -97,14 +97,14 @@ def show(tape: Tape, sources: Sequence[Step | None] = ()) -> list[Step]:
     return shown
 
 
-def is_figures(tape: Tape, module: str, holder: Any) -> bool:
+def is_figures(tape: Tape, module: str, holder: object) -> bool:
     """Whether code or an object from `module` can see figures. A box or a transform can if it came from one."""
     if module.startswith(_COMPUTING):
         return id(holder) in tape.escapes.marked and tape.escapes.marked[id(holder)][1] is None
     return module.partition(".")[0] in FIGURES
 
 
-def as_text(text: str, values: Any) -> str:
+def as_text(text: str, values: object) -> str:
     """Remember the numbers in text made from traced values, in case they are parsed back."""
     tape = current_tape()
     if tape is None:
@@ -119,7 +119,7 @@ def as_text(text: str, values: Any) -> str:
     return text
 
 
-def note_shown(tape: Tape, values: Any) -> None:
+def note_shown(tape: Tape, values: object) -> None:
     """Text that is part of what is printed or plotted is taken to steer nothing."""
     if tape.escapes.texts:
         shown = [each for each in _strings(values) if isinstance(each, str)]
@@ -148,7 +148,7 @@ def marks_on(tape: Tape, value: Any) -> list[Step]:
     return list({tape.escapes.marked[key][1]: None for key in keys if key in tape.escapes.marked})
 
 
-def contents(value: Any, depth: int) -> Iterator[Any]:
+def contents(value: object, depth: int) -> Iterator[Any]:
     """The items in a nest, and in the attributes of the objects among them."""
     for item in nested_items(value):
         yield item
@@ -169,7 +169,7 @@ def _strings(value: Any) -> Iterator[Any]:
             pending += item.values() if isinstance(item, dict) else item
 
 
-def gather(tape: Tape, values: Any, depth: int = SEARCH_DEPTH) -> tuple[list[Step], list[Array]]:
+def gather(tape: Tape, values: object, depth: int = SEARCH_DEPTH) -> tuple[list[Step], list[Array]]:
     """The steps that foreign code could read from `values`, and the arrays that it could write to."""
     sources: list[Any] = []
     arrays: list[Array] = []

@@ -15,7 +15,7 @@ import numpy as np
 from diffmagic.core import device
 from diffmagic.core.adoption import adopt, expose, same_entries
 from diffmagic.core.device import MODULES
-from diffmagic.core.forms import SCALAR_LIKES, Kind
+from diffmagic.core.forms import SCALAR_LIKES, Function, Kind
 from diffmagic.core.indexing import setitem
 from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain, rebuild
 from diffmagic.core.op import decide, fresh, step_of
@@ -44,7 +44,7 @@ from diffmagic.dispatch.traits import NUMERICAL, is_pure, traits
 
 
 def call_foreign(
-    func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str = "", also: Sequence[Step] = ()
+    func: Function, args: Sequence[Any], kwargs: dict[str, Any], why: str = "", also: Sequence[Step] = ()
 ) -> Any:
     """Call `func` on plain values. A view of an argument stays traced; anything else that it returns is marked.
 
@@ -97,7 +97,7 @@ def call_foreign(
     return _Marker(tape, name_of(func), sources, arrays, why, pure, display, shared, traits(func).draws).mark(result)
 
 
-def answering(func: Any, result: Any) -> Any:
+def answering(func: Function, result: object) -> Any:
     """A stand-in for `func`, for a call that has been made already."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -107,7 +107,7 @@ def answering(func: Any, result: Any) -> Any:
     return call
 
 
-def mark_result(result: Any, name: str, holder: Any) -> Any:
+def mark_result(result: object, name: str, holder: object) -> Any:
     """Mark an attribute or an item that was read from a foreign object."""
     tape = open_tape()
     sources, shared = marks_on(tape, holder), hasattr(type(holder), "__array__")
@@ -133,7 +133,7 @@ def _hand_over(item: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _overrides_handed_over(receiver: Any) -> Iterator[None]:
+def _overrides_handed_over(receiver: object) -> Iterator[None]:
     """In a subclass of one of SciPy's classes, the user's private methods are callbacks, and must give plain values."""
     items = contents(receiver, 1) if _is_scipys(receiver) else ()  # a frozen distribution holds its own
     classes = {base for item in items if _is_scipys(item) for base in type(item).__mro__}
@@ -152,11 +152,11 @@ def _overrides_handed_over(receiver: Any) -> Iterator[None]:
             setattr(cls, name, method)
 
 
-def _is_scipys(value: Any) -> bool:
+def _is_scipys(value: object) -> bool:
     return any(base.__module__.startswith("scipy.") for base in type(value).__mro__)
 
 
-def _returned(part: Any) -> Any:
+def _returned(part: object) -> Any:
     """A callback's array goes out as a copy. If it came back as itself, it would lack the arguments' gradient."""
     if not is_traced(part):
         return part
@@ -176,7 +176,7 @@ def _mirror_lists(originals: Sequence[Any], copies: Sequence[Any]) -> None:
                 original[:] = [items.get(id(item), item) for item in copy]
 
 
-def _log_change(tape: Tape, array: Array, before: Any, name: str, sources: list[Step]) -> None:
+def _log_change(tape: Tape, array: Array, before: object, name: str, sources: list[Step]) -> None:
     """If foreign code wrote to an array, take that back and do it again as a write that the tape knows of."""
     now = array._value
     changed = (now != before) & ((now == now) | (before == before))
@@ -202,7 +202,7 @@ def _mark_holders(tape: Tape, name: str, sources: list[Step], holders: list[Any]
                     assume_used(tape, step)
 
 
-def _unwatchable(value: Any) -> bool:
+def _unwatchable(value: object) -> bool:
     """Whether numbers can be had from an object by operators or iteration, which don't pass the hooks."""
     names = ("__add__", "__mul__", "__float__", "__array__", "__iter__")
     return not isinstance(value, bytes | dict | io.IOBase) and any(
@@ -210,7 +210,7 @@ def _unwatchable(value: Any) -> bool:
     )
 
 
-def _is_console(value: Any) -> bool:
+def _is_console(value: object) -> bool:
     return value is sys.stdout or value is sys.stderr
 
 

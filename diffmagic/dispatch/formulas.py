@@ -1,19 +1,18 @@
 """Giving a library's own value the gradient of a formula that equals it."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from diffmagic.core import device, machine
 from diffmagic.core.device import MODULES, module_of
-from diffmagic.core.forms import like
+from diffmagic.core.forms import Value, like
 from diffmagic.core.nests import nested_map, rebuild
 from diffmagic.core.op import COPY, Op, Unsupported, fresh
 from diffmagic.core.values import is_active
 
 
-def _cast(x: Any, *, like: Any) -> Any:
+def _cast(x: Value, *, like: Value) -> Value:
     """`x` in the type and dtype of `like`, an empty array or a scalar."""
     x = device.to_host(x) if module_of(like) is np else x
     if type(like) in MODULES:
@@ -24,7 +23,7 @@ def _cast(x: Any, *, like: Any) -> Any:
 CAST = Op("cast", _cast, [lambda g, out, x, like: g], elementwise=True, replayable=True)
 
 
-def tie(formula: Any, value: Any) -> Any:
+def tie(formula: Value, value: Value) -> Value:
     """The plain `value`, with the gradient of `formula`, which equals it up to rounding. Both may be nests."""
     if isinstance(value, tuple | list) and formula is not None:
         if len(formula) != len(value):
@@ -43,7 +42,7 @@ def tie(formula: Any, value: Any) -> Any:
     return CAST.run(lambda *_, **__: value, (formula,), {"like": sample})
 
 
-def agree(formula: Any, value: Any) -> bool:
+def agree(formula: Value, value: Value) -> bool:
     if formula is None:
         return True
     if isinstance(value, tuple | list):

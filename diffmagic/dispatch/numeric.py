@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.device import MODULES, module_of, to_host
-from diffmagic.core.forms import like
+from diffmagic.core.forms import Function, Value, like
 from diffmagic.core.lifting import lift
 from diffmagic.core.limits import LIMITS
 from diffmagic.core.nests import Counterpart, nested_items, plain
@@ -24,7 +24,7 @@ _STEP = 1e-5
 _AGREEMENT = 1e-3  # between the slopes over one step and over two
 
 
-def is_candidate(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def is_candidate(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether a library call may be run again and again on other values."""
     if not (isinstance(func, np.ufunc) or is_pure(func, kwargs)) or traits(func).once:
         return False
@@ -36,7 +36,7 @@ def is_candidate(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool
     return not any(isinstance(item, Counterpart | np.random.Generator) or _is_users(item) for item in opaque)
 
 
-def _is_users(item: Any) -> bool:
+def _is_users(item: object) -> bool:
     """Whether `item` may be a callback, which could read parameters that aren't among the arguments."""
     if isinstance(item, np.vectorize):
         return _is_users(item.pyfunc)
@@ -45,7 +45,7 @@ def _is_users(item: Any) -> bool:
     return wraps_callback(item) or not (isinstance(item, np.ufunc) or library(item) in ("numpy", "scipy"))
 
 
-def call_numeric(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+def call_numeric(func: Function, args: Sequence[Any], kwargs: dict[str, Any], result: Value) -> Value:
     """`result`, which is what the call gives, with a gradient by finite differences."""
     if any(isinstance(item, Counterpart) and is_live(item) for item in nested_items((args, kwargs))):
         raise Unsupported("finite differences need arrays, such as a Series's .values")
@@ -79,7 +79,7 @@ def _only_whole(function: Callable[..., Any], inputs: list[Any], i: int) -> bool
 
 
 def numeric_op(name: str, function: Callable[..., Any], pointwise: bool) -> Op:
-    def rule(g: Any, out: Any, args: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
+    def rule(g: Value, out: Value, args: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
         gradients = []
         for i in wanted:
             total = 0
@@ -97,7 +97,7 @@ def numeric_op(name: str, function: Callable[..., Any], pointwise: bool) -> Op:
     return Op(name, function, joint=rule, numeric=True, elementwise=pointwise)
 
 
-def _joined(result: Any) -> Any:
+def _joined(result: Value) -> Value:
     return np.concatenate([np.ravel(part) for part in result]) if isinstance(result, tuple | list) else result
 
 
@@ -109,7 +109,7 @@ def _slopes(function: Callable[..., Any], i: int, unit: complex, pointwise: bool
         values = tuple(_widened(value) for value in values)
         x = module.asarray(values[i]) * 1.0
 
-        def moved(direction: Any, h: Any) -> Any:
+        def moved(direction: Value, h: Any) -> Value:
             point = x + unit * h * direction
             point = to_host(point) if module_of(values[i]) is np else point
             try:
@@ -130,12 +130,12 @@ def _slopes(function: Callable[..., Any], i: int, unit: complex, pointwise: bool
     return slopes
 
 
-def _widened(value: Any) -> Any:
+def _widened(value: Value) -> Value:
     dtype = getattr(value, "dtype", None)
     return value.astype(np.result_type(dtype, float)) if dtype is not None and dtype.kind in "fc" else value
 
 
-def _derivative(moved: Callable[[Any], Any], size: Any, together: bool = False) -> Any:
+def _derivative(moved: Callable[[Any], Any], size: Value, together: bool = False) -> Value:
     """The slope of `moved` at zero, or NaN where there is none to be seen, as at a jump.
 
     The step is relative to `size`, unless that drowns in rounding and an absolute one does better.

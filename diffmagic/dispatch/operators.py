@@ -9,7 +9,7 @@ from autograd.tracer import Box
 
 from diffmagic.core import machine
 from diffmagic.core.adoption import ADAPTERS
-from diffmagic.core.forms import SCALAR_LIKES, Value
+from diffmagic.core.forms import SCALAR_LIKES, Key, Value
 from diffmagic.core.indexing import getitem, setitem
 from diffmagic.core.nests import Counterpart, plain
 from diffmagic.core.op import Op, asarray, decide
@@ -95,7 +95,7 @@ class Operator:
         return lambda array, other: self.update(array, other)
 
 
-def array_ufunc(self: Value, ufunc: Any, how: str, *inputs: Value, **kwargs: Any) -> Value:
+def array_ufunc(self: Value, ufunc: np.ufunc, how: str, *inputs: Value, **kwargs: Any) -> Value:
     _notice(self)
     for value in inputs:
         if not is_operand(value) and isinstance(value, Box):  # from a gradient of autograd's inside this one
@@ -103,12 +103,12 @@ def array_ufunc(self: Value, ufunc: Any, how: str, *inputs: Value, **kwargs: Any
     return dispatch(ufunc if how == "__call__" else getattr(ufunc, how), inputs, kwargs)
 
 
-def subscript(self: Array, key: Any) -> Value:
+def subscript(self: Array, key: Key) -> Value:
     _notice(self)
     return getitem(self, key)
 
 
-def assign(self: Array, key: Any, value: Value) -> None:
+def assign(self: Array, key: Key, value: Value) -> None:
     setitem(self, key, value)
 
 

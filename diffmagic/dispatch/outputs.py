@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.device import MODULES
+from diffmagic.core.forms import Function, Value
 from diffmagic.core.indexing import setitem
 from diffmagic.core.nests import plain
 from diffmagic.core.op import asarray
 
 
 @functools.cache
-def _out_position(func: Any) -> int | None:
+def _out_position(func: Function) -> int | None:
     try:
         parameters = list(inspect.signature(func).parameters.values())
     except (TypeError, ValueError):
@@ -23,7 +24,9 @@ def _out_position(func: Any) -> int | None:
     return positional.index("out") if "out" in positional else None
 
 
-def without_out(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any], Any]:
+def without_out(
+    func: Function, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any], Any]:
     """Take the `out` argument from a call to one of NumPy's functions."""
     if not hasattr(func, "_implementation") and not isinstance(getattr(func, "__self__", None), np.ufunc):
         return args, kwargs, None
@@ -37,14 +40,14 @@ def without_out(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple
     return args, kwargs, None
 
 
-def into(out: Any, result: Any) -> Any:
+def into(out: Value, result: Value) -> Value:
     if np.shape(plain(result)) != out.shape:
         raise ValueError(f"output array has shape {out.shape}, but the result has shape {np.shape(plain(result))}")
     setitem(out, ..., result)
     return out
 
 
-def store(ufunc: Any, out: Any, result: Any, casting: Any = "same_kind", where: Any = True) -> Any:
+def store(ufunc: Any, out: Value, result: Value, casting: Any = "same_kind", where: Any = True) -> Value:
     """Write a ufunc's result to `out`, refusing what NumPy would refuse."""
     raw = plain(result)
     dtype, shape = (raw.dtype, raw.shape) if type(raw) in MODULES else (np.result_type(raw), np.shape(raw))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.forms import Kind
+from diffmagic.core.forms import Function, Kind
 from diffmagic.core.indexing import setitem
 from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Op, moved, placed
@@ -20,7 +20,7 @@ _MAKERS = (np.zeros, np.ones, np.empty, np.full, np.eye, np.identity, np.arange,
 Route = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
 
-def call_placed(route: Route, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_placed(route: Route, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Make a call by `route`, with its arrays and its result on the tape's device."""
     tape = open_tape()
     args, kwargs = nested_map(placed, (tuple(args), kwargs))
@@ -40,7 +40,7 @@ def call_placed(route: Route, func: Any, args: Sequence[Any], kwargs: dict[str, 
     return _on_host(route, _on_numpy(func), args, kwargs)
 
 
-def _on_numpy(func: Any) -> Any:
+def _on_numpy(func: Function) -> Any:
     library, _, inner = home(func).partition(".")
     name = name_of(func).removeprefix("cupy_").removeprefix("cupyx_scipy_special_").removeprefix("cupyx_scipy_")
     if library not in ("cupy", "cupyx"):
@@ -52,12 +52,12 @@ def _on_numpy(func: Any) -> Any:
     return getattr(getattr(np, family) if family else np, name, None) or getattr(special, name, func)
 
 
-def _on_host(route: Route, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _on_host(route: Route, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tape = open_tape()
     module, tape.policy.device = tape.policy.device, None
     copies: list[tuple[Any, Any]] = []
 
-    def fetched(item: Any) -> Any:
+    def fetched(item: object) -> Any:
         if device.module_of(item) is np:
             return item
         copy = moved(item, np)

@@ -11,7 +11,7 @@ import numpy as np
 
 from diffmagic.core.adoption import adopt
 from diffmagic.core.device import MODULES, module_of, to_host
-from diffmagic.core.forms import SCALAR_LIKES, Kind, Value
+from diffmagic.core.forms import SCALAR_LIKES, Function, Key, Kind, Value
 from diffmagic.core.indexing import getitem, log_overwrite, setitem
 from diffmagic.core.nests import Counterpart, plain
 from diffmagic.core.op import COPY, Op, decide
@@ -77,7 +77,7 @@ class Bound:
 
     __slots__ = ("func", "value")
 
-    def __init__(self, func: Any, value: Any) -> None:
+    def __init__(self, func: Function, value: Value) -> None:
         self.func, self.value = func, value
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -102,14 +102,14 @@ def _deepcopy(self: Any, memo: dict[int, Any]) -> Any:
     return memo[id(self._value)]
 
 
-def _reshape_in_place(self: Array, shape: Any) -> None:
+def _reshape_in_place(self: Array, shape: object) -> None:
     reshaped = self._value.view()
     reshaped.shape = plain(shape)
     self._value, self._path, self._version = reshaped, None, STALE
 
 
-def _part(func: Any) -> property:
-    def write(self: Any, value: Any) -> None:
+def _part(func: Function) -> property:
+    def write(self: object, value: Value) -> None:
         setitem(dispatch(func, (self,), {}), ..., value)
 
     return property(lambda self: dispatch(func, (self,), {}), write)
@@ -140,7 +140,7 @@ class Flat(Counterpart):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.asarray(self._array(), dtype)
 
-    def _index(self, key: Any) -> Any:
+    def _index(self, key: Key) -> Any:
         size, module = len(self), module_of(self._source)
         single = isinstance(key, int | np.integer)
         flat = range(size)[key] if single else module.arange(size)[decide(key) if type(key) is not list else key]
@@ -149,10 +149,10 @@ class Flat(Counterpart):
     def __len__(self) -> int:
         return int(self._source._value.size)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Key) -> Any:
         return getitem(self._source, self._index(key))
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Key, value: Value) -> None:
         index = self._index(key)
         setitem(
             self._source,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.forms import Kind
+from diffmagic.core.forms import Function, Kind
 from diffmagic.core.lifting import lift
 from diffmagic.core.op import Op
 from diffmagic.core.primitives import Pullback
@@ -38,7 +38,7 @@ WAITING: dict[str, str] = {}
 CALLBACK_WRAPPERS: list[type] = [np.vectorize]
 
 
-def resolve(key: Any) -> Rule | None:
+def resolve(key: object) -> Rule | None:
     """The rule for a function, or for what `identify` makes of a method or a callable object."""
     try:
         return RULES.get(key)
@@ -46,11 +46,11 @@ def resolve(key: Any) -> Rule | None:
         return None
 
 
-def amend(func: Any, **parts: Any) -> None:
+def amend(func: Function, **parts: Any) -> None:
     RULES[func] = RULES.get(func, Rule())._replace(**parts)
 
 
-def op_of(ufunc: Any) -> Op:
+def op_of(ufunc: np.ufunc) -> Op:
     op = RULES[ufunc].op
     assert op is not None, ufunc
     return op
@@ -75,7 +75,7 @@ def load_families() -> None:
             importlib.import_module(module)
 
 
-def elementwise(ufunc: Any, *rules: Pullback | None, **traits: Any) -> Op:
+def elementwise(ufunc: np.ufunc, *rules: Pullback | None, **traits: Any) -> Op:
     """Give a ufunc one rule for each argument."""
     return declare_ufunc(Op(ufunc.__name__, ufunc, rules, elementwise=True, **traits))
 
@@ -89,7 +89,7 @@ def flat(*funcs: Any) -> None:
             amend(func, function=partial(_flat_call, func), replayable=True)
 
 
-def _flat_call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _flat_call(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     function, inputs = lift(func, args, kwargs)
     return Op(name_of(func), function, kind=Kind.FLAT)(*inputs)
 
@@ -122,7 +122,7 @@ def _registering(funcs: tuple[Any, ...], **traits: bool) -> Callable[[F], F]:
     return register
 
 
-def expands(func: Any) -> Callable[[F], F]:
+def expands(func: Function) -> Callable[[F], F]:
     """The decorated formula stands for `func` in a recording for replay, where its simpler steps can be fused."""
 
     def register(formula: F) -> F:
@@ -144,14 +144,14 @@ def method(name: str) -> Callable[..., Any]:
     return call
 
 
-def wraps_callback(func: Any) -> bool:
+def wraps_callback(func: Function) -> bool:
     """Whether `func` came from np.vectorize, np.frompyfunc or cupy.fuse, and so only looks like a library's."""
     if type(func) is np.ufunc:  # one that calls Python has a single loop, over objects
         return func.ntypes == 1 and func.types == ["O" * func.nin + "->" + "O" * func.nout]
     return issubclass(type(func), tuple(CALLBACK_WRAPPERS))
 
 
-def identify(func: Any) -> tuple[Any, Any]:
+def identify(func: Function) -> tuple[Any, Any]:
     """The key of a callable in `RULES`, and the object that it is a method of, if any."""
     if type(func) in _FUNCTIONS and func in RULES:
         return func, None
@@ -165,7 +165,7 @@ def identify(func: Any) -> tuple[Any, Any]:
     return getattr(func, "__func__", None) or getattr(type(receiver), func.__name__, None), receiver
 
 
-def home(func: Any) -> str:
+def home(func: Function) -> str:
     """The name of the module that a callable comes from."""
     if type(func).__name__ == "fortran":  # f2py's functions pass for built-in ones
         return "f2py"
@@ -174,5 +174,5 @@ def home(func: Any) -> str:
     return module if isinstance(module, str) else getattr(func, "__objclass__", type(func)).__module__
 
 
-def name_of(func: Any) -> str:
+def name_of(func: Function) -> str:
     return str(getattr(func, "__name__", None) or type(func).__name__)

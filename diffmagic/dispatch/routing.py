@@ -5,6 +5,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from autograd.tracer import Box, trace_primitives_map
 from diffmagic.core import device
 from diffmagic.core.adoption import ADAPTERS
 from diffmagic.core.device import MODULES, cupy_loaded, module_of
-from diffmagic.core.forms import SCALAR_LIKES, Value
+from diffmagic.core.forms import SCALAR_LIKES, Function, Value
 from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported, asarray, is_live, moved
 from diffmagic.core.positions import is_user_class
@@ -41,12 +42,12 @@ from diffmagic.dispatch.whole import call_whole, refuse
 _MODULES, _SCALAR_LIKES, _ufunc = MODULES, SCALAR_LIKES, np.ufunc
 
 
-def traced(func: Any) -> Callable[..., Any]:
+def traced(func: Function) -> Callable[..., Any]:
     """`func` for use on traced values in a rule, where calls don't pass the hook. NumPy's protocols need none."""
     return lambda *args, **kwargs: dispatch(func, args, kwargs)
 
 
-def callback(func: Any) -> Any:
+def callback(func: Function) -> Any:
     """A function that the user passed to a library, to be called as the user's own code would call it."""
     tape = current_tape()
     return func if tape is None else tape.workspace.capture.callable(func)
@@ -66,11 +67,11 @@ def dispatch(func: Any, args: Sequence[Value], kwargs: dict[str, Any]) -> Value:
     return _route(tape, func, args, kwargs) if tape.policy.device is None else call_placed(_here, func, args, kwargs)
 
 
-def _here(func: Any, args: Sequence[Value], kwargs: dict[str, Any]) -> Value:
+def _here(func: Function, args: Sequence[Value], kwargs: dict[str, Any]) -> Value:
     return _route(open_tape(), func, args, kwargs)
 
 
-def _may_wait(func: Any, args: Sequence[Value], kwargs: dict[str, Any]) -> bool:
+def _may_wait(func: Function, args: Sequence[Value], kwargs: dict[str, Any]) -> bool:
     """Whether a call has nothing to do with the tape, and so mustn't keep other threads from it."""
     key, receiver = identify(func)
     return not (resolve(key) or type(receiver) in ADAPTERS or is_repeatable(func) or nested_items((args, kwargs)))
@@ -83,7 +84,7 @@ def _are_operands(args: Sequence[Value]) -> bool:
     return True
 
 
-def _route(tape: Tape, func: Any, args: Sequence[Value], kwargs: dict[str, Any]) -> Value:
+def _route(tape: Tape, func: Function, args: Sequence[Value], kwargs: dict[str, Any]) -> Value:
     key, receiver = (func, None) if type(func) is _ufunc and func in RULES else identify(func)
     rule, why = resolve(key), ""
     if rule is not None and not kwargs and rule.op is not None and len(args) == key.nin and _are_operands(args):
@@ -138,7 +139,7 @@ def _route(tape: Tape, func: Any, args: Sequence[Value], kwargs: dict[str, Any])
     return fall_back(func, args, kwargs, why) if active else call_foreign(func, args, kwargs, why)
 
 
-def _for_replay(rule: Rule, func: Any, args: Sequence[Value], kwargs: dict[str, Any], active: bool) -> Value:
+def _for_replay(rule: Rule, func: Function, args: Sequence[Value], kwargs: dict[str, Any], active: bool) -> Value:
     """The call as a recording needs it, or NotImplemented if the rule will do."""
     if active and rule.expansion is not None:
         with contextlib.suppress(Unsupported):
@@ -148,13 +149,13 @@ def _for_replay(rule: Rule, func: Any, args: Sequence[Value], kwargs: dict[str, 
     return call_whole(dispatch, func, args, kwargs) if active and not rule.replayable else NotImplemented
 
 
-def _for_autograd(func: Any) -> Any:
+def _for_autograd(func: Function) -> Any:
     if isinstance(func, Hashable) and func in trace_primitives_map:
         return trace_primitives_map[func]
     return getattr(func, "_implementation", func)
 
 
-def _has_own_meaning(item: Any) -> bool:
+def _has_own_meaning(item: object) -> bool:
     """Whether NumPy would treat `item` differently from the plain array of its entries."""
     kind = type(item)
     if id(item) in open_tape().escapes.marked:  # it was made from traced values that no rule can see in it
@@ -166,12 +167,12 @@ def _has_own_meaning(item: Any) -> bool:
     return issubclass(kind, np.ndarray) or hasattr(kind, "__array_ufunc__") or hasattr(kind, "__array_function__")
 
 
-def _is_parameter(value: Any) -> bool:
+def _is_parameter(value: Value) -> bool:
     memory = open_tape().workspace.owners.get(id(device.owner(value))) if type(value) in MODULES else None
     return memory is not None and bool(memory.guards)
 
 
-def fall_back(func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str = "") -> Any:
+def fall_back(func: Function, args: Sequence[Any], kwargs: dict[str, Any], why: str = "") -> Any:
     """A call with active arguments that no rule covers."""
     items = list(nested_items((args, kwargs)))
     objects = [item for item in items if not is_traced(item) and type(item) not in MODULES]
@@ -191,7 +192,7 @@ def fall_back(func: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str =
     return call_foreign(answering(func, result), args, kwargs, why)
 
 
-def _handle(rule: Rule, func: Any, inputs: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _handle(rule: Rule, func: Function, inputs: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     function: Any = rule.function
     if not rule.checked:
         return _call(function, tuple(map(_joined, inputs)) if isinstance(func, np.ufunc) else inputs, kwargs)
@@ -211,20 +212,20 @@ def _handle(rule: Rule, func: Any, inputs: tuple[Any, ...], args: Sequence[Any],
     return tie(formula, value)
 
 
-def _uploaded(module: Any, value: Any) -> Any:
+def _uploaded(module: ModuleType, value: Value) -> Value:
     """Some of CuPy's functions take host arrays too. The arithmetic in a formula doesn't."""
     raw = value._value if is_traced(value) else value
     return moved(value, module) if type(raw) is np.ndarray and raw.dtype.kind in "fc" else value
 
 
-def _joined(value: Any) -> Any:
+def _joined(value: Value) -> Value:
     """A list or tuple that stands for an array of traced values, as that array: NumPy's protocols don't look inside."""
     if type(value) in (list, tuple) and _nest_shape(value) is not None and any(map(is_traced, nested_items(value))):
         return asarray(value)
     return value
 
 
-def _nest_shape(value: Any) -> tuple[int, ...] | None:
+def _nest_shape(value: Value) -> tuple[int, ...] | None:
     """The shape of a nest of numbers and arrays. None if it is ragged or holds anything else."""
     if type(value) not in (list, tuple):
         return getattr(value, "shape", ()) if _are_operands([value]) else None
@@ -250,7 +251,7 @@ def _require_fit(function: Callable[..., Any], args: tuple[Any, ...], kwargs: di
         raise Unsupported("its rule doesn't cover these arguments") from None
 
 
-def _ufunc_with_options(ufunc: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _ufunc_with_options(ufunc: np.ufunc, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     inputs, outs = args[: ufunc.nin], kwargs.pop("out", tuple(args[ufunc.nin :]))
     outs = outs if type(outs) is tuple else (outs,)
     where, casting, dtype = kwargs.pop("where", True), kwargs.pop("casting", "same_kind"), kwargs.pop("dtype", None)

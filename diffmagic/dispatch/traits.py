@@ -8,6 +8,7 @@ import functools
 import sys
 from typing import Any, NamedTuple
 
+from diffmagic.core.forms import Function
 from diffmagic.dispatch.registry import home, name_of, words
 
 NUMERICAL = words("numpy scipy math cmath cupy cupyx")
@@ -67,7 +68,7 @@ class Traits(NamedTuple):
 _BY_ID: dict[int, tuple[Any, Traits]] = {}  # a numerical module's own functions, each kept beside its id
 
 
-def traits(func: Any) -> Traits:
+def traits(func: Function) -> Traits:
     known = _BY_ID.get(id(func))
     if known is not None:
         return known[1]
@@ -96,9 +97,9 @@ def library(func: Any) -> str:
     return home(func).partition(".")[0]
 
 
-def is_repeatable(func: Any) -> bool:
+def is_repeatable(func: Function) -> bool:
     return traits(func).repeatable
 
 
-def is_pure(func: Any, kwargs: dict[str, Any]) -> bool:
+def is_pure(func: Function, kwargs: dict[str, Any]) -> bool:
     return traits(func).pure and _WRITING_KEYWORDS.isdisjoint(kwargs)

@@ -9,7 +9,7 @@ from typing import Any
 
 from diffmagic.core import device
 from diffmagic.core.backward import Backward
-from diffmagic.core.forms import Kind, like
+from diffmagic.core.forms import Function, Kind, Value, like
 from diffmagic.core.leaves import argument
 from diffmagic.core.lifting import lift
 from diffmagic.core.nests import Counterpart, nested_items, plain
@@ -28,7 +28,7 @@ def refuse(why: str) -> NotReplayable:
     return NotReplayable(why, open_tape().here() if current_tape() is not None else ())
 
 
-def call_whole(route: Callable[..., Any], func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_whole(route: Callable[..., Any], func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     others = [item for item in nested_items((args, kwargs)) if not is_traced(item) and like(item) is None]
     if any(isinstance(item, Counterpart) or callable(item) for item in others) or (
         kwargs and not is_pure(func, kwargs)
@@ -45,13 +45,15 @@ def call_whole(route: Callable[..., Any], func: Any, args: Sequence[Any], kwargs
     if any(is_array(part) and id(device.owner(part)) in owners for part in parts):
         raise refuse(f"{name_of(func)} gives a view of its argument")
 
-    def rule(g: Any, out: Any, values: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
+    def rule(g: Value, out: Value, values: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
         return pulled(rebuilt, name_of(func), g, values, wanted)
 
     return Op(name_of(func), function, joint=rule).run(lambda *_: result, inputs)
 
 
-def pulled(function: Callable[..., Any], name: str, g: Any, values: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
+def pulled(
+    function: Callable[..., Any], name: str, g: Value, values: Sequence[Any], wanted: Sequence[int]
+) -> list[Any]:
     """The gradients of a function's arguments at `wanted`, from a tape of its own."""
     tape = Tape()
     try:

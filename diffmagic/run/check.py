@@ -6,6 +6,7 @@ import numpy as np
 
 from diffmagic.capture.state.assign import Assignment
 from diffmagic.core import device
+from diffmagic.core.forms import Value
 from diffmagic.model.findings import Finding, listed
 from diffmagic.model.results import Gradients
 from diffmagic.run.flattening import Flattening
@@ -128,7 +129,7 @@ def _on_host(objective: Objective, start: Start, gradients: Gradients, as_jacobi
     finally:
         objective.device = before
 
-    def differs(a: Any, b: Any) -> bool:
+    def differs(a: Value, b: Value) -> bool:
         if a is None or b is None:
             return a is not b
         a, b = np.asarray(device.to_host(a)), np.asarray(device.to_host(b))

@@ -14,7 +14,7 @@ from diffmagic.capture.programs import Cell, Program
 from diffmagic.capture.state.install import drop_state, install, rebound
 from diffmagic.capture.state.parameters import Leaf, Parameters
 from diffmagic.core import device
-from diffmagic.core.forms import like
+from diffmagic.core.forms import Value, like
 from diffmagic.core.interrupts import uninterrupted
 from diffmagic.core.marks import watch
 from diffmagic.core.nests import plain
@@ -119,7 +119,7 @@ def traced_run(
                     tape.release()
 
 
-def as_result(value: Any) -> Any:
+def as_result(value: object) -> Any:
     """A program's result as a traced or plain number or array."""
     if (
         not is_traced(value)
@@ -156,7 +156,7 @@ def pull_all(analysis: Analysis, as_jacobian: bool) -> dict[str, Any]:
     return {name: np.conj(g) if np.iscomplexobj(plain(g)) else g for name, g in found.items()}
 
 
-def finished(gradient: Any, value: Any, owned: bool = False) -> Any:
+def finished(gradient: Value, value: object, owned: bool = False) -> Value:
     """A gradient for the user to keep: a scalar for a scalar, or else an array of its own on the parameter's device."""
     if gradient is None:
         return None
@@ -168,7 +168,7 @@ def finished(gradient: Any, value: Any, owned: bool = False) -> Any:
     return dtype.type(gradient) if isinstance(value, np.generic) else np.asarray(gradient, dtype).item()
 
 
-def is_spare(g: Any, handed: set[int]) -> bool:
+def is_spare(g: Value, handed: set[int]) -> bool:
     """Whether a rule's result is as good as a copy: it fills memory of its own, which no other leaf has been handed."""
     if not is_array(g) or g.size < 2 or not device.writeable(g):
         return False

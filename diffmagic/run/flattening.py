@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.forms import like
+from diffmagic.core.forms import Value, like
 from diffmagic.core.nests import plain
 from diffmagic.core.values import is_array
 from diffmagic.model.findings import DiffmagicError
@@ -42,13 +42,13 @@ class Flattening:
             pieces.append(np.reshape(part, (*leading, count)))
         return np.concatenate(pieces, -1).astype(float)
 
-    def check(self, flat: Any) -> np.ndarray:
+    def check(self, flat: Value) -> np.ndarray:
         flat = np.asarray(device.to_host(plain(flat)), float)
         if flat.shape != (self.size,):
             raise DiffmagicError(f"Expected a flat vector of {self.size} numbers, like x0, but got shape {flat.shape}.")
         return flat
 
-    def split(self, flat: Any, real: bool = False) -> dict[str, Any]:
+    def split(self, flat: Value, real: bool = False) -> dict[str, Any]:
         """A flat vector as new leaves, with whole numbers as floats. With `real`, each pair becomes its length."""
         flat, parts = self.check(flat), {}
         for name, span in self.spans.items():

@@ -10,6 +10,7 @@ from diffmagic.capture.programs import Cell
 from diffmagic.capture.state.assign import assigned
 from diffmagic.capture.state.parameters import Parameters
 from diffmagic.capture.state.snapshot import Snapshot
+from diffmagic.core.forms import Value
 from diffmagic.core.nests import plain
 from diffmagic.core.op import asarray, step_of
 from diffmagic.core.values import copied
@@ -27,11 +28,11 @@ from diffmagic.run.recording import turn
 class _Rows(Analysis):
     """Reports each pass for a row of a Hessian."""
 
-    def __init__(self, graph: Graph, value: Any, objective: "Objective") -> None:
+    def __init__(self, graph: Graph, value: object, objective: "Objective") -> None:
         super().__init__(graph, value, set())
         self._objective, self._done = objective, 0
 
-    def pull(self, seed: Any) -> dict[str, Any]:
+    def pull(self, seed: Value) -> dict[str, Any]:
         self._done += 1
         self._objective.report("Hessian row", self._done, np.size(self.value))
         return super().pull(seed)
@@ -126,7 +127,7 @@ class Objective:
         """The result of a plain run, which is not taken back."""
         return self.cell.run(traced=False)
 
-    def second(self, direction: Any = None) -> tuple[np.ndarray, list[Finding]]:
+    def second(self, direction: Value = None) -> tuple[np.ndarray, list[Finding]]:
         """The Hessian in the flat layout, or its product with a flat `direction`; and the findings."""
         found: dict[str, Any] = {}
 

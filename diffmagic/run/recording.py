@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
@@ -136,7 +136,7 @@ def recording(base: Any) -> Iterator[tuple[Tape, Swap]]:
 @functools.cache
 def _note_if_uncompiled() -> None:
     if not machine.COMPILED:
-        note = "note: diffmagic's core isn't compiled, so loops are slow. Install a C compiler, then diffmagic again."
+        note = "note: diffmagic's core isn't compiled, so loops are slow. With a C compiler, pip install builds it."
         print(note, file=sys.stderr)
 
 
@@ -154,7 +154,7 @@ def _report_overheard(tape: Tape) -> None:
 class _Relocating:
     """Shows a library's warning at the user's line, as it would be without the layers in between."""
 
-    def __init__(self, show: Any) -> None:
+    def __init__(self, show: Callable[..., None]) -> None:
         self.show = show
 
     def __call__(self, message: Any, category: Any, filename: str, lineno: int, *rest: Any, **more: Any) -> None:

@@ -47,6 +47,6 @@ class Repeated(Objective):
         # A cluster's workers may be threads of this process, which need their turns.
         return contextlib.nullcontext() if self.workers.remote else super().exclusive()
 
-    def name_of(self, item: Any) -> str:
+    def name_of(self, item: object) -> str:
         """What to call an item that was given to the workers."""
         return "one of the samples"

@@ -37,6 +37,14 @@ def arrays(space, convert):
 # and a function that converts a parameter beforehand.
 
 
+def with_plain(work, space, gpu):
+    """The loss alone, as a function."""
+    *body, last = work.cell.splitlines()
+    lines = "".join(f"    {line}\n" for line in [*body, f"return {last}"])
+    exec(f"def plain({', '.join(work.params.split())}):\n{lines}", space)
+    return lambda values: [space["plain"](*values)], lambda value: value
+
+
 def with_autograd(work, space, gpu):
     import autograd
     import autograd.numpy as anp
@@ -115,7 +123,7 @@ def in_a_process(name, tool, flags):
 def summary(runs, reference):
     if not all(runs):
         return "failed"
-    if not np.allclose(runs[0]["checks"], reference["checks"], 1e-7):
+    if reference and not np.allclose(runs[0]["checks"], reference["checks"], 1e-7):
         return "differs"
     best = min(run["best"] for run in runs)
     return f"{best:.2f} ({min(run['first'] for run in runs):.0f})" if "first" in runs[0] else f"{best:.0f} MB"
@@ -132,13 +140,15 @@ def main():
     given = parser.parse_args()
     if given.one:
         return print(json.dumps(measure(given.names[0], given.one, given.gpu, given.memory)))
-    usual = "autograd,eager" if given.memory else "autograd," * (not given.gpu) + "torch,jax,eager,compiled"
+    usual = "autograd,eager" if given.memory else "plain,autograd," * (not given.gpu) + "torch,jax,eager,compiled"
     tools = (given.tools or usual).split(",")
     flags = ["--gpu"] * given.gpu + ["--memory"] * given.memory
     print(f"{'best (first)':14}" + "".join(f"{tool:>18}" for tool in tools))
     for name in given.names or (LARGER if given.gpu else WORKLOADS):
         rounds = [[in_a_process(name, tool, flags) for tool in tools] for _ in range(given.rounds)]
-        cells = [summary(runs, next(filter(None, rounds[0]), None)) for runs in zip(*rounds, strict=True)]
+        reference = next((run for tool, run in zip(tools, rounds[0], strict=True) if run and tool != "plain"), None)
+        columns = zip(tools, zip(*rounds, strict=True), strict=True)
+        cells = [summary(runs, tool != "plain" and reference) for tool, runs in columns]
         print(f"{name:14}" + "".join(f"{cell:>18}" for cell in cells), flush=True)
     return None
 

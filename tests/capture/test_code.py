@@ -4,11 +4,13 @@ import gc
 import operator
 import signal
 import sys
+import threading
 
 import numpy as np
 import pytest
 
 from diffmagic.core.tape import Step, current_tape
+from diffmagic.core.threads import state
 from diffmagic.core.values import is_traced
 from tests.notebook import kinds
 
@@ -163,6 +165,7 @@ def test_interrupts_at_any_moment(nb, how):
     }[how]
     originals = nb["w"], nb["held"]["pair"], nb["work"].__code__
     action()
+    start = threading.Thread.start
     moments = interrupted(action, 0)[1]
     errors = []  # as in a notebook, the traceback keeps any generator that was left open from being closed
     for moment in np.random.default_rng(0).integers(1, moments, 100):
@@ -171,6 +174,7 @@ def test_interrupts_at_any_moment(nb, how):
         now = nb["w"], nb["held"]["pair"], nb["work"].__code__
         assert all(map(operator.is_, originals, now)), moment
         assert not is_traced(nb["buffer"]) and current_tape() is None and gc.isenabled(), moment
+        assert state.run_lock.outermost and threading.Thread.start is start, moment
         assert (abs(nb["w"] - 1) <= (0.5 if how == "fit" else 0)).all(), moment
     assert errors.count(None) < 10
     assert kinds(nb.run("%%grad --check\nwork()")) == []

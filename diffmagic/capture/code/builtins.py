@@ -14,6 +14,7 @@ from diffmagic.capture.code.callables import type_of
 from diffmagic.capture.code.hooks import Call, attribute, call, identity
 from diffmagic.capture.code.rewrite import compiled
 from diffmagic.capture.state.walk import names_in
+from diffmagic.core.forms import Function
 from diffmagic.core.tape import current_tape, open_tape
 from diffmagic.core.values import (
     Scalar,
@@ -23,11 +24,11 @@ from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.dispatch.registry import amend, op_of
 
 
-def _id(value: Any) -> int:
+def _id(value: object) -> int:
     return id(identity(value))
 
 
-def _hasattr(value: Any, name: str) -> bool:
+def _hasattr(value: object, name: str) -> bool:
     return hasattr(identity(value), name)
 
 
@@ -60,11 +61,11 @@ def _evaluating(func: Any) -> Callable[..., Any]:
     return run
 
 
-def _with_key(func: Any) -> Callable[..., Any]:
+def _with_key(func: Function) -> Callable[..., Any]:
     return lambda *args, **kwargs: func(*args, **{k: call(v) if k == "key" else v for k, v in kwargs.items()})
 
 
-def _extreme(func: Any, ufunc: Any) -> Callable[..., Any]:
+def _extreme(func: Function, ufunc: np.ufunc) -> Callable[..., Any]:
     """Of two numbers, `max` and `min` are one step, which splits a tie evenly and needs no branch."""
 
     def extreme(*args: Any, **kwargs: Any) -> Any:
@@ -82,15 +83,15 @@ def _extreme(func: Any, ufunc: Any) -> Callable[..., Any]:
     return extreme
 
 
-def _accumulate(iterable: Any, func: Any = None, **kwargs: Any) -> Any:
+def _accumulate(iterable: Any, func: object = None, **kwargs: Any) -> Any:
     return itertools.accumulate(iterable, call(func), **kwargs)
 
 
-def _taking_function(func: Any) -> Callable[..., Any]:
+def _taking_function(func: Function) -> Callable[..., Any]:
     return lambda function, /, *args, **kwargs: func(call(function), *args, **kwargs)
 
 
-def _getattr(holder: Any, name: str, *default: Any) -> Any:
+def _getattr(holder: object, name: str, *default: Any) -> Any:
     try:
         return attribute(holder, name)
     except AttributeError:

@@ -13,6 +13,7 @@ from autograd import checkpoint
 from autograd.core import primitive_vjps
 
 from diffmagic.capture.code.rewrite import Origin
+from diffmagic.core.forms import Function
 
 _SEEING = frozenset(["type", "id", "hasattr", "getattr", "float", "complex"])  # they would see a value's wrapper
 
@@ -42,7 +43,7 @@ def with_stand_ins(code: CodeType, namespace: dict[str, Any], stand_in: Callable
     return code.replace(co_code=bytes(patched), co_consts=(*constants, Origin(code, sourceless=True)))
 
 
-def is_checkpoint(function: Any) -> bool:
+def is_checkpoint(function: Function) -> bool:
     """Whether `function` came from `autograd.checkpoint`."""
     rule = primitive_vjps.get(function) if type(function) is FunctionType and "fun" in vars(function) else None
     for _ in range(3):  # each layer of defvjp holds the next in its closure

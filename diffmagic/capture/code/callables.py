@@ -16,6 +16,7 @@ from diffmagic.capture.state.parameters import is_container
 from diffmagic.core import device
 from diffmagic.core.adoption import adopt
 from diffmagic.core.device import MODULES
+from diffmagic.core.forms import Function, Value
 from diffmagic.core.indexing import setitem
 from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain
 from diffmagic.core.op import is_live, step_of
@@ -25,7 +26,6 @@ from diffmagic.core.values import Array, is_traced
 from diffmagic.dispatch.registry import home, identify, load_families, resolve, words
 from diffmagic.dispatch.routing import callback, dispatch
 
-Function = Callable[..., Any]
 # Code that only moves values around or uses their protocols, and so can be handed traced values.
 _TRANSPARENT = words("""
     IPython _abc _bisect _collections _functools _heapq _operator _queue _thread abc asyncio autograd bisect builtins
@@ -58,7 +58,7 @@ def route(tape: Tape, func: Any, routed: Callable[..., Function]) -> tuple[Funct
     return routed(target), lasting
 
 
-def _users(tape: Tape, func: Any) -> Function | None:
+def _users(tape: Tape, func: Function) -> Function | None:
     """For the user's own functions, classes and objects: what to call, once all that they reach is on the tape."""
     function = func.__func__ if type(func) is MethodType else func
     if type(function) is FunctionType:
@@ -75,7 +75,7 @@ def _users(tape: Tape, func: Any) -> Function | None:
     return None
 
 
-def _special(func: Any, routed: Callable[..., Function]) -> Function | None:
+def _special(func: Function, routed: Callable[..., Function]) -> Function | None:
     receiver = identify(func)[1]
     if type(receiver) in MODULES and type(adopt(receiver)) is Array:
         return getattr(adopt(receiver), func.__name__)
@@ -86,25 +86,25 @@ def _special(func: Any, routed: Callable[..., Function]) -> Function | None:
     return functools.partial(call_compiler, func, routed(func)) if is_compilers(func) else spawning.route(func)
 
 
-def is_method_of(func: Any, holder: Any) -> bool:
+def is_method_of(func: Function, holder: object) -> bool:
     return getattr(func, "__self__", None) is holder or isinstance(func, FunctionType | type)
 
 
-def _objects_as_type(array: Any, *args: Any, **kwargs: Any) -> Any:
+def _objects_as_type(array: Value, *args: Any, **kwargs: Any) -> Value:
     """`astype` for an object array that holds traced numbers."""
     result = plain(array).astype(*args, **kwargs)
     return dispatch(np.array, (array, result.dtype), {"order": "F" if np.isfortran(result) else "C"})
 
 
-def _is_numerical(func: Any) -> bool:
+def _is_numerical(func: Function) -> bool:
     return isinstance(func, np.ufunc) or home(func).partition(".")[0] in ("numpy", "scipy")
 
 
-def recogniser(func: Any) -> Function:
+def recogniser(func: Function) -> Function:
     """What to apply to the arguments of a library's function, to find the traced values that they stand for."""
     converter = "__float__" if home(func) == "math" or func is float else "__array__" if _is_numerical(func) else ""
 
-    def recognise(value: Any) -> Any:
+    def recognise(value: object) -> Any:
         kind = type(value)
         if is_traced(value):
             return value
@@ -139,7 +139,7 @@ def _call_cached(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return marked[key][0]
 
 
-def subscripted(holder: Any) -> Any:
+def subscripted(holder: object) -> Any:
     kind = type(holder)
     if isinstance(holder, Counterpart | type):
         return holder

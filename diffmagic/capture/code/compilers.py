@@ -6,16 +6,17 @@ from types import FunctionType
 from typing import Any
 
 from diffmagic.capture.code.rewrite import original
+from diffmagic.core.forms import Function
 from diffmagic.dispatch.registry import home
 
 _FUSERS = ("cupy._core.fusion", "cupyx.jit._interface")
 
 
-def is_compilers(func: Any) -> bool:
+def is_compilers(func: Function) -> bool:
     return any(name.partition(".")[0] == "numba" or name in _FUSERS for name in (home(func), type(func).__module__))
 
 
-def call_compiler(func: Any, routed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_compiler(func: Function, routed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and type(args[0]) is FunctionType and not hasattr(func, "py_func"):
         return decorator(func)(args[0], **kwargs)
     function = getattr(func, "py_func", None)
@@ -28,12 +29,12 @@ def call_compiler(func: Any, routed: Callable[..., Any], /, *args: Any, **kwargs
         function.__code__ = rewritten
 
 
-def decorator(func: Any) -> Any:
+def decorator(func: Function) -> Any:
     """What to decorate with in place of `func`."""
     if not (callable(func) and is_compilers(func)):
         return func
 
-    def decorate(function: Any, **options: Any) -> Any:
+    def decorate(function: Function, **options: Any) -> Any:
         if type(function) is FunctionType and (written := original(function.__code__)):
             copy = FunctionType(written, function.__globals__, None, function.__defaults__, function.__closure__)
             copy.__kwdefaults__, function = function.__kwdefaults__, functools.update_wrapper(copy, function)

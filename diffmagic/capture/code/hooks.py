@@ -14,7 +14,7 @@ from diffmagic.capture.code.rewrite import Origin
 from diffmagic.core import scalars
 from diffmagic.core.adoption import ADAPTERS, adopt
 from diffmagic.core.device import MODULES
-from diffmagic.core.forms import SCALAR_LIKES, Value
+from diffmagic.core.forms import SCALAR_LIKES, Function, Value
 from diffmagic.core.marks import watch
 from diffmagic.core.nests import ATOMS, is_flat, nested_map, plain
 from diffmagic.core.tape import current_tape
@@ -58,7 +58,7 @@ def call(func: Any) -> Any:
     return route
 
 
-def method(holder: Any, name: str) -> Any:
+def method(holder: object, name: str) -> Any:
     """What to call in place of `holder.name`."""
     func, tape = getattr(holder, name), current_tape()
     if type(holder) is not _Module and tape is not None and id(holder) in tape.escapes.marked:
@@ -69,7 +69,7 @@ def method(holder: Any, name: str) -> Any:
 class Call:
     """Stands for a library's function. `general` makes the call, unless it is a step on doubles or needs no step."""
 
-    def __init__(self, func: Any, general: Callable[..., Any] | None = None) -> None:
+    def __init__(self, func: Function, general: Callable[..., Any] | None = None) -> None:
         rule = resolve(func)
         self._func, self._general, self._recognise = func, general, callables.recogniser(func)
         self._code = scalars.CODES.get(rule and rule.on_doubles, 0)
@@ -96,7 +96,7 @@ class Call:
         return dispatch(self._func, nested_map(self._recognise, args), kwargs and nested_map(self._recognise, kwargs))
 
 
-def attribute(holder: Any, name: str) -> Any:
+def attribute(holder: object, name: str) -> Any:
     value, tape = getattr(holder, name), current_tape()
     if tape is None or (type(value) is Array and value._tape is tape):
         return value
@@ -110,7 +110,7 @@ def attribute(holder: Any, name: str) -> Any:
     return mark_result(value, f".{name}", holder)
 
 
-def items(holder: Any) -> Any:
+def items(holder: object) -> Any:
     """What to subscript in place of `holder`."""
     if is_traced(holder) or type(holder) is list or type(holder) in _SELF_INDEXING or current_tape() is None:
         return holder
@@ -128,7 +128,7 @@ def identity(value: Any) -> Any:
     return value._value if is_traced(value) else value
 
 
-def bound(value: Any) -> Any:
+def bound(value: object) -> Any:
     """The result of an operator, which a library may have made as a plain array."""
     if is_traced(value) or type(value) is float or type(value) is int:
         return value
@@ -142,7 +142,7 @@ def caught() -> None:
         raise tape.workspace.refusal
 
 
-def line(number: int, value: Any) -> Any:
+def line(number: int, value: object) -> Any:
     if current_tape() is not None:
         watch(number, value)
     return value

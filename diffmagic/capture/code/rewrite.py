@@ -54,7 +54,7 @@ def link(rewritten: CodeType, plain: CodeType) -> CodeType:
     hooks = importlib.import_module("diffmagic.capture.code.hooks")  # late, since the hook for `eval` rewrites code too
     inner = iter([constant for constant in plain.co_consts if isinstance(constant, CodeType)])
 
-    def linked(constant: Any) -> Any:
+    def linked(constant: object) -> Any:
         if isinstance(constant, CodeType):
             return link(constant, next(inner))
         return hooks if type(constant) is str and constant == _PLACEHOLDER else constant

@@ -10,6 +10,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from diffmagic.capture.state.walk import Walk
+from diffmagic.core.forms import Function
 from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.tape import current_tape, open_tape, using
 from diffmagic.core.threads import Lock, in_turn, state
@@ -74,7 +75,7 @@ def _starting(start: Callable[..., None]) -> Callable[..., None]:
 @functools.cache
 def _submitting(submit: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(submit)
-    def submitted(pool: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def submitted(pool: object, /, *args: Any, **kwargs: Any) -> Any:
         if _inside() and args:
             args = (enlisted(callback(args[0])), *args[1:])
         elif _inside() and "func" in kwargs:
@@ -97,7 +98,7 @@ def threads_join() -> Iterator[None]:
         yield
 
 
-def route(func: Any) -> Callable[..., Any] | None:
+def route(func: Function) -> Callable[..., Any] | None:
     """What to call in place of `func`, if it hands work to a thread or a process."""
     receiver, pools = identify(func)[1], sys.modules.get("multiprocessing.pool")
     threaded = (ThreadPoolExecutor, pools.ThreadPool) if pools else (ThreadPoolExecutor,)
@@ -115,25 +116,25 @@ class _Reached(Walk):
         super().__init__()
         self.values: list[Any] = []
 
-    def convert(self, value: Any) -> Any:
+    def convert(self, value: object) -> Any:
         self.values.append(value)
         return value
 
 
-def _call_elsewhere(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_elsewhere(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     """The functions go as they are, so that they can be pickled. All that they can read counts as escaped."""
     args = nested_map(lambda item: list(item) if _is_lazy(func, item) else item, args)
     _note_escape(func, (args, kwargs))
     return call_foreign(answering(func, func(*plain(args), **plain(kwargs))), (), {})
 
 
-def _is_lazy(func: Any, item: Any) -> bool:
+def _is_lazy(func: Function, item: object) -> bool:
     """Whether `item` is an iterator that the call would use up anyway."""
     return isinstance(item, Iterator) and name_of(func) in ("map", "map_async", "starmap", "starmap_async")
 
 
 @in_turn
-def _note_escape(func: Any, given: Any) -> None:
+def _note_escape(func: Function, given: object) -> None:
     tape, reached = current_tape(), _Reached()
     if tape is not None:
         code = [item for item in nested_items(given) if type(item) in (FunctionType, MethodType)]

@@ -39,7 +39,7 @@ class Assignment:
                     value = leaf.value
                 self._rebind(leaf, value)
 
-    def _rebind(self, leaf: Leaf, value: Any) -> None:
+    def _rebind(self, leaf: Leaf, value: object) -> None:
         old = self._now[leaf.name]
         if value is old:
             return
@@ -85,11 +85,11 @@ def _fits(target: Any, value: Any) -> bool:
 class _Substitution(Walk):
     """Puts one array in the place of another, wherever that is reached. A `dry` walk only checks that it can."""
 
-    def __init__(self, name: str, old: Any, new: Any, dry: bool = False) -> None:
+    def __init__(self, name: str, old: object, new: object, dry: bool = False) -> None:
         super().__init__()
         self._name, self._old, self._new = name, old, old if dry else new
 
-    def convert(self, value: Any) -> Any:
+    def convert(self, value: object) -> Any:
         if value is self._old:
             return self._new
         if is_array(value) and device.overlap(value, self._old):

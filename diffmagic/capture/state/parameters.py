@@ -25,7 +25,7 @@ _OPEN_TYPES = (dict, *tree.SEQUENCES, SimpleNamespace, argparse.Namespace, UserD
 _CONSTANTS = (math.pi, math.e, math.tau, np.pi, np.e, np.euler_gamma)
 
 
-def is_container(value: Any) -> bool:
+def is_container(value: object) -> bool:
     """Whether it is safe to look into `value` and swap what it holds."""
     kind = type(value)
     if isinstance(value, type | ModuleType | FunctionType | MethodType) or issubclass(kind, np.ndarray):
@@ -109,7 +109,7 @@ class Parameters:
         elif not self.automatic:
             raise DiffmagicError(_nothing_in(paths.spell(walked), value, self.skipped))
 
-    def _visit(self, value: Any, path: Path, holder: Any, named: bool = False) -> Tree | None:
+    def _visit(self, value: object, path: Path, holder: object, named: bool = False) -> Tree | None:
         kind = number_kind(value)
         if kind is not None:
             return self._leaf(value, kind, path, holder, named and not self.automatic)
@@ -135,7 +135,7 @@ class Parameters:
             self._nodes.pop(id(value), None)
         return node if node.children else None
 
-    def _leaf(self, value: Any, kind: str, path: Path, holder: Any, named: bool) -> Tree | None:
+    def _leaf(self, value: object, kind: str, path: Path, holder: object, named: bool) -> Tree | None:
         array = hasattr(value, "__len__")
         if self.automatic and (kind == "i" or (not array and _is_constant(value))):
             if type(value) is int and len(path) == 1:
@@ -203,7 +203,7 @@ def _is_constant(value: Any) -> bool:
     return any(value is constant for constant in _CONSTANTS) or not np.isfinite(value)
 
 
-def _is_plain_object(value: Any) -> bool:
+def _is_plain_object(value: object) -> bool:
     """Whether a library's object keeps its state in ordinary attributes."""
     kind = type(value)
     return bool(tree.slots(value)) and not hasattr(kind, "__array__") and not isinstance(value, type | ModuleType)
@@ -219,7 +219,7 @@ def _step_into(holder: Any, key: Any, path: Path) -> Any:
     return value
 
 
-def _nothing_in(name: str, value: Any, skipped: dict[str, str]) -> str:
+def _nothing_in(name: str, value: object, skipped: dict[str, str]) -> str:
     kind = type(value).__name__
     if hasattr(value, "__array__") and not is_array(value):
         return f"{name} is a {kind}, which can't be a parameter. Use a plain array: np.array({name}, dtype=float)."

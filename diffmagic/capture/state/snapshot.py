@@ -44,7 +44,7 @@ class Snapshot(Walk):
             self._saved[id(value)] = value, save(value)
         return value
 
-    def holder(self, holder: Any) -> None:
+    def holder(self, holder: object) -> None:
         if type(holder) is CellType:
             self._holders.append((holder, holder.cell_contents, []))
             return
@@ -60,7 +60,7 @@ class Snapshot(Walk):
             (holder, items, [] if exact else [s for s in tree.slots(holder) if type(s[0]) is tree.Attr])
         )
 
-    def other(self, value: Any) -> None:
+    def other(self, value: object) -> None:
         if isinstance(value, set):
             self.holder(value)
         elif ADAPTERS[type(value)].save:

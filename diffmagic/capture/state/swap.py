@@ -18,7 +18,7 @@ from diffmagic.capture.state.snapshot import Snapshot
 from diffmagic.capture.state.walk import Walk, names_in
 from diffmagic.core import device
 from diffmagic.core.adoption import adopt
-from diffmagic.core.forms import Kind
+from diffmagic.core.forms import Function, Kind
 from diffmagic.core.nests import Counterpart, plain
 from diffmagic.core.op import is_live
 from diffmagic.core.randomness import Bookmark
@@ -46,7 +46,7 @@ def _is_numerical(value: Any) -> bool:
 class _Hooked(Counterpart):
     """A library's module or function, whose calls pass the hook."""
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: object) -> None:
         self._target = target
 
     def _plain(self) -> Any:
@@ -71,7 +71,7 @@ class Swap(Walk):
         self._adopted: dict[int, tuple[Any, Any]] = {}
         self._placed: list[tuple[Any, Any, Any, Any]] = []
 
-    def convert(self, value: Any) -> Any:
+    def convert(self, value: object) -> Any:
         if id(value) not in self._adopted:
             self._adopted[id(value)] = value, adopt(value)
             if type(traced := self._adopted[id(value)][1]) is Array and traced is not value:
@@ -104,7 +104,7 @@ class Swap(Walk):
             self.codes[function] = function.__code__
             function.__code__ = passing_through(function.__code__)
 
-    def other(self, value: Any) -> None:
+    def other(self, value: object) -> None:
         """Report a parameter that is held where it can't be swapped."""
         tape, kind = open_tape(), type(value)
         opaque = isinstance(value, Iterator | MappingProxyType)
@@ -114,11 +114,11 @@ class Swap(Walk):
                 why = "it was made from the parameter before this run, so make it inside the differentiated code"
                 assume_used(tape, escape(tape, f"a {kind.__name__}", [guard.leaf], why=why))
 
-    def callable(self, func: Any) -> Any:
+    def callable(self, func: Function) -> Any:
         return hooks.call(self.reach(func))
 
     @contextlib.contextmanager
-    def aside(self, roots: Any, lost: Callable[[Any], Any]) -> Iterator[None]:
+    def aside(self, roots: object, lost: Callable[[Any], Any]) -> Iterator[None]:
         """Take back what a rule's extra calls of a callback do to the state that `roots` reach.
 
         Where they stored a moving value, the library's own calls had stored a plain one, which `lost` marks.
@@ -141,7 +141,7 @@ class Swap(Walk):
                 else:
                     tree.put(holder, key, lost(tree.get(holder, key)))
 
-    def place(self, root: Any, path: Path, value: Any) -> None:
+    def place(self, root: object, path: Path, value: object) -> None:
         """Put `value` at one path."""
         holder, key, old, new = tree.replace(root, path, value)
         self._placed.append((holder, key, old, new))
@@ -169,31 +169,31 @@ class _Unswap(Walk):
         super().__init__()
         self._originals, self._outgoing = originals, outgoing
 
-    def convert(self, value: Any) -> Any:
+    def convert(self, value: object) -> Any:
         return self._outgoing(value._value) if type(value) is Array else plain(value)
 
     def function(self, function: FunctionType) -> None:
         function.__code__ = original(function.__code__) or function.__code__
 
-    def holder(self, holder: Any) -> None:
+    def holder(self, holder: object) -> None:
         if isinstance(holder, dict) and any(map(is_traced, holder)):
             items = [(plain(key), value) for key, value in holder.items()]
             holder.clear()
             holder.update(dict(items))
 
-    def other(self, value: Any) -> None:
+    def other(self, value: object) -> None:
         if type(value) is set and any(map(is_traced, value)):
             items = list(map(plain, value))
             value.clear()
             value.update(items)
 
-    def _is_done(self, value: Any) -> bool:
+    def _is_done(self, value: object) -> bool:
         if id(value) in self._originals and id(value) not in self.tuples:
             self.tuples[id(value)] = value, self._visit(self._originals[id(value)])
         return super()._is_done(value)
 
 
-def _hidden_arrays(walk: Walk, value: Any) -> Iterator[Any]:
+def _hidden_arrays(walk: Walk, value: object) -> Iterator[Any]:
     """The arrays that an iterator or a proxy holds where they can't be swapped. Its containers can be, and are."""
     level = [value]
     for _ in range(_HIDDEN_DEPTH):
@@ -207,5 +207,5 @@ def _hidden_arrays(walk: Walk, value: Any) -> Iterator[Any]:
                 walk._visit(part)
 
 
-def _flat_base(value: Any) -> Any:
+def _flat_base(value: object) -> Any:
     return value.base if type(value) is np.flatiter else None

@@ -42,7 +42,7 @@ class Walk:
         self._modules: list[ModuleType] = []
         self._mentioned: dict[str, None] = {}
 
-    def convert(self, value: Any) -> Any:
+    def convert(self, value: object) -> Any:
         return value
 
     def function(self, function: FunctionType) -> None:
@@ -51,14 +51,14 @@ class Walk:
     def checkpoint(self, function: FunctionType) -> None:
         """Called for each function that `autograd.checkpoint` has made."""
 
-    def holder(self, holder: Any) -> None:
+    def holder(self, holder: object) -> None:
         """Called for each mutable container, before anything in it is converted."""
 
-    def other(self, value: Any) -> None:
+    def other(self, value: object) -> None:
         """Called for each library object that is reached."""
 
     @in_turn
-    def reach(self, value: Any) -> Any:
+    def reach(self, value: object) -> Any:
         """Walk from `value`, and return what should take its place."""
         value = self._visit(value)
         self._drain()
@@ -117,7 +117,7 @@ class Walk:
                 self.tuples[id(last)] = last, last if same else rebuild(last, items)
         return self.tuples[id(value)][1]
 
-    def _is_done(self, value: Any) -> bool:
+    def _is_done(self, value: object) -> bool:
         return id(value) in self.tuples
 
     def _expand(self, value: Any) -> None:
@@ -162,7 +162,7 @@ class Walk:
                 if type(inner) is FunctionType:
                     self._visit(inner)
 
-    def _swap(self, holder: Any, slots: list[tuple[Any, Any]]) -> None:
+    def _swap(self, holder: object, slots: list[tuple[Any, Any]]) -> None:
         for key, value in slots:
             new = self._visit(value)
             if new is not value:
