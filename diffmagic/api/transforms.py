@@ -17,8 +17,6 @@ from diffmagic.capture.code.relevance import is_idle
 from diffmagic.capture.programs import Cell, Thunk
 from diffmagic.capture.state.parameters import Parameters, number_kind
 from diffmagic.compiler.replayed import Replayed, require_numba
-from diffmagic.core import device
-from diffmagic.core.blocks import LONG
 from diffmagic.core.forms import Kind, like
 from diffmagic.core.graph import demote
 from diffmagic.core.interrupts import interruptibly
@@ -130,13 +128,11 @@ def _differentiate(
             if not nested:
                 stack.callback(tape.release)
             start = tape.size
-            swap.reach((f, [arg for n, arg in enumerate(args) if n not in numbers and n - len(args) not in numbers]))
-            kwargs = swap.reach(dict(kwargs))
-            made = {leaf.name: argument(leaf.name, leaf.value, _is_alone(tape, leaf.value)) for leaf in inputs.leaves}
+            made = {leaf.name: argument(leaf.name, leaf.value) for leaf in inputs.leaves}
             given = list(args)
             for name, n in zip(names, numbers, strict=True):
                 given[n] = inputs.tree.children[name].build(lambda path: made[path][1], keep=True)
-            given = swap.reach(given)
+            given, kwargs = swap.reach(given), swap.reach(dict(kwargs))
             try:
                 result = interruptibly(functools.partial(hooks.call(swap.reach(f)), *given, **kwargs))
                 hooks.caught()
@@ -160,12 +156,6 @@ def _differentiate(
         return parts[0] if isinstance(argnum, int) else parts
 
     return result if nested else plain(result), outputs.tree.children["result"].build(arranged)
-
-
-def _is_alone(tape: Tape, value: Any) -> bool:
-    """Whether an argument is an array that is too long to copy lightly, and that the function has no other way to."""
-    long = type(value) is np.ndarray and value.size >= LONG and value.dtype.kind in "fc" and value.flags.forc
-    return long and id(device.owner(value)) not in tape.workspace.owners
 
 
 class _Compiled:

@@ -4,7 +4,7 @@ from diffmagic.core cimport machine, scalars
 from diffmagic.core.buffers cimport Buffer
 from diffmagic.core.indexing cimport entries, is_basic, setitem
 from diffmagic.core.nests cimport plain
-from diffmagic.core.op cimport Op, fresh, is_large
+from diffmagic.core.op cimport Op, fresh
 from diffmagic.core.tape cimport Step, Tape, Write, current_tape
 from diffmagic.core.values cimport Array, wrap_row
 

@@ -281,9 +281,7 @@ class Backward:
                 g = before + g
                 owned = bool(shape) and (current_tape() is None or type(g) is Array)
             g = Buffer(g) if owned and (current_tape() is None or type(g) is Array) else g
-        self.adjoints[index] = g
-        if inside:
-            self._states[index - self.start] |= _OBJECT
+        self._set(index, g)
         return True
 
     def _fitted(self, index: int, g: Value, like: Like, giver: Step | None) -> Value:

@@ -31,6 +31,7 @@ Key = Any  # an index, as NumPy takes it
 Function = Callable[..., Any]
 # The shape, dtype and array module of a value's gradient.
 Like = tuple[tuple[int, ...], np.dtype, ModuleType]
+MOST_AXES = 64  # of an array. Compiled code has no limit on recursion, so it counts how deep a nest is
 FLOAT64 = np.dtype(float)
 REAL: Like = ((), FLOAT64, np)
 SCALAR_LIKES: dict[type, Like] = dict.fromkeys([bool, int, float, np.bool_, np.float64], REAL)

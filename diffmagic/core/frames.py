@@ -12,16 +12,17 @@ _MOST_CONTEXTS = 100_000  # past this, as in a wide recursion, the callers of ne
 class Locator:
     """Gives each `Context` a range of numbers, one for each instruction. Zero is no position.
 
-    Frames from `base` outwards are not the run's.
+    Frames from `base` outwards are not the run's. Only the outermost of the user's frames is held, since holding one
+    keeps its variables alive after it has returned.
     """
 
     def __init__(self, base: FrameType | None) -> None:
         self.base = base
-        self._frames: list[FrameType] = []  # the user's frames at the latest step, outermost first
-        self._starts: list[int] = []  # and where the range of each begins
-        self._frame: FrameType | None = None
-        self._user: CodeType | None = None  # the latest code that was found to be the user's
-        self._start, self._end = 0, 1
+        self._root: FrameType | None = None
+        self._code: CodeType | None = None  # of the latest frame inside the root
+        self._callers: list[tuple[CodeType, int]] = []  # the code and the instruction of each, out to the root
+        self._root_start = self._start = 0  # where the ranges of those two frames begin
+        self._end = 1
         self._contexts: list[Context | None] = [None]
         self._bounds = [0]
         self._known: dict[tuple[int, int], int] = {}
@@ -30,54 +31,45 @@ class Locator:
     def position(self) -> int:
         """That of the nearest user's frame."""
         frame = machine.frame()
-        if frame is not self._frame:
-            frame = self._users(frame)
-            if frame is not None and frame is not self._frame:
-                self._enter(frame)
-        if frame is None:
-            return 0
-        return self._start + machine.instruction(frame)
-
-    def _users(self, frame: FrameType | None) -> FrameType | None:
-        while frame is not None and frame is not self.base:
-            if frame is self._frame:
-                return frame
+        while frame is not None and frame is not self._root and frame is not self.base:
             code = machine.code_of(frame)
-            if code is self._user or USER_FILES[code.co_filename]:
-                self._user = code
-                return frame
+            if code is self._code and self._has_same_callers(frame):
+                return self._start + machine.instruction(frame)
+            if USER_FILES[code.co_filename]:
+                return self._enter(frame) + machine.instruction(frame)
             frame = machine.caller(frame)
-        return None
+        return 0 if frame is None or frame is self.base else self._root_start + machine.instruction(frame)
 
-    def _depth(self, frame: FrameType) -> int:
-        """Where the frame is among the last few, or -1."""
-        for depth in range(len(self._frames) - 1, max(len(self._frames) - 5, -1), -1):
-            if self._frames[depth] is frame:
-                return depth
-        return -1
+    def _has_same_callers(self, innermost: FrameType) -> bool:
+        frame: FrameType | None = innermost
+        for known in self._callers:
+            frame = None if frame is None else machine.caller(frame)
+            if frame is None or machine.code_of(frame) is not known[0] or machine.instruction(frame) != known[1]:
+                return False
+        return frame is self._root
 
     def _enter(self, innermost: FrameType) -> int:
-        new, depth = [], -1
-        frame: FrameType | None = innermost
-        while frame is not None:
-            depth = self._depth(frame)
-            if depth >= 0:
-                break
-            new.append(frame)
+        """Where the range of a frame begins."""
+        callers, root, count = [], innermost, 0
+        frame = machine.caller(innermost)
+        while frame is not None and frame is not self.base and root is not self._root:
+            code = machine.code_of(frame)
+            callers.append((code, machine.instruction(frame)))
+            if frame is self._root or USER_FILES[code.co_filename]:
+                root, count = frame, len(callers)
             frame = machine.caller(frame)
-            if frame is not None and self._depth(frame) < 0:
-                frame = self._users(frame)
-        count = len(new)
-        while len(self._frames) > depth + 1:
-            new.append(self._frames.pop())  # kept to the end, since freeing its variables may take steps
-            self._starts.pop()
+        del callers[count:]
+        start = self._root_start if root is self._root else self._start_of(machine.code_of(root), 0)
+        self._root_start, called_at = start, 0
         for k in range(count - 1, -1, -1):
-            callee = new[k]
-            called_at = self._starts[-1] + machine.instruction(self._frames[-1]) if self._frames else 0
-            self._starts.append(self._start_of(machine.code_of(callee), called_at))
-            self._frames.append(callee)
-        self._frame, self._start = innermost, self._starts[-1]
-        return count
+            code, at = callers[k]
+            if k == count - 1 or USER_FILES[code.co_filename]:
+                called_at = (self._start_of(code, called_at) if called_at else start) + at
+        if count:
+            start = self._start = self._start_of(machine.code_of(innermost), called_at)
+        self._code, self._callers = machine.code_of(innermost) if count else None, callers
+        self._root = root  # last, since freeing the old one's variables may take steps
+        return start
 
     def _start_of(self, code: CodeType, called_at: int) -> int:
         latest = self._latest.get(called_at)
@@ -101,6 +93,4 @@ class Locator:
         return self._contexts[at], 2 * (position - self._bounds[at])
 
     def forget_frames(self) -> None:
-        self.base = self._frame = None
-        self._frames.clear()
-        self._starts.clear()
+        self.base = self._root = None

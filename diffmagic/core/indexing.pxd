@@ -11,6 +11,8 @@ cdef dict _MODULES
 cdef int _NUMPY
 
 cpdef bint is_basic(object key) except -1
+@cython.locals(cut=slice)
+cdef bint _is_basic_part(object part) except -1
 cpdef object entries(object target, object key)
 cdef Py_ssize_t _entry(Array array, object key) except -2
 @cython.locals(entry=Py_ssize_t, row=Py_ssize_t, path=tuple)

@@ -1,5 +1,6 @@
 """Reading and writing entries of traced arrays. A write goes into the real memory and logs what it overwrote."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -8,34 +9,46 @@ from diffmagic.core import device, machine
 from diffmagic.core.adoption import adopt
 from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.forms import Key, Value, like
-from diffmagic.core.layout import path_of
+from diffmagic.core.layout import Layout, path_of
 from diffmagic.core.nests import Counterpart, plain
 from diffmagic.core.op import WRITE, asarray, decide, fresh, is_large, is_live, placed, read, row_of, size_of, source
-from diffmagic.core.refusals import check_fit, protect, refuse_unfollowed
+from diffmagic.core.refusals import check_distinct, check_fit, protect, refuse_unfollowed
 from diffmagic.core.tape import Tape, Write, current_tape, type_of_number
-from diffmagic.core.threads import in_turn, is_member, with_turn
+from diffmagic.core.threads import is_member, with_turn
 from diffmagic.core.values import STALE, Array, Memory, Scalar, copied, number, view, wrap_row
 
-_BASIC = {int, slice, type(None), type(Ellipsis), *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
+_BASIC = {int, type(None), type(Ellipsis), *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
 _LONGEST_PATH = 3
 _MODULES, _NUMPY = MODULES, type_of_number(np.float64(0))
 
 
 def is_basic(key: Key) -> bool:
-    """Whether indexing with `key` gives a view or one entry."""
+    """Whether indexing with `key` gives a view or one entry, and nothing in the key can change."""
     if type(key) is not tuple:
-        return type(key) in _BASIC
-    for part in key:  # noqa: SIM110
-        if type(part) not in _BASIC:
+        return _is_basic_part(key)
+    for part in key:  # noqa: SIM110  (compiled, a loop is quicker)
+        if not _is_basic_part(part):
             return False
     return True
 
 
-def settle(key: Key) -> Any:
+def _is_basic_part(part: Key) -> bool:
+    if type(part) is not slice:
+        return type(part) in _BASIC
+    cut = part
+    return type(cut.start) in _BASIC and type(cut.stop) in _BASIC and type(cut.step) in _BASIC
+
+
+def settle(key: Key) -> Key:
     """An index in plain values that later writes can't change."""
-    if type(key) is tuple:
-        return tuple(map(settle, key))
-    if isinstance(key, list | range):
+    return tuple(map(_settle_part, key)) if type(key) is tuple else _settle_part(key)
+
+
+def _settle_part(key: Key) -> Key:
+    if type(key) is slice:
+        ends = [key.start, key.stop, key.step]
+        return slice(*[operator.index(end) if hasattr(plain(end), "__index__") else plain(end) for end in ends])
+    if isinstance(key, list | range | tuple):
         return decide(asarray(key)) if len(key) else np.zeros(0, np.intp)
     key = decide(key)
     return copied(key) if type(key) in MODULES or np.ndim(key) == 0 else np.array(key)
@@ -47,7 +60,6 @@ def entries(target: Value, key: Key) -> Value:
     return found.copy() if type(found) in MODULES and is_basic(key) else found
 
 
-@in_turn
 def _entry(array: Array, key: Key) -> int:
     """The number of the one entry that `key` picks, if a bare row can stand for it. Otherwise -1."""
     tape, memory = array._tape, array._memory
@@ -139,6 +151,7 @@ def _write(array: Array, key: Key, value: Value, add: bool) -> None:
     basic = is_basic(key)
     if not basic:
         key = settle(key)
+        basic = is_basic(key)
     shared = basic and not add and type(value) is Array and value._memory is memory
     if shared and ((array._path == () and value._path == (key,)) or _same_view(target[key], value._value)):
         return None  # the second half of `a[i:j] += b`
@@ -159,17 +172,19 @@ def _write(array: Array, key: Key, value: Value, add: bool) -> None:
     if parent < 0 and not memory.used:
         return _store(target, key, raw, add)
     region = target if key is ... else target[key]
+    path = array._path if array._path is not None else path_of(array)
+    if path and not add and type(path[0]) is Layout and path[0].repeats() and (moving or tape.is_live(memory.row)):
+        check_distinct(array, region if basic else target)
     old = region.copy() if basic and type(region) in _MODULES else region
     _store(target, key, raw, add)
     whole = basic and not add and machine.size(old) == machine.size(memory.root) and old.dtype == memory.root.dtype
     before = -1 if whole else memory.row
     constant = module_of(raw).array(raw) if tape.policy.compiling and parent < 0 else None
-    record = Write(target, key, old, constant, add, won)
+    record = Write(target[...], key, old, constant, add, won)  # a view stays writeable, whatever becomes of `target`
     record.memory = memory
     if basic and machine.is_inexact(raw) and machine.is_inexact(region) and raw.ndim == region.ndim:
         record.view = region
     form = tape.like_at(memory.row) if memory.row >= 0 else like(memory.root)
-    path = array._path if array._path is not None else path_of(array)
     step = tape.record(WRITE, 0, (path, key), [before, parent], memory.root, form, moving or tape.is_live(before))
     step.options = record
     tape.bytes += machine.nbytes(old) if basic else size_of((old, key, won))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.adoption import adopt as adopt_array
+from diffmagic.core.blocks import LONG, by_rows
 from diffmagic.core.device import MODULES
 from diffmagic.core.forms import Value
 from diffmagic.core.guards import Guard, Guards
@@ -16,24 +17,17 @@ from diffmagic.core.values import Array, wrap
 from diffmagic.model.findings import DiffmagicError
 
 
-def argument(name: str, value: Value, alone: bool = False) -> tuple[Step, Any]:
-    """A leaf with a copy of `value`, so that only what is handed the copy depends on it. Returns both.
-
-    If the array is `alone`, so that the run can reach it by no other way, its entries aren't copied.
-    """
+def argument(name: str, value: Value) -> tuple[Step, Any]:
+    """A leaf with a copy of `value`, so that only what is handed the copy depends on it. Returns both."""
     tape, raw = open_tape(), plain(value)
     array = type(raw) in MODULES
     if array:
-        raw = np.asarray(memoryview(raw)) if alone else raw.copy("K")  # its own array, with no way back to the base
+        long = type(raw) is np.ndarray and raw.size >= LONG and raw.dtype == float and raw.flags.c_contiguous
+        raw = by_rows(np.positive, [raw], np.positive) if long else raw.copy("K")
     leaf = tape.add(LEAF, (name,), (step_of(value),), raw, True)
     traced = wrap(tape, raw, leaf)
     if array:
         traced._memory.guards = Guards(Guard(name, raw, leaf, False))
-    if alone:  # should another way turn up after all, it mustn't be written through
-        outer = adopt_array(plain(value))._memory
-        outer.guards = outer.guards or Guards()
-        outer.guards.add(Guard(name, plain(value), leaf, False))
-        tape.workspace.pinned.add(outer)
     return leaf, traced
 
 

@@ -11,7 +11,7 @@ from diffmagic.core import machine, primitives, scalars
 from diffmagic.core.adoption import adopt
 from diffmagic.core.blocks import LONG, by_rows
 from diffmagic.core.device import MODULES, module_of, transfer
-from diffmagic.core.forms import SCALAR_LIKES, Key, Kind, Like, Value, like
+from diffmagic.core.forms import MOST_AXES, REAL, SCALAR_LIKES, Key, Kind, Like, Value, like
 from diffmagic.core.layout import path_of
 from diffmagic.core.nests import ATOMS, Counterpart, is_flat, nested_items, nested_map, plain, rebuild
 from diffmagic.core.primitives import Pullback
@@ -224,7 +224,7 @@ def _like(tape: Tape, out: Value, row: int) -> Like:
     known = tape.latest_like
     if known is None or not machine.has_form(out, known[0], known[1]):
         known = tape.like_at(row)
-        if known is None or known[2] is not _numpy or not machine.has_form(out, known[0], known[1]):
+        if known is None or known is REAL or known[2] is not _numpy or not machine.has_form(out, known[0], known[1]):
             known = machine.untracked((out.shape, out.dtype, _numpy))
         tape.latest_like = known
     return known
@@ -367,13 +367,15 @@ def snapshot(value: Value) -> Value:
     return own_lists(nested_map(copied, plain(value)))
 
 
-def own_lists(value: Value) -> Any:
+def own_lists(value: Any, depth: int = 0) -> Any:
     """A nest whose lists and dicts are copies."""
     kind = type(value)
+    if depth > 2 * MOST_AXES:
+        raise Unsupported("an argument is nested too deeply")
     if kind is list or kind is tuple:
-        return kind(value if is_flat(value) else map(own_lists, value))
+        return kind(value if is_flat(value) else [own_lists(item, depth + 1) for item in value])
     if kind is dict:
-        return {key: item if type(item) in ATOMS else own_lists(item) for key, item in value.items()}
+        return {key: item if type(item) in ATOMS else own_lists(item, depth + 1) for key, item in value.items()}
     return value
 
 
@@ -398,6 +400,8 @@ def asarray(value: Value) -> Value:
     pending: list[tuple[tuple[int, ...], Any]] = [((), value)]
     while pending:
         place, item = pending.pop()
+        if len(place) > MOST_AXES:
+            raise ValueError("setting an array element with a sequence: it is nested too deeply")
         if isinstance(item, list | tuple) and not is_flat(item):
             pending += [((*place, i), inner) for i, inner in enumerate(item)]
         else:

@@ -8,6 +8,7 @@ from diffmagic.core import device
 from diffmagic.core.device import module_of
 from diffmagic.core.forms import Key, Value
 from diffmagic.core.graph import ancestors
+from diffmagic.core.layout import Layout
 from diffmagic.core.op import LEAF, asarray, step_of
 from diffmagic.core.tape import Tape, open_tape
 from diffmagic.core.values import Array, is_active
@@ -57,6 +58,13 @@ def check_fit(array: Array, value: Value) -> None:
         on_purpose = "take .real first" if have.kind == "c" else "apply np.trunc(...).astype(int) first"
         hint = f"create the array with dtype={dtype}; if the cut is meant, {on_purpose}"
         _refuse(array._tape, names, message, f"the array holds {room.name}", hint)
+
+
+def check_distinct(array: Array, region: Value) -> None:
+    """Refuse a write to a view that shows an entry twice, since only NumPy knows which value lands there."""
+    if type(region) in device.MODULES and Layout(region, region).repeats():
+        hint = "write to the array that the view was made from, or add to it with np.add.at"
+        _refuse(array._tape, (), "this view shows some entries more than once", "not written", hint)
 
 
 def refuse_unfollowed(tape: Tape, value: Value) -> NoReturn:

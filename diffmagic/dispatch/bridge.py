@@ -66,11 +66,18 @@ def _call_primitive(primitive: Any, args: Sequence[Any], kwargs: dict[str, Any],
             g = tuple(vspace(part).zeros() if each is None else each for each, part in zip(g, out, strict=True))
         with boxes():
             found = primitive_vjps[primitive](tuple(positions[i] for i in wanted), out, spread(values), kwargs)(g)
-            return [part.mut_add(fresh(part.vs.zeros())) if type(part) is SparseObject else part for part in found]
+            return [
+                part.mut_add(fresh(part.vs.zeros())) if type(part) is SparseObject else _own(part) for part in found
+            ]
 
     op = Op(raw.__name__, lambda *values: raw(*spread(values), **kwargs), joint=rule)
     value = nested_map(copied, plain(value))  # it may be an argument
     return op.run(lambda *_: value, [asarray(args[i]) for i in positions])
+
+
+def _own(adjoint: Value) -> Value:
+    """A user's rule may return a buffer that it will use again."""
+    return adjoint.copy() if type(adjoint) in MODULES else adjoint
 
 
 def _box(fallback: Function) -> Any:

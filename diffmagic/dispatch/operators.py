@@ -15,7 +15,7 @@ from diffmagic.core.nests import Counterpart, plain
 from diffmagic.core.op import Op, asarray, decide
 from diffmagic.core.positions import is_user_class
 from diffmagic.core.tape import current_tape
-from diffmagic.core.threads import is_member
+from diffmagic.core.threads import is_member, with_turn
 from diffmagic.core.values import Array, Scalar, is_array, is_traced
 from diffmagic.dispatch.escapes import overhear
 from diffmagic.dispatch.outputs import store
@@ -73,7 +73,10 @@ class Operator:
 
     def update(self, array: Value, other: Value) -> Value:
         """The operator's form for `+=`."""
-        if current_tape() is None and not is_member(array._tape):
+        tape = current_tape()
+        if tape is not None and tape.waits():
+            return with_turn(self.update, array, other)
+        if tape is None and not is_member(array._tape):
             _notice(array)
             return getattr(operator, f"__i{self.name}__")(array._value, plain(other))
         if not is_operand(other):

@@ -14,7 +14,7 @@ from autograd.tracer import Box, trace_primitives_map
 from diffmagic.core import device
 from diffmagic.core.adoption import ADAPTERS
 from diffmagic.core.device import MODULES, cupy_loaded, module_of
-from diffmagic.core.forms import SCALAR_LIKES, Function, Value
+from diffmagic.core.forms import MOST_AXES, SCALAR_LIKES, Function, Value
 from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported, asarray, is_live, moved
 from diffmagic.core.positions import is_user_class
@@ -220,16 +220,18 @@ def _uploaded(module: ModuleType, value: Value) -> Value:
 
 def _joined(value: Value) -> Value:
     """A list or tuple that stands for an array of traced values, as that array: NumPy's protocols don't look inside."""
-    if type(value) in (list, tuple) and _nest_shape(value) is not None and any(map(is_traced, nested_items(value))):
+    if type(value) in (list, tuple) and any(map(is_traced, nested_items(value))) and _nest_shape(value) is not None:
         return asarray(value)
     return value
 
 
-def _nest_shape(value: Value) -> tuple[int, ...] | None:
+def _nest_shape(value: Value, depth: int = 0) -> tuple[int, ...] | None:
     """The shape of a nest of numbers and arrays. None if it is ragged or holds anything else."""
     if type(value) not in (list, tuple):
         return getattr(value, "shape", ()) if _are_operands([value]) else None
-    shapes = set(map(_nest_shape, value))
+    if depth > MOST_AXES:
+        raise ValueError("setting an array element with a sequence: it is nested too deeply")
+    shapes = {_nest_shape(part, depth + 1) for part in value}
     inner = shapes.pop() if len(shapes) == 1 else None
     return None if inner is None else (len(value), *inner)
 

@@ -9,6 +9,7 @@ import warnings
 import autograd.numpy as anp
 import numpy as np
 import pytest
+from autograd.extend import defvjp, primitive
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -177,3 +178,42 @@ def test_autograds_joiners(nb, joined):
     setup = f"import autograd.numpy as anp\nx = np.array([1.0, 2.0])\ndef loss(x): return np.sum({joined} ** 2)"
     grads = nb.grad(setup, "x", "loss(x)")
     assert not grads.findings and anp.allclose(grads["x"], differences(nb["loss"], nb["x"]))
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "y, i = np.zeros(4), np.array(1)\ny[i:] = a\ni += 1\n(y * np.arange(4)).sum()",
+        "x, i = a * np.ones(5000), np.array(3000)\ns = x[:i].sum()\ni -= 1\ns",
+        "t = np.asarray(a)\nt * 2 + t[()] + np.where(a > 0, a, 0.0).item()",
+        "y = np.zeros(3)\ny[:2] = a\ns = (y * y).sum()\ny.setflags(write=False)\ns",
+        "def f():\n    global r\n    held = Held()\n    r = weakref.ref(held)\n    return a * a\nf() * (r() is None)",
+        "y = a * np.ones(3)\nwindows(y, 2, writeable=True)[1] = a * a\ny.sum()",
+        "y = np.zeros(3)\ndef add(_):\n    for _ in range(500): y.__iadd__(a)\nlist(Pool(4).map(add, range(4)))\ny[0]",
+    ],
+)
+def test_what_changes_after_a_step(nb, cell):
+    nb.run("import weakref\nfrom concurrent.futures import ThreadPoolExecutor as Pool\nclass Held: pass")
+    nb.run("windows = np.lib.stride_tricks.sliding_window_view")
+    below, value, above = (nb.run(f"a = {a}\n{cell}") for a in (1.25, 1.5, 1.75))
+    grads = nb.grad("a = 1.5", "a", cell)
+    assert (grads.value, grads["a"], grads.findings) == (value, 2 * (above - below), ())
+
+
+def test_a_write_to_overlapping_windows_is_refused(nb):
+    nb.run("a = 1.0")
+    cell = "%%grad a\ny = a * np.ones(4)\nnp.lib.stride_tricks.sliding_window_view(y[:3], 2, writeable=True)[:] = 0\na"
+    assert "more than once" in nb.error(cell).finding.message
+
+
+@pytest.mark.parametrize("cell", ["np.hypot(a, ring)", "np.sum(a * x, axis=ring)", "np.sum(held)", "(a * x)[deep]"])
+def test_a_cyclic_or_deep_nest_is_an_error(nb, cell):
+    nb.run("a, x, ring, deep = 1.0, np.ones(2), [0], 0\nring.append(ring)\nfor _ in range(100_000): deep = (deep,)")
+    assert isinstance(nb.error(f"%%grad a\nheld = [a]\nheld.append(held)\n{cell}"), ValueError | TypeError)
+
+
+def test_a_buffer_that_a_rule_reuses_is_not_handed_out():
+    buffer, double = np.zeros(3), primitive(lambda x: 2 * x)
+    defvjp(double, lambda ans, x: lambda g: np.multiply(g, 2, out=buffer))
+    slope = diffmagic.grad(lambda x: double(x).sum())(np.ones(3))
+    assert list(slope) == [2, 2, 2] and not np.shares_memory(slope, buffer)

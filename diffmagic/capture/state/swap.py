@@ -165,6 +165,8 @@ class Swap(Walk):
 
 
 class _Unswap(Walk):
+    convert_number = staticmethod(plain)  # type: ignore[assignment]
+
     def __init__(self, originals: dict[int, Any], outgoing: Callable[[Any], Any]) -> None:
         super().__init__()
         self._originals, self._outgoing = originals, outgoing

@@ -14,6 +14,7 @@ from diffmagic.capture.code.rewrite import original
 from diffmagic.capture.state.parameters import is_container
 from diffmagic.core.adoption import ADAPTERS
 from diffmagic.core.device import MODULES
+from diffmagic.core.forms import Value
 from diffmagic.core.nests import ATOMS, Counterpart, rebuild
 from diffmagic.core.positions import USER_FILES, is_user_class, is_user_module
 from diffmagic.core.threads import in_turn
@@ -44,6 +45,9 @@ class Walk:
 
     def convert(self, value: object) -> Any:
         return value
+
+    def convert_number(self, number: Scalar) -> Value:
+        return self.convert(number)
 
     def function(self, function: FunctionType) -> None:
         """Called for each of the user's functions."""
@@ -170,7 +174,7 @@ class Walk:
 
     def _swap_items(self, items: list[Any]) -> None:
         """A list may hold a number for each turn of a long loop."""
-        convert, visit = self.convert, self._visit
+        convert, visit = self.convert_number, self._visit
         for i, item in enumerate(items):
             new = convert(item) if type(item) is Scalar else visit(item)
             if new is not item:

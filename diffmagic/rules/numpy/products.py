@@ -57,7 +57,7 @@ def _for_operands(a: Any, b: Any) -> Op:
 
 
 matmul = declare_ufunc(Op("matmul", np.matmul, choose=_for_operands))
-implements(np.linalg.matmul, replayable=True)(matmul)
+implements(np.linalg.matmul, replayable=True)(lambda x1, x2, /: matmul(x1, x2))
 
 
 @implements(np.dot, replayable=True)
