@@ -12,7 +12,7 @@ from diffmagic.core.forms import Kind, Value
 from diffmagic.core.tape import Step, Tape, Write
 
 LONG = 2**18  # entries. Waking a thread costs too much for fewer
-_BLOCK = 2**16
+_BLOCK = 2**17
 _REACH = 64  # rows of the tape in which to look for the rest of a chain
 
 
@@ -56,7 +56,7 @@ def by_rows(
                 else:
                     ufunc(*parts, out=out[rows])
 
-        share(fill, _slices(whole, max(2 * _BLOCK, 2 * math.prod(whole[1:]))), CORES)
+        share(fill, _slices(whole, max(_BLOCK, 2 * math.prod(whole[1:]))), CORES)
         return out
     except (FloatingPointError, ValueError):
         pass
@@ -103,7 +103,7 @@ def pull_chain(chain: list[Step], given: dict[int, Value]) -> tuple[dict[int, Va
     reached, plan = set(given), []
     for step in chain:
         if step.index in reached:
-            edges = [(step.op.rules[k], step.parent(k)) for k in range(step.count) if tape.is_live(step.parent(k))]
+            edges = [(k, step.parent(k)) for k in range(step.count) if tape.is_live(step.parent(k))]
             plan.append((step, edges))
             reached.update(parent for _, parent in edges)
     likes = {row: tape.like_at(row) for row in reached - inside}
@@ -117,8 +117,11 @@ def pull_chain(chain: list[Step], given: dict[int, Value]) -> tuple[dict[int, Va
                 g, values = adjoints.pop(step.index), [_rows(x, whole, rows) for x in (step.out, *step.args)]
                 if step.op.tie is not None and np.any(step.op.tie(g, *values)):
                     ties.add(step.index)
-                for rule, parent in edges:
-                    part = rule(g, *values)  # type: ignore[misc]
+                for k, parent in edges:
+                    if step.op.forward is np.multiply and parent not in inside and not likes[parent][0]:
+                        part = _dot(g, values[2 - k])
+                    else:
+                        part = step.op.rules[k](g, *values)  # type: ignore[misc]
                     if parent not in inside:
                         part = summed_to(part, outputs[parent][rows].shape if parent in outputs else likes[parent][0])
                     adjoints[parent] = adjoints[parent] + part if parent in adjoints else part
@@ -128,6 +131,11 @@ def pull_chain(chain: list[Step], given: dict[int, Value]) -> tuple[dict[int, Va
 
     parts = share(pull, _slices(whole, _BLOCK), CORES)
     return outputs | {row: sum(part[row] for part in parts) for row in parts[0]}, ties
+
+
+def _dot(g: np.ndarray, other: np.ndarray) -> Value:
+    """The adjoint of a number that multiplies `other`, without the array of products."""
+    return np.einsum("i,i", g.ravel(), other.ravel()) if g.dtype == other.dtype == float else np.sum(g * other)
 
 
 @functools.lru_cache(1024)
