@@ -11,6 +11,7 @@
 A constant has the row -1. A row is *live* if an adjoint that reached it could go on to a parameter.
 """
 
+import functools
 from collections.abc import Sequence
 from contextvars import ContextVar
 from types import FrameType, ModuleType
@@ -36,8 +37,6 @@ _LIVE, _DECIDES, _TYPE_SHIFT, _CONSTANT_SHIFT = 1, 2, 2, 4  # the bits of `flags
 _FLOAT, _NUMPY, _INT = 1, 2, 3  # the types that a double in a column can stand for
 _LESS, _READ, _WRITE, _FLAT = scalars.CODES[np.less], 62, 63, Kind.FLAT
 LIVE, READ_CODE, WRITE_CODE = _LIVE, _READ, _WRITE  # a compiled module's own constants are private to it
-_COLUMNS = {"codes": "B", "kinds": "B", "flags": "B", "lefts": "i", "rights": "i", "positions": "i", "slots": "i"}
-_COLUMNS |= {"values": "d", "constants": "d"}
 _ROW_BYTES, _STEP_BYTES = 35, 400
 _TAPE: ContextVar["Tape | None"] = ContextVar("tape", default=None)
 _float64, _int64 = np.float64, np.int64
@@ -191,11 +190,19 @@ class Tape:
         self._resize(0)
 
     def _resize(self, capacity: int) -> None:
-        columns = [np.empty(capacity, letter) for letter in _COLUMNS.values()]
-        for name, column in zip(_COLUMNS, columns, strict=True) if self.size else ():
+        """One column at a time, so that the tape is never held twice."""
+        column = functools.partial(self._grown, capacity)
+        self.codes, self.kinds, self.flags = column("codes", "B"), column("kinds", "B"), column("flags", "B")
+        self.lefts, self.rights = column("lefts", "i"), column("rights", "i")
+        self.positions, self.slots = column("positions", "i"), column("slots", "i")
+        self.values = column("values", "d")
+        self.constants = column("constants", "d")
+
+    def _grown(self, capacity: int, name: str, letter: str) -> Any:
+        column = np.empty(capacity, letter)
+        if self.size:
             column[: self.size] = self.column(name)
-        self.codes, self.kinds, self.flags, self.lefts, self.rights = map(memoryview, columns[:5])  # type: ignore[arg-type]
-        self.positions, self.slots, self.values, self.constants = map(memoryview, columns[5:])  # type: ignore[arg-type]
+        return column.data
 
     def column(self, name: str) -> np.ndarray:
         return np.asarray(getattr(self, name))[: self.size]
@@ -206,9 +213,10 @@ class Tape:
             message = f"the recording grew past {found[0]}"
             finding = Finding("limit", "error", (), message, found[1], "still running here", self.here())
             self.refuse(DiffmagicError(finding))
-        if self.size == len(self.codes):
-            self._resize(min(max(8 * self.size, 1024), limits.most_steps()))  # pages are free until they are touched
-        self._room = min(len(self.codes), self.size + 2**20, limits.most_steps())
+        if self.size >= len(self.constants):  # the last column to grow, in case that was interrupted
+            growth = 1.25 if 2**17 <= self.size < 2**20 else 4  # a long tape is worth more spare room than more copies
+            self._resize(min(max(int(growth * self.size), 2048), limits.most_steps()))
+        self._room = min(len(self.constants), self.size + 2**20, limits.most_steps())
         self._allowance = min(limits.LIMITS.tape_bytes, self.bytes + limits.SURELY_FREE)
 
     def row(
