@@ -214,7 +214,7 @@ class Tape:
             finding = Finding("limit", "error", (), message, found[1], "still running here", self.here())
             self.refuse(DiffmagicError(finding))
         if self.size >= len(self.constants):  # the last column to grow, in case that was interrupted
-            growth = 1.25 if 2**17 <= self.size < 2**20 else 4  # a long tape is worth more spare room than more copies
+            growth = 8 if self.size < 2**17 else 1.25 if self.size < 2**20 else 4  # spare room costs less than copies
             self._resize(min(max(int(growth * self.size), 2048), limits.most_steps()))
         self._room = min(len(self.constants), self.size + 2**20, limits.most_steps())
         self._allowance = min(limits.LIMITS.tape_bytes, self.bytes + limits.SURELY_FREE)
