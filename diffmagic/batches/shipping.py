@@ -47,13 +47,20 @@ class _Packer(cloudpickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:  # cloudpickle would drop the file's name
-            return marshal.loads, (marshal.dumps(value, 2),)
+            # This format gives the same bytes each time, but lacks the slices that Python 3.14 has as constants.
+            bare = value.replace(co_consts=(None,) * len(value.co_consts))
+            return _code, (marshal.dumps(bare, 2), value.co_consts)
         if isinstance(value, Cell):
             anchor = eval("lambda: None", value.namespace)  # its globals become those of the notebook's functions
             return _cell, (value.source, value.filename, value.first_line, value.finish, anchor, self._variables)
         if type(value) is np.ndarray and (root := device.owner(value)) is not value and id(root) in self._shared:
             return _view, (root, device.address(value) - device.address(root), value.shape, value.strides, value.dtype)
         return super().reducer_override(value)
+
+
+def _code(bare: bytes, constants: tuple[Any, ...]) -> CodeType:
+    code: CodeType = marshal.loads(bare)
+    return code.replace(co_consts=constants)
 
 
 def _view(root: np.ndarray, offset: int, shape: Any, strides: Any, dtype: Any) -> np.ndarray:
