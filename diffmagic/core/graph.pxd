@@ -12,3 +12,5 @@ cpdef list dependence(Tape tape, Py_ssize_t start, Py_ssize_t end, list leaves, 
 cpdef demote(Tape tape, Py_ssize_t start, Py_ssize_t keep=*)
 cdef Py_ssize_t _count(Tape tape, Py_ssize_t index) except -1
 cdef Py_ssize_t _parent(Tape tape, Py_ssize_t index, Py_ssize_t k) except -2
+@cython.locals(last="int[::1]", index=Py_ssize_t, until=Py_ssize_t, k=Py_ssize_t, parent=Py_ssize_t)
+cpdef object last_uses(Tape tape, Py_ssize_t start, Py_ssize_t end)

@@ -77,6 +77,19 @@ def demote(tape: Tape, start: int, keep: int = -1) -> None:
                 tape.step(index).live = False
 
 
+def last_uses(tape: Tape, start: int, end: int) -> np.ndarray:
+    """For each row from `start` to `end`, the last of them to use it or a view of it. That may be the row itself."""
+    found = np.arange(start, end, dtype=np.int32)
+    last = memoryview(found)  # type: ignore[arg-type]
+    for index in range(tape.check(end - 1) if start < end else -1, start - 1, -1):
+        until = last[index - start] if tape.is_view(index) else index
+        for k in range(_count(tape, index)):
+            parent = _parent(tape, index, k)
+            if parent >= start and last[parent - start] < until:
+                last[parent - start] = until
+    return found
+
+
 def operands(tape: Tape) -> np.ndarray:
     """Which rows are the parent of another."""
     used = np.zeros(tape.size + 1, bool)  # the last entry takes the constants

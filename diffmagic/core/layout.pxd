@@ -6,4 +6,4 @@ from diffmagic.core.values cimport Array, view
 
 @cython.final
 cdef class Layout:
-    cdef readonly object in_c_order, length, offset, part, root, shape, strides
+    cdef public object in_c_order, length, offset, part, root, shape, strides

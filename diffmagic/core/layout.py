@@ -1,5 +1,6 @@
 """Where a view lies in its memory, in a form that can be laid over that memory's gradient."""
 
+import copy
 import functools
 from typing import Any
 
@@ -50,6 +51,13 @@ class Layout:
     def over(self, flat: Value) -> Value:
         """The view's place in `flat`, which may be traced."""
         return lay(flat, self.offset, self.shape, self.strides, self.part)
+
+    def stacked(self, count: int) -> "Layout":
+        """The same view of each of `count` such memories, which lie one after another along a new first axis."""
+        made, (offset, shape, strides) = copy.copy(self), self.root
+        made.root, made.length = (offset, (count, *shape), (self.length, *strides)), count * self.length
+        made.shape, made.strides = (count, *self.shape), (self.length if all(self.shape) else 0, *self.strides)
+        return made
 
     def repeats(self) -> bool:
         """Whether the view may show an entry twice, as a broadcast or a sliding window does."""

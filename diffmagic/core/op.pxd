@@ -14,7 +14,7 @@ cdef int _POWER
 
 @cython.final
 cdef class Op:
-    cdef readonly object name, forward, joint, kind, tie, root, moves, outer, choose
+    cdef readonly object name, forward, joint, kind, tie, root, moves, outer, choose, push
     cdef readonly tuple rules
     cdef readonly bint elementwise, cusp, numeric, replayable, structural
     cdef public bint host_only

@@ -62,13 +62,14 @@ class Op:
         replayable: bool = False,  # its rules choose nothing by plain values, so their steps can be replayed
         moves: tuple[Value, list[Any]] | None = None,  # if it only moves entries: their numbers, and each argument's
         structural: bool = False,  # the backward sweep handles it itself
+        push: Pullback | None = None,  # push(tangents, out, args, **options), if transposing its rules would be slow
         outer: Callable[..., Any] | None = None,  # (k, g, *args) -> None, or rule k's result as two factors
         choose: Callable[..., "Op"] | None = None,  # given the plain arguments, the op whose rules apply
     ) -> None:
         self.name, self.forward, self.rules, self.joint, self.kind = name, forward, tuple(rules), joint, kind
         self.elementwise, self.tie, self.cusp, self.root, self.numeric = elementwise, tie, cusp, root, numeric
         self.host_only, self.replayable, self.moves, self.structural = host_only, replayable, moves, structural
-        self.outer, self.choose, self.code, self._kind = outer, choose, 0, int(kind)
+        self.outer, self.choose, self.push, self.code, self._kind = outer, choose, push, 0, int(kind)
         self._reads: list[int] = []
 
     def with_rows(self) -> "Op":
@@ -248,6 +249,15 @@ def size_of(value: Value) -> int:
     return sum([item.nbytes for item in nested_items(value) if type(item) in _MODULES])
 
 
+def _assembled_tangent(tangents: Any, out: Value, args: Any, places: Any, shape: Any, dtype: np.dtype) -> Value:
+    moving = [(place, tangent) for place, tangent in zip(places, tangents, strict=True) if tangent is not None]
+    module = module_of(*tangents)
+    total = fresh(module.zeros((len(moving[0][1]), *shape), dtype))
+    for place, tangent in moving:
+        total[(slice(None), *place)] = moved(tangent, module)
+    return total
+
+
 LEAF = Op("parameter", primitives.identity, kind=Kind.LEAF, structural=True)
 READ = Op("read", primitives.identity, structural=True)
 WRITE = Op("write", primitives.identity, structural=True)
@@ -255,8 +265,9 @@ PICK = Op("pick", primitives.identity, structural=True)
 DECIDE = Op("a count or an index", primitives.identity, kind=Kind.FLAT)
 STOP = Op("stop_gradient", primitives.copy, kind=Kind.STOP)
 COPY = Op("copy", primitives.copy, [primitives.passed_on], elementwise=True, replayable=True)
-MOVE = Op("transfer", transfer, [primitives.passed_on], replayable=True)  # the backward pass moves it back
-ASSEMBLE = Op("array", primitives.assemble, joint=primitives.take_apart, replayable=True)
+# The sweeps themselves put an adjoint or a tangent on the device of its value.
+MOVE = Op("transfer", transfer, [primitives.passed_on], replayable=True, push=lambda tangents, *_, **__: tangents[0])
+ASSEMBLE = Op("array", primitives.assemble, joint=primitives.take_apart, replayable=True, push=_assembled_tangent)
 declare_entries(READ, WRITE)
 
 

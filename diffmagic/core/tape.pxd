@@ -56,6 +56,8 @@ cdef class Tape:
     cpdef bint is_live(self, Py_ssize_t index) noexcept
     cpdef bint is_general(self, Py_ssize_t index) noexcept
     cpdef bint is_write(self, Py_ssize_t index) noexcept
+    @cython.locals(step=Step)
+    cpdef bint is_view(self, Py_ssize_t index) except -1
     cpdef Py_ssize_t check(self, Py_ssize_t index) except -1
     @cython.locals(step=Step)
     cpdef object like_at(self, Py_ssize_t index)

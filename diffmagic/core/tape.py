@@ -11,8 +11,9 @@
 A constant has the row -1. A row is *live* if an adjoint that reached it could go on to a parameter.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -300,6 +301,13 @@ class Tape:
     def is_write(self, index: int) -> bool:
         return 0 <= index < self.size and self.codes[index] == _WRITE
 
+    def is_view(self, index: int) -> bool:
+        """Whether a row's result looks into the memory of its parent."""
+        if not self.is_general(index):
+            return False
+        step: Step = self.table[self.slots[index]]
+        return step.op is OPS[_READ] and step.args[1] is None
+
     def like_at(self, index: int) -> Like:
         if self.is_general(index):
             step: Step = self.table[self.slots[index]]
@@ -350,6 +358,15 @@ class Tape:
     def decisions(self) -> np.ndarray:
         """Which rows steered the program."""
         return self.column("flags") & _DECIDES != 0
+
+    def pieces(self, start: int, end: int, backward: bool) -> Iterable[tuple[int, int]]:
+        """Cuts some rows into ranges, in the order of a sweep. Each has its values until the next is asked for."""
+        return [(start, end)]
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """No values are dropped during the block."""
+        yield
 
     def waits(self) -> bool:
         """Whether this thread must take its turn before it adds a step."""

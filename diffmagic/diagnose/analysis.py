@@ -120,13 +120,9 @@ class Analysis:
             revisit(self.graph.tape)
             self._restored = True
 
-    def careful(self, seeds: list[tuple[Step, Any]]) -> Careful:
-        """A pass for these seeds that leaves out what isn't finite."""
-        self._restore()
-        return Careful(*self._span, untraced(Reach, *self._span, [(step, plain(g)) for step, g in seeds]))
-
     def _pull_carefully(self, seeds: list[tuple[Step, Any]], naive: dict[str, Any]) -> dict[str, Any]:
-        sweep = self.careful(seeds)
+        self._restore()
+        sweep = Careful(*self._span, untraced(Reach, *self._span, [(step, plain(g)) for step, g in seeds]))
         sweep.marks = self.marks
         found = self._by_name(sweep.run(seeds))
         by_place = defaultdict(list)

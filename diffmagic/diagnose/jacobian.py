@@ -1,25 +1,24 @@
-"""Jacobians: a pass for each result, or for each parameter entry when those are fewer."""
+"""Jacobians: a backward sweep for each result, or forward sweeps when the parameters have fewer entries."""
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.backward import Backward
-from diffmagic.core.forms import Kind
-from diffmagic.core.leaves import argument
+from diffmagic.core.forward import Forward
 from diffmagic.core.limits import LIMITS
-from diffmagic.core.op import step_of
-from diffmagic.core.tape import Step, Tape, current_tape, using
+from diffmagic.core.tape import Step, current_tape
 from diffmagic.diagnose.analysis import Analysis
-from diffmagic.diagnose.careful import Finite, finite, weights
+from diffmagic.diagnose.careful import finite, is_complex, weights
+from diffmagic.diagnose.graph import Graph
 from diffmagic.dispatch.bridge import boxes
 from diffmagic.model.findings import DiffmagicError
 
 _MOST_PASSES = 128
+_CACHED = 2**16  # entries of a tangent
 
 
 def jacobian(analysis: Analysis) -> dict[str, Any]:
@@ -33,11 +32,11 @@ def jacobian(analysis: Analysis) -> dict[str, Any]:
     if results == 0:
         return {name: leaf.like[2].zeros(shape + leaf.like[0], leaf.like[1]) for name, leaf in graph.leaves.items()}
     if current_tape() is None and has_few_columns(shape, graph.leaves.values()):
-        found = _by_columns(analysis, Backward, lambda seeds: Backward(graph.tape, graph.start, graph.end))
-        if found is not None and not finite(list(found.values())):
-            found = _by_careful_columns(analysis)
-        if found is not None:
+        found = _by_columns(graph)
+        if finite(list(found.values())):
             return found
+        if (careful := _by_careful_columns(analysis)) is not None:
+            return careful
     rows = [analysis.pull(_unit(graph.result.like, index)) for index in np.ndindex(shape)]
     return {
         name: np.reshape(np.stack([row[name] for row in rows]), shape + graph.leaves[name].like[0]) for name in rows[0]
@@ -54,12 +53,12 @@ def require_room(results: int, entries: int) -> None:
 
 def has_few_columns(shape: tuple[int, ...], leaves: Iterable[Step]) -> bool:
     """Whether a pass for each entry of the leaves is quicker than one for each entry of a result of this shape."""
-    return math.prod(shape) > 2 * sum(math.prod(leaf.like[0]) for leaf in leaves) + 4
+    return math.prod(shape) > sum(math.prod(leaf.like[0]) for leaf in leaves)
 
 
-def _unit(like: Any, index: tuple[int, ...], value: complex = 1) -> Any:
+def _unit(like: Any, index: tuple[int, ...]) -> Any:
     seed = like[2].zeros(like[0], like[1])
-    seed[index] = value
+    seed[index] = 1
     return seed
 
 
@@ -70,9 +69,7 @@ def _by_careful_columns(analysis: Analysis) -> dict[str, Any] | None:
     """
     result: Any = analysis.graph.result
     shape, dtype, module = result.like
-    columns = _by_columns(analysis, Finite, analysis.careful)
-    if columns is None:
-        return None
+    columns = _by_columns(analysis.graph, True)
     rows = module.arange(math.prod(shape)).reshape(shape)
     parts, passes = deque([(0, rows.size)]), 0
     while parts:
@@ -95,36 +92,41 @@ def _by_careful_columns(analysis: Analysis) -> dict[str, Any] | None:
     return columns
 
 
-def _by_columns(analysis: Analysis, over: type[Backward], back: Callable[[Any], Backward]) -> dict[str, Any] | None:
-    """The backward pass is linear in its seed, so going back over a recording of it gives one column a pass.
-
-    `back` makes the pass to record, and `over` goes over the recording. Returns None if a rule can't be recorded.
-    """
-    graph, linear = analysis.graph, Tape()
+def _by_columns(graph: Graph, only_finite: bool = False) -> dict[str, Any]:
+    """By forward sweeps. A complex entry takes two directions."""
     result: Any = graph.result
-    try:
-        with using(linear), boxes():
-            source, seed = argument("seed", result.like[2].ones(result.like[0], result.like[1]))
-            found = back([(result, seed)]).run([(result, seed)])
-            outputs: dict[str, Any] = {
-                name: (leaf, step_of(found[leaf])) for name, leaf in graph.leaves.items() if leaf in found
-            }
-        linear.finish()
-        cuts = (step for step in (*linear.events, *linear.flat(0, linear.size)) if step.op.kind is not Kind.SMOOTH)
-        if any(step != source and any(p and p.live for p in step.parents) for step in cuts):
-            return None
-        columns = {}
-        for name, (leaf, output) in outputs.items():
-            shape, dtype, module = leaf.like
-            block = device.module_of(seed).zeros(result.like[0] + shape, dtype)
-            for index in np.ndindex(shape) if output is not None and output.live else ():
-                for unit in (1, -1j) if dtype.kind == "c" else (1,):
-                    column = over(linear).run([(output, _unit(output.like, index, unit))]).get(source)
-                    if column is not None:
-                        block[(..., *index)] += column * (1 if unit == 1 else 1j)
-            columns[name] = block if module is not np else device.to_host(block)
-        return columns
-    except (DiffmagicError, TypeError):
-        return None
-    finally:
-        linear.release()
+    (shape, dtype, module), leaves = result.like, {name: graph.leaves[name] for name in graph.moving([result])}
+    widths = [math.prod(leaf.like[0]) * (1 + (leaf.like[1].kind == "c")) for leaf in leaves.values()]
+    ends = np.cumsum([0, *widths]).tolist()
+    columns, group = module.zeros((ends[-1], *shape), dtype), _directions_at_once(graph)
+    for first in range(0, ends[-1], group):
+        count = min(group, ends[-1] - first)
+        seeds = {
+            leaf.index: _directions(leaf, first - start, count)
+            for leaf, start, end in zip(leaves.values(), ends, ends[1:], strict=False)
+            if start < first + count and first < end
+        }
+        with boxes():
+            (found,) = Forward(graph.tape, count, graph.start, graph.end, only_finite).run(seeds, [result.index])
+        if found is not None:
+            columns[first : first + count] = found
+    blocks = {}
+    for (name, leaf), start, end in zip(leaves.items(), ends, ends[1:], strict=False):
+        block = columns[start:end:2] - 1j * columns[start + 1 : end : 2] if is_complex(leaf) else columns[start:end]
+        block = np.moveaxis(block, 0, -1).reshape(shape + leaf.like[0]).astype(leaf.like[1], copy=False)
+        blocks[name] = block if leaf.like[2] is not np else device.to_host(block)
+    return blocks
+
+
+def _directions(leaf: Step, first: int, count: int) -> Any:
+    """Some of the leaf's unit directions. Those out of its range are zero."""
+    shape, dtype, module = leaf.like
+    units = module.eye(count, math.prod(shape) * (1 + is_complex(leaf)), first, np.finfo(dtype).dtype)
+    return (units[:, ::2] + 1j * units[:, 1::2] if is_complex(leaf) else units).reshape(count, *shape)
+
+
+def _directions_at_once(graph: Graph) -> int:
+    """As many as keep the tangents in the cache. A sweep with few also passes over more steps that they don't move."""
+    sizes = [math.prod(step.like[0]) for step in graph.tape.general() if step.like is not None] or [1]
+    rows = graph.end - graph.start
+    return max(min(_CACHED * rows // (sum(sizes) + rows), LIMITS.tape_bytes // (1024 * max(sizes) + 1), 512), 1)

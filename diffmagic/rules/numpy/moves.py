@@ -13,7 +13,7 @@ from diffmagic.core.indexing import setitem
 from diffmagic.core.layout import Layout
 from diffmagic.core.lifting import lift
 from diffmagic.core.nests import nested_items, plain, rebuild
-from diffmagic.core.op import Op, Unsupported, asarray, assembled, constant, decide, fresh
+from diffmagic.core.op import Op, Unsupported, asarray, assembled, constant, decide, fresh, moved
 from diffmagic.core.values import Array, is_active, is_array, is_traced, subview
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import defines, expands, implements, method, name_of
@@ -110,7 +110,17 @@ def _gather(name: str, forward: Any, numbers: Any, places: list[Any], size: int)
         flat = scatter(g, module_of(g).asarray(numbers).astype(np.intp, copy=False), size)
         return [None if places[i] is None else _part(flat, *places[i]) for i in wanted]
 
-    return Op(name, forward, joint=rule, replayable=True, moves=(numbers, places))
+    def push(tangents: Any, out: Any, args: Any) -> Any:
+        moving = [(place, t) for place, t in zip(places, tangents, strict=True) if t is not None and place is not None]
+        if not moving:
+            return None
+        module, count = module_of(*tangents), len(moving[0][1])
+        flat = fresh(module.zeros((count, size), np.result_type(*(t.dtype for _, t in moving))))
+        for (first, shape), t in moving:
+            flat[:, first : first + math.prod(shape)] = moved(t, module).reshape(count, math.prod(shape))
+        return flat[:, module.asarray(numbers).astype(np.intp, copy=False)]
+
+    return Op(name, forward, joint=rule, replayable=True, moves=(numbers, places), push=push)
 
 
 def _part(flat: Any, first: int, shape: tuple[int, ...]) -> Any:
@@ -195,7 +205,21 @@ def _split_rule(g: Any, out: Any, args: Any, wanted: Sequence[int], axis: int, e
     return [g[(slice(None),) * axis + (slice(ends[i], ends[i + 1]),)] for i in wanted]
 
 
-_JOIN = Op("concatenate", lambda *parts, axis, ends: np.concatenate(parts, axis), joint=_split_rule, replayable=True)
+def _joined_tangent(tangents: Any, out: Any, args: Any, axis: int, ends: list[int]) -> Any:
+    some = next(t for t in tangents if t is not None)
+    shapes = ((*some.shape[: axis + 1], b - a, *some.shape[axis + 2 :]) for a, b in itertools.pairwise(ends))
+    zeros = module_of(some).zeros
+    parts = [zeros(shape, some.dtype) if t is None else t for t, shape in zip(tangents, shapes, strict=True)]
+    return np.concatenate(parts, axis + 1)
+
+
+_JOIN = Op(
+    "concatenate",
+    lambda *parts, axis, ends: np.concatenate(parts, axis),
+    joint=_split_rule,
+    replayable=True,
+    push=_joined_tangent,
+)
 
 
 @implements(np.concatenate, replayable=True)
@@ -217,8 +241,19 @@ def stack(arrays: Any, axis: Any = 0, out: None = None, **kwargs: Any) -> Any:
     return assembled(result, parts, [(slice(None),) * (axis % result.ndim) + (i,) for i in range(len(parts))])
 
 
+def _rolled_tangent(tangents: Any, out: Any, args: Any, shift: Any, axis: Any) -> Any:
+    (t,) = tangents
+    if axis is None:
+        return np.roll(t.reshape(len(t), math.prod(t.shape[1:])), shift, 1).reshape(t.shape)
+    return np.roll(t, shift, tuple(int(i + (i >= 0)) for i in np.ravel(axis)))
+
+
 _ROLL = Op(
-    "roll", np.roll, [lambda g, out, a, shift, axis: np.roll(g, np.negative(shift).tolist(), axis)], replayable=True
+    "roll",
+    np.roll,
+    [lambda g, out, a, shift, axis: np.roll(g, np.negative(shift).tolist(), axis)],
+    replayable=True,
+    push=_rolled_tangent,
 )
 
 

@@ -37,6 +37,15 @@ def _right_rule(g: Any, out: Any, a: Any, b: Any, *, vector: bool, shared: bool)
     return transposed(a) @ g
 
 
+def _product_tangent(tangents: Any, out: Any, args: Any) -> Any:
+    (da, db), (a, b), parts = tangents, args, []
+    if da is not None:
+        parts.append(da @ b if b.ndim <= 2 else np.stack([each @ b for each in da]))
+    if db is not None:
+        parts.append(np.stack([a @ each for each in db]) if a.ndim > 2 else db @ a.T if db.ndim == 2 else a @ db)
+    return parts[0] + parts[1] if len(parts) == 2 else parts[0]
+
+
 def _matmul(left: int, right: int) -> Op:
     """There is one op for each number of axes, so that neither rule has to keep its own argument."""
     rules = [
@@ -46,7 +55,7 @@ def _matmul(left: int, right: int) -> Op:
     if left == right == 1:
         rules = [lambda g, out, a, b: g * b, lambda g, out, a, b: g * a]
     outers = {(2, 1): lambda k, g, a, b: None if k else (g, b), (1, 2): lambda k, g, a, b: (a, g) if k else None}
-    return Op("matmul", np.matmul, rules, replayable=True, outer=outers.get((left, right)))
+    return Op("matmul", np.matmul, rules, replayable=True, outer=outers.get((left, right)), push=_product_tangent)
 
 
 _MATMULS = {(left, right): _matmul(left, right) for left in (1, 2, 3) for right in (1, 2, 3)}

@@ -58,6 +58,14 @@ def _extreme_tie(g: Any, out: Any, x: Any, *, shape: Any, axis: Any, where: Any 
     return (_winners(out, x, shape, axis, where)[1] > 1) & (unreduce(g, shape, axis) != 0 if np.ndim(g) else g != 0)
 
 
+def _linear_push(func: Any) -> Any:
+    def push(tangents: Any, out: Any, args: Any, *, shape: Any, axis: Any, where: Any = None, **rest: Any) -> Any:
+        options = {"keepdims": rest.get("keepdims", False)} | ({} if where is None else {"where": where})
+        return func(tangents[0], tuple(1 + i for i in axes_of(axis, len(shape))), **options)
+
+    return push
+
+
 def _reduction(funcs: tuple[Any, ...], names: str, rule: Any, tie: Any = None) -> None:
     func, keywords = funcs[0], names.split()
 
@@ -67,7 +75,7 @@ def _reduction(funcs: tuple[Any, ...], names: str, rule: Any, tie: Any = None) -
             return by_rows(lambda rows: func(rows, **options), [x])
         return func(x, **options)
 
-    op = Op(func.__name__, forward, [rule], tie=tie, replayable=True)
+    op = Op(func.__name__, forward, [rule], tie=tie, replayable=True, push=None if tie else _linear_push(func))
 
     @implements(*funcs, replayable=True)
     def reduce(a: Any, *args: Any, **options: Any) -> Any:
@@ -176,6 +184,7 @@ _CUMSUM = Op(
     np.cumsum,
     [lambda g, out, x, axis, dtype: np.flip(np.cumsum(np.flip(g, axis), axis), axis)],
     replayable=True,
+    push=lambda tangents, out, args, axis, dtype: np.cumsum(tangents[0], axis + (axis >= 0)),
 )
 
 
