@@ -8,6 +8,7 @@ from typing import Any
 from diffmagic import display, rules  # noqa: F401  (they register themselves)
 from diffmagic.api.annotations import blackbox, showgrad, stop_gradient
 from diffmagic.api.function import CellFunction
+from diffmagic.api.products import jvp, vjp
 from diffmagic.api.transforms import grad, gradient, hessian, jacobian, value_and_grad
 from diffmagic.model.findings import DiffmagicError, Finding, GradientWarning, MutationError
 from diffmagic.model.results import Fit, Gradients
@@ -25,9 +26,11 @@ __all__ = [
     "gradient",
     "hessian",
     "jacobian",
+    "jvp",
     "showgrad",
     "stop_gradient",
     "value_and_grad",
+    "vjp",
 ]
 
 

@@ -70,7 +70,7 @@ def adopt(value: Any, foreign: bool = False) -> Any:
     memory = tape.workspace.owners.get(id(root))
     if memory is None:
         memory = tape.workspace.owners[id(root)] = new_memory(root, -1)
-        memory.fresh, memory.foreign = False, foreign
+        memory.fresh, memory.foreign, memory.counted = False, foreign, True  # the notebook holds it anyway
     if memory.guards and (guard := memory.guards.by_array.get(id(value))) and guard.traced is not None:
         return guard.traced
     return view(tape, memory, value, () if value is memory.root else None)

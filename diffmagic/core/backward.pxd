@@ -15,7 +15,7 @@ cdef object _float64, _ndarray, _SMOOTH, _REAL
 
 cdef class Backward:
     cdef readonly Tape tape
-    cdef readonly Py_ssize_t start, end
+    cdef readonly Py_ssize_t start, end, first, last
     cdef readonly bint traced
     cdef public dict leaves, adjoints
     cdef public object ties, marks

@@ -47,25 +47,38 @@ class Backward:
         self._numbers: memoryview[float] = memoryview(np.empty(self.end - self.start))  # type: ignore[arg-type]
         self._states = memoryview(np.zeros(self.end - self.start, np.uint8))  # type: ignore[arg-type]
         self._undone: dict[int, Value] = {}  # what writes other than bare rows had written
+        self.first, self.last = self.start, self.end  # the piece that it is at
         self._lowest = self.end
         self._outers: dict[int, list[tuple[Value, Value]]] = {}
 
     def run(self, seeds: Iterable[tuple[Step, Value]]) -> dict[Step, Value]:
         """Send each seed back from its step. Returns the adjoint of every leaf that one reached."""
+        self.seed(seeds)
+        for first, last in self.tape.pieces(self.start, self.end, True):
+            self.over(first, last)
+        return self.leaves
+
+    def seed(self, seeds: Iterable[tuple[Step, Value]]) -> None:
+        with np.errstate(all="ignore"):
+            for step, g in seeds:
+                self.give(self.tape.check(step.index), g)
+
+    def over(self, first: int, last: int) -> None:
+        """Go back over the next of the tape's `pieces`."""
+        self.first, self._lowest = max(first, self.start), min(last, self.end)
+        self.last, self.tape.holds = self._lowest, self.tape.holds + 1
         try:
             with np.errstate(all="ignore"):
-                for step, g in seeds:
-                    self.give(self.tape.check(step.index), g)
                 interruptibly(self.sweep)
         finally:
-            if self._undone or self._lowest < self.end:
+            self.tape.holds -= 1
+            if self._undone or self._lowest < self.last:
                 with uninterrupted():
                     self._redo()
-        return self.leaves
 
     def sweep(self) -> None:
         tape = self.tape
-        for index in range(self.end - 1, self.start - 1, -1):
+        for index in range(self.last - 1, self.first - 1, -1):
             if not index & 0xFFF:
                 machine.check_signals()
             if index >= tape.size:
@@ -76,7 +89,8 @@ class Backward:
                 machine.check_signals()
                 self.visit(tape.step(index))
             elif code == _WRITE and not self.traced:
-                self._unwrite_entry(index)
+                if tape.can_undo(index):
+                    self._unwrite_entry(index)
             elif state == _NUMBER and code < _READ:
                 self._arithmetic(index)
             elif code == _WRITE or (state and not (state == _NUMBER and self._unread_entry(index))):
@@ -87,7 +101,7 @@ class Backward:
         while self._undone and next(reversed(self._undone)) < self.start:
             earlier, values = self._undone.popitem()
             self._put(tape.step(earlier).options, values)
-        for index in range(self._lowest, self.end):
+        for index in range(self._lowest, self.last):
             if self._states[index - self.start] & _UNDONE and tape.is_write(index) and not self.traced:
                 root = tape.table[tape.slots[index]]
                 machine.store(root, int(tape.constants[index]), self._numbers[index - self.start])
@@ -193,7 +207,7 @@ class Backward:
 
     def _chain(self, last: Step, g: Value) -> bool:
         """Run the rules of a chain of long elementwise steps block by block, if `last` ends one."""
-        chain = chain_from(last, self.start) if current_tape() is None else []
+        chain = chain_from(last, self.first) if current_tape() is None else []
         if chain:
             given = {step.index: self.take(step.index) for step in chain} | {last.index: g}
             arrays = {row: x.array if type(x) is Buffer else x for row, x in given.items() if x is not None}
@@ -305,7 +319,7 @@ class Backward:
         elif step.op is READ:
             self._unread(step, g)
         elif step.op is PICK:
-            parts = list(self.take(step.parent(0)) or [None] * len(self.tape.step(step.parent(0)).out))
+            parts = list(self.take(step.parent(0)) or [None] * step.args[1])
             parts[step.args[0]] = g if parts[step.args[0]] is None else parts[step.args[0]] + g
             self._set(step.parent(0), tuple(parts))
         else:
@@ -320,7 +334,9 @@ class Backward:
 
     def _undo(self, step: Step) -> None:
         record = step.options
-        if record is not None and (record.memory is None or record.memory.read or not self._direct):
+        if record is None or record.old is None:
+            return
+        if record.memory is None or record.memory.read or not self._direct:
             self._undone[step.index] = entries(record.target, record.key)
             if self.start <= step.index < self.end:
                 self._lowest = step.index

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from enum import IntEnum
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,33 @@ SCALAR_LIKES: dict[type, Like] = dict.fromkeys([bool, int, float, np.bool_, np.f
 SCALAR_LIKES |= {np.dtype(code).type: REAL for code in np.typecodes["AllInteger"]}
 SCALAR_LIKES |= {np.dtype(code).type: ((), np.dtype(code), np) for code in "efgFDG"}
 SCALAR_LIKES[complex] = SCALAR_LIKES[np.complex128]
+
+
+class Form(NamedTuple):
+    """All of a number or an array but its entries. `order` has the axes from the slowest, unless it is C's."""
+
+    type: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    order: tuple[int, ...] | None = None
+
+
+def form_of(value: Value, gradient: Like | None = None) -> Form | None:
+    """None for what is no number or array. Without a value, it is that of the gradient."""
+    if value is None:
+        return gradient and Form(gradient[2].ndarray, *gradient[:2])
+    kind = type(value)
+    if kind not in MODULES:
+        return Form(kind, (), np.dtype(kind)) if kind in SCALAR_LIKES else None
+    order = None if value.flags.c_contiguous else tuple(sorted(range(value.ndim), key=lambda i: -abs(value.strides[i])))
+    return Form(MODULES[kind].ndarray, value.shape, value.dtype, order)
+
+
+def blank(form: Form) -> Value:
+    """An array of this form, whose entries aren't set."""
+    order = form.order or range(len(form.shape))
+    array = MODULES[form.type].empty([form.shape[axis] for axis in order], form.dtype)
+    return array if form.order is None else array.transpose(*np.argsort(order).tolist())
 
 
 def like(value: Value) -> Any:

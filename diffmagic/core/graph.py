@@ -50,6 +50,18 @@ def _follow(tape: Tape, chosen: np.ndarray, only_live: bool, barrier: int) -> np
     return chosen
 
 
+def descendants(tape: Tape, steps: list[Step], end: int) -> StepSet:
+    """The steps, and the smooth ones before `end` that are computed from them."""
+    chosen = np.zeros(tape.size, bool)
+    chosen[[step.index for step in steps]] = True
+    marks = memoryview(chosen.view(np.uint8))  # type: ignore[arg-type]
+    for index in range(min(end, tape.size)):
+        for k in range(0 if tape.kinds[index] else _count(tape, index)):
+            if _parent(tape, index, k) >= 0 and marks[_parent(tape, index, k)]:
+                marks[index] = 1
+    return StepSet(tape, chosen)
+
+
 def dependence(tape: Tape, start: int, end: int, leaves: list[Step], through: int) -> list[int]:
     """For each row from `start` on, the leaves that it depends on, as bits. `through` has a bit for each `Kind`."""
     bits = [0] * (min(end, tape.size) - start)
@@ -94,12 +106,14 @@ def operands(tape: Tape) -> np.ndarray:
     """Which rows are the parent of another."""
     used = np.zeros(tape.size + 1, bool)  # the last entry takes the constants
     used[tape.column("lefts")] = used[tape.column("rights")] = True
-    used[[step.parent(k) for step in tape.general() for k in range(2, step.count)]] = True
+    for index in range(tape.size):
+        for k in range(2, _count(tape, index)):
+            used[_parent(tape, index, k)] = True
     return used[:-1]
 
 
 def _count(tape: Tape, index: int) -> int:
-    return tape.step(index).count if tape.is_general(index) else 2
+    return tape.table[tape.slots[index]].count if tape.is_general(index) else 2
 
 
 def _parent(tape: Tape, index: int, k: int) -> int:

@@ -5,21 +5,35 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core import device, machine
+from diffmagic.core import device, machine, scalars
 from diffmagic.core.adoption import adopt
 from diffmagic.core.device import MODULES, module_of
-from diffmagic.core.forms import Key, Value, like
+from diffmagic.core.forms import SCALAR_LIKES, Key, Value, like
 from diffmagic.core.layout import Layout, path_of
 from diffmagic.core.nests import Counterpart, plain
-from diffmagic.core.op import WRITE, asarray, decide, fresh, is_large, is_live, placed, read, row_of, size_of, source
+from diffmagic.core.op import (
+    DATA,
+    WRITE,
+    asarray,
+    decide,
+    fresh,
+    is_bulky,
+    is_large,
+    is_live,
+    placed,
+    read,
+    row_of,
+    size_of,
+    source,
+)
 from diffmagic.core.refusals import check_distinct, check_fit, protect, refuse_unfollowed
 from diffmagic.core.tape import Tape, Write, current_tape, type_of_number
 from diffmagic.core.threads import is_member, with_turn
-from diffmagic.core.values import STALE, Array, Memory, Scalar, copied, number, view, wrap_row
+from diffmagic.core.values import STALE, Array, Memory, Scalar, copied, is_active, number, view, wrap_row
 
 _BASIC = {int, type(None), type(Ellipsis), *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
 _LONGEST_PATH = 3
-_MODULES, _NUMPY = MODULES, type_of_number(np.float64(0))
+_MODULES, _NUMPY, _POSITIVE = MODULES, type_of_number(np.float64(0)), scalars.CODES[np.positive]
 
 
 def is_basic(key: Key) -> bool:
@@ -50,8 +64,12 @@ def _settle_part(key: Key) -> Key:
         return slice(*[operator.index(end) if hasattr(plain(end), "__index__") else plain(end) for end in ends])
     if isinstance(key, list | range | tuple):
         return decide(asarray(key)) if len(key) else np.zeros(0, np.intp)
+    tape, computed = current_tape(), is_active(key)
     key = decide(key)
-    return copied(key) if type(key) in MODULES or np.ndim(key) == 0 else np.array(key)
+    key = copied(key) if type(key) in MODULES or np.ndim(key) == 0 else np.array(key)
+    if computed and tape is not None and tape.policy.lean and not tape.policy.compiling and is_bulky(key):
+        tape.step(tape.size - 1).root = key  # the decision then knows the index, which can be computed again
+    return key
 
 
 def entries(target: Value, key: Key) -> Value:
@@ -63,10 +81,10 @@ def entries(target: Value, key: Key) -> Value:
 def _entry(array: Array, key: Key) -> int:
     """The number of the one entry that `key` picks, if a bare row can stand for it. Otherwise -1."""
     tape, memory = array._tape, array._memory
-    if tape.policy.compiling or tape.policy.device is not None:
+    if tape.policy.device is not None:
         return -1
     found = machine.entry_number(array._value, memory.root, key)
-    if found >= 0 and memory.slot < 0:
+    if found >= 0 and memory.slot < tape.sealed_slots:
         memory.slot = len(tape.table)
         tape.table.append(memory.root)
         memory.count(tape)
@@ -87,6 +105,9 @@ def getitem(array: Array, key: Key) -> Value:
         return number(tape, tape.entry_row(False, memory.row, -1, value, memory.slot, entry), value, _NUMPY)
     basic = is_basic(key)
     if not basic:
+        tape.between_steps()
+        if tape.policy.lean and memory.row < 0 and is_bulky(array._value):
+            activate(array)
         key = settle(key)
         basic = is_basic(key)
     out = array._value[key]
@@ -101,6 +122,16 @@ def getitem(array: Array, key: Key) -> Value:
     if not basic:
         tape.bytes += size_of(key) + (0 if is_large(out) else out.nbytes)
     return wrap_row(tape, out, read(array, row, key, out))
+
+
+def activate(array: Array) -> None:
+    """Give a memory of constants a row, so that what is read from it can be read again."""
+    tape, memory = array._tape, array._memory
+    if not memory.foreign:
+        memory.row, memory.used = tape.record(DATA, 0, (), [], memory.root, like(memory.root), False).index, True
+        memory.version += 1
+        memory.count(tape)
+        tape.workspace.pinned.update([] if memory.fresh else [memory])
 
 
 def _write_entry(array: Array, key: Key, value: Value) -> bool:
@@ -123,9 +154,14 @@ def _write_entry(array: Array, key: Key, value: Value) -> bool:
     entry = _entry(array, key) if machine.is_writeable(array._value) and machine.size(memory.root) > 1 else -1
     if entry < 0:
         return False
+    active = memory.row >= 0 or written >= 0 or (tape.policy.lean and is_bulky(memory.root))
+    if active and written < 0:
+        written = tape.row(_POSITIVE, -1, -1, new, _NUMPY, new, _NUMPY)
     row = tape.entry_row(True, memory.row, written, machine.load(memory.root, entry), memory.slot, entry)
     machine.store(memory.root, entry, new)
-    memory.row, memory.used = row if memory.row >= 0 or written >= 0 else -1, True
+    if not active:
+        tape.mark_passive(row)
+    memory.row, memory.used = row if active else -1, True
     memory.version += 1
     return True
 
@@ -140,7 +176,7 @@ def setitem(destination: Value, key: Key, value: Value, add: bool = False) -> No
     if type(destination) is not Array or destination._tape is not tape:
         destination = _joined(destination, value)
         if type(destination) is not Array:
-            return _store(destination, plain(key), plain(value), add)
+            return store(destination, plain(key), plain(value), add)
     if add or destination._tape is not tape or not _write_entry(destination, key, value):
         _write(destination, key, value, add)
     return None
@@ -148,6 +184,7 @@ def setitem(destination: Value, key: Key, value: Value, add: bool = False) -> No
 
 def _write(array: Array, key: Key, value: Value, add: bool) -> None:
     tape, memory, target = array._tape, array._memory, array._value
+    tape.between_steps()
     basic = is_basic(key)
     if not basic:
         key = settle(key)
@@ -168,20 +205,21 @@ def _write(array: Array, key: Key, value: Value, add: bool) -> None:
         back_up(tape, memory)
     won = None
     if not (basic or add) and (tape.policy.device is not None or moving):
-        raw, won = _winners(target, key, raw)
+        raw, won = winners(target, key, raw)
     if parent < 0 and not memory.used:
-        return _store(target, key, raw, add)
+        return store(target, key, raw, add)
     region = target if key is ... else target[key]
     path = array._path if array._path is not None else path_of(array)
     if path and not add and type(path[0]) is Layout and path[0].repeats() and (moving or tape.is_live(memory.row)):
         check_distinct(array, region if basic else target)
     old = region.copy() if basic and type(region) in _MODULES else region
-    _store(target, key, raw, add)
+    constant = None if parent >= 0 else _written_constant(tape, value, raw)
+    store(target, key, raw, add)
     whole = basic and not add and machine.size(old) == machine.size(memory.root) and old.dtype == memory.root.dtype
     before = -1 if whole else memory.row
-    constant = module_of(raw).array(raw) if tape.policy.compiling and parent < 0 else None
+    active = before >= 0 or parent >= 0 or (not whole and tape.policy.lean and is_bulky(memory.root))
     record = Write(target[...], key, old, constant, add, won)  # a view stays writeable, whatever becomes of `target`
-    record.memory = memory
+    record.memory, record.whole = memory, whole
     if basic and machine.is_inexact(raw) and machine.is_inexact(region) and raw.ndim == region.ndim:
         record.view = region
     form = tape.like_at(memory.row) if memory.row >= 0 else like(memory.root)
@@ -191,12 +229,27 @@ def _write(array: Array, key: Key, value: Value, add: bool) -> None:
     memory.count(tape)
     if not memory.used and not memory.fresh:
         tape.workspace.pinned.add(memory)
-    memory.row, memory.used = -1 if before < 0 and parent < 0 else step.index, True
+    if not active:
+        tape.mark_passive(step.index)
+    memory.row, memory.used = step.index if active else -1, True
     memory.version += 1
     return None
 
 
-def _store(target: Value, key: Key, value: Value, add: bool) -> None:
+def _written_constant(tape: Tape, value: Value, raw: Value) -> Value:
+    """What a write keeps of a constant. That is the array itself, if later writes to it will be logged."""
+    if type(value) is Array and value._value is raw and value._tape is tape and not value._memory.foreign:
+        value._memory.used = True
+        value._memory.count(tape)
+        return raw
+    if type(raw) in SCALAR_LIKES:
+        return raw
+    copy = module_of(raw).array(raw)
+    tape.bytes += copy.nbytes
+    return copy
+
+
+def store(target: Value, key: Key, value: Value, add: bool) -> None:
     if add and not is_basic(key):
         device.add_at(target, key, value)
     elif add:
@@ -227,7 +280,8 @@ def back_up(tape: Tape, memory: Memory) -> None:
 
 def log_overwrite(tape: Tape, target: Value, key: Key) -> None:
     """Have the backward pass restore `target[key]` to what it is now. The entries' gradient is not affected."""
-    tape.add(WRITE, ((), key), (None, None), None, False, Write(target, key, entries(target, key)))
+    step = tape.add(WRITE, ((), key), (None, None), None, False, Write(target, key, entries(target, key)))
+    tape.mark_passive(step.index)
 
 
 def _same_view(a: Value, b: Value) -> bool:
@@ -236,7 +290,7 @@ def _same_view(a: Value, b: Value) -> bool:
     return machine.address(a) == machine.address(b)
 
 
-def _winners(target: Value, key: Key, value: Value) -> tuple[Any, Any]:
+def winners(target: Value, key: Key, value: Value) -> tuple[Any, Any]:
     """With repeated indices, only one entry of the value lands in each place. Returns the value, and which."""
     parts = key if type(key) is tuple else (key,)
     if not any(type(part) in MODULES and part.dtype.kind != "b" and part.size > 1 for part in parts):
@@ -247,10 +301,10 @@ def _winners(target: Value, key: Key, value: Value) -> tuple[Any, Any]:
     numbers = module.arange(int(np.prod(shape))).reshape(shape)
     if module is np:
         scratch[key] = numbers
-        winners = scratch[key]
+        last = scratch[key]
     else:  # the device would pick any winner, so pick the last as NumPy does
         scratch[key] = 0
         module.maximum.at(scratch, key, numbers.astype(float))
-        winners = scratch[key].astype(np.intp)
-        value = module.broadcast_to(module.asarray(value), shape).ravel()[winners]
-    return value, winners == numbers
+        last = scratch[key].astype(np.intp)
+        value = module.broadcast_to(module.asarray(value), shape).ravel()[last]
+    return value, last == numbers

@@ -1,6 +1,7 @@
 """A call as a function of just its arrays and traced numbers."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from diffmagic.core.device import MODULES
@@ -26,9 +27,15 @@ def lift(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[C
         filled = nested_map(lambda item: values[item.index] if type(item) is _Hole else item, template)
         return func(*filled[0], **filled[1])
 
+    function.call = func, template  # type: ignore[attr-defined]
     return function, inputs
 
 
+def key_of_call(function: Callable[..., Any]) -> object:
+    """For an `Op` of a lifted function: equal calls give equal nests."""
+    return function.call  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
 class _Hole:
-    def __init__(self, index: int) -> None:
-        self.index = index
+    index: int

@@ -14,6 +14,7 @@ _RAISE = "check that the loop ends; if it does, raise the limit with %config Dif
 class Limits:
     steps: int = 50_000_000
     tape_bytes: int = 8 * 2**30
+    tape_budget: int = 512 * 2**20
     depth: int = 200
     jacobian: int = 100_000_000
     numeric: int = 2_000
@@ -25,6 +26,15 @@ LIMITS = Limits()
 
 def most_steps() -> int:
     return min(LIMITS.steps, 2**31 - 2)  # a step's number has 32 bits
+
+
+def budget() -> int:
+    """The bytes past which a tape's values are computed again instead of kept."""
+    return min(LIMITS.tape_budget, LIMITS.tape_bytes // 2)
+
+
+def spelled(size: int) -> str:
+    return f"{size / 2**30:.3g} GiB" if size >= 2**30 else f"{size / 2**20:.3g} MiB"
 
 
 def excess(steps: int, saved: int, total: int) -> tuple[str, str] | None:

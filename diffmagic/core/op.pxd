@@ -14,9 +14,9 @@ cdef int _POWER
 
 @cython.final
 cdef class Op:
-    cdef readonly object name, forward, joint, kind, tie, root, moves, outer, choose, push
+    cdef readonly object name, forward, joint, kind, tie, root, moves, outer, choose, push, key
     cdef readonly tuple rules
-    cdef readonly bint elementwise, cusp, numeric, replayable, structural
+    cdef readonly bint elementwise, cusp, numeric, replayable, structural, once
     cdef public bint host_only
     cdef readonly int code
     cdef int _kind
@@ -29,13 +29,16 @@ cdef class Op:
     cdef object _by_machine(self, object forward, list values)
     cdef bint _is_long(self, object forward, list values) except -1
     @cython.locals(reads=long, i=Py_ssize_t)
-    cdef long _reads_of(self, Step step) except? -1
+    cpdef long reads_of(self, Step step) except? -1
 
 
 @cython.locals(known=tuple)
 cdef object _like(Tape tape, object out, Py_ssize_t row)
 @cython.locals(least=Py_ssize_t)
 cpdef bint is_large(object array) except -1
+@cython.locals(least=Py_ssize_t)
+cpdef bint is_bulky(object value) except -1
+cdef drop_result(Step step)
 cdef bint _is_settled(object options) except -1
 cpdef object size_of(object value)
 cpdef object fresh(object value)

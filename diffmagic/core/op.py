@@ -11,7 +11,7 @@ from diffmagic.core import machine, primitives, scalars
 from diffmagic.core.adoption import adopt
 from diffmagic.core.blocks import LONG, by_rows
 from diffmagic.core.device import MODULES, module_of, transfer
-from diffmagic.core.forms import MOST_AXES, REAL, SCALAR_LIKES, Key, Kind, Like, Value, like
+from diffmagic.core.forms import MOST_AXES, REAL, SCALAR_LIKES, Key, Kind, Like, Value, form_of, like
 from diffmagic.core.layout import path_of
 from diffmagic.core.nests import ATOMS, Counterpart, is_flat, nested_items, nested_map, plain, rebuild
 from diffmagic.core.primitives import Pullback
@@ -62,6 +62,8 @@ class Op:
         replayable: bool = False,  # its rules choose nothing by plain values, so their steps can be replayed
         moves: tuple[Value, list[Any]] | None = None,  # if it only moves entries: their numbers, and each argument's
         structural: bool = False,  # the backward sweep handles it itself
+        once: bool = False,  # `forward` may not be run again, or may give another value
+        key: object = None,  # for an op that is made anew for each call: a nest that is equal for interchangeable ones
         push: Pullback | None = None,  # push(tangents, out, args, **options), if transposing its rules would be slow
         outer: Callable[..., Any] | None = None,  # (k, g, *args) -> None, or rule k's result as two factors
         choose: Callable[..., "Op"] | None = None,  # given the plain arguments, the op whose rules apply
@@ -70,6 +72,7 @@ class Op:
         self.elementwise, self.tie, self.cusp, self.root, self.numeric = elementwise, tie, cusp, root, numeric
         self.host_only, self.replayable, self.moves, self.structural = host_only, replayable, moves, structural
         self.outer, self.choose, self.push, self.code, self._kind = outer, choose, push, 0, int(kind)
+        self.once, self.key = once, key
         self._reads: list[int] = []
 
     def with_rows(self) -> "Op":
@@ -91,6 +94,7 @@ class Op:
                 out = arithmetic(self.code, args[0], args[-1], False, forward)
                 if out is not None:
                     return out
+            tape.between_steps()
         values: list[Value] = []
         operands, parents = [], []
         latest, entries, live = -1, 0.0, False
@@ -123,7 +127,7 @@ class Op:
             out = forward(*values)
         if tape is None:
             return out
-        if latest < 0:
+        if latest < 0 and not (tape.policy.lean and not self.once and is_bulky(out)):
             return wrap_row(tape, out, -1) if type(out) in _MODULES else nested_map(fresh, out)
         op = self if self.choose is None else self.choose(*values)
         step = tape.record(op, op._kind, values, parents, out, _like(tape, out, latest), live)
@@ -162,7 +166,7 @@ class Op:
         Returns what they read, as `primitives.reads` does.
         """
         values: Any = step.args
-        reads = self._reads_of(step)
+        reads = self.reads_of(step)
         for i in range(len(operands)):
             value = values[i]
             if type(value) not in _MODULES:
@@ -172,22 +176,17 @@ class Op:
                 array = operands[i]
                 memory = array._memory if array._tape is tape else None
             is_read = reads >> min(i + 1, 30) & 1
-            if not is_read and is_large(value) and not (tape.policy.compiling and step.parent(i) < 0):
-                if step.parent(i) >= 0:
-                    values[i] = None  # a diagnosis can work it out again
-                elif memory is not None:
-                    memory.count(tape)
-                else:
-                    tape.bytes += machine.nbytes(value)
-            elif memory is not None and not memory.foreign:
+            if memory is None or memory.foreign:
+                values[i], step.foreign = value.copy("K"), step.foreign or step.parent(i) >= 0
+                tape.bytes += machine.nbytes(value)
+            elif not is_read and is_large(value) and step.parent(i) >= tape.sealed:
+                values[i] = None  # a diagnosis can work it out again
+            else:
                 memory.used, memory.read = True, memory.read or is_read != 0 or not self.replayable
                 memory.count(tape)
-            else:
-                values[i] = value.copy()
-                tape.bytes += machine.nbytes(value)
         if type(step.out) in _MODULES:
-            if not reads & 1 and is_large(step.out):
-                step.out = None
+            if not reads & 1 and not self.once and is_large(step.out):
+                drop_result(step)
             else:
                 tape.bytes += machine.nbytes(step.out)
         elif type(step.out) not in _SCALAR_LIKES:
@@ -196,7 +195,7 @@ class Op:
             tape.bytes += size_of((step.options, self.moves))
         return reads
 
-    def _reads_of(self, step: Step) -> int:
+    def reads_of(self, step: Step) -> int:
         if self.kind is not _SMOOTH:
             return 1
         if not self._reads:
@@ -244,6 +243,17 @@ def is_large(array: Value) -> bool:
     return machine.size(array) >= least
 
 
+def is_bulky(value: Value) -> bool:
+    """Whether `value` is an array that takes more memory than a sealed step to compute it would."""
+    least = KEEP_BELOW
+    return type(value) in _MODULES and 8 * machine.size(value) >= least and value.dtype.kind in "fciub"
+
+
+def drop_result(step: Step) -> None:
+    step.form = None if machine.is_doubles(step.out) else form_of(step.out)
+    step.out = None
+
+
 def size_of(value: Value) -> int:
     """The bytes of the plain arrays in a nest."""
     return sum([item.nbytes for item in nested_items(value) if type(item) in _MODULES])
@@ -259,10 +269,11 @@ def _assembled_tangent(tangents: Any, out: Value, args: Any, places: Any, shape:
 
 
 LEAF = Op("parameter", primitives.identity, kind=Kind.LEAF, structural=True)
+DATA = Op("data", primitives.identity, once=True)
 READ = Op("read", primitives.identity, structural=True)
 WRITE = Op("write", primitives.identity, structural=True)
 PICK = Op("pick", primitives.identity, structural=True)
-DECIDE = Op("a count or an index", primitives.identity, kind=Kind.FLAT)
+DECIDE = Op("a count or an index", primitives.identity, kind=Kind.FLAT, once=True)
 STOP = Op("stop_gradient", primitives.copy, kind=Kind.STOP)
 COPY = Op("copy", primitives.copy, [primitives.passed_on], elementwise=True, replayable=True)
 # The sweeps themselves put an adjoint or a tangent on the device of its value.
@@ -316,9 +327,10 @@ def read(array: Array, source: int, key: Key, out: Value) -> int:
     """Record that `out` is `array[key]`, or without a key, all of the view."""
     tape = array._tape
     path = array._path if array._path is not None else path_of(array)
-    kept = None if is_large(out) else out
-    step = tape.record(READ, 0, (path, key), [source], kept, _like(tape, out, source), tape.is_live(source))
-    if key is None and kept is not None:
+    step = tape.record(READ, 0, (path, key), [source], out, _like(tape, out, source), tape.is_live(source))
+    if is_large(out) and source >= tape.sealed:
+        drop_result(step)
+    elif key is None:
         array._memory.count(tape)
         step.root = array._memory.root
     return step.index
@@ -356,7 +368,9 @@ def picks(tape: Tape, step: Step) -> Any:
     for i, part in enumerate(step.out):
         numbers = like(part) is not None
         live = numbers and step.live and np.result_type(part).kind in "fc"
-        parts.append(wrap_row(tape, part, tape.add(PICK, (i,), (step,), part, live).index) if numbers else part)
+        parts.append(
+            wrap_row(tape, part, tape.add(PICK, (i, len(step.out)), (step,), part, live).index) if numbers else part
+        )
     return parts if type(step.out) is list else rebuild(step.out, parts)
 
 
@@ -364,7 +378,11 @@ def decide(value: Value) -> Value:
     """The plain value, noting that it steers the program from here on. No gradient flows through it."""
     step = step_of(value)
     if step is not None:
-        step.tape.add(DECIDE, (None,), (step,), None, False).mark_decision()
+        made = step.tape.add(DECIDE, (None,), (step,), None, False)
+        made.mark_decision()
+        if step.tape.policy.compiling:  # a replay compares with it
+            made.out = copied(plain(value))
+            step.tape.bytes += size_of(made.out)
     return plain(value)
 
 

@@ -18,7 +18,7 @@ class Rewind:
         """Undo the writes between two rows. Without `unread`, only those that a rule could notice."""
         tape = self.tape
         for index in range(min(end, tape.size) - 1, max(start, 0) - 1, -1):
-            if tape.is_write(index):
+            if tape.can_undo(index):
                 root, entry = tape.table[tape.slots[index]], int(tape.constants[index])
                 self._undone.append((index, machine.load(root, entry)))
                 machine.store(root, entry, tape.values[index])

@@ -10,13 +10,13 @@ import numpy as np
 from diffmagic.core import machine
 
 _UFUNCS = """
-    add subtract multiply divide power maximum minimum negative absolute fabs square
+    add subtract multiply divide power maximum minimum negative positive absolute fabs square
     sqrt exp log log1p sin cos tan arctan tanh less less_equal greater greater_equal equal not_equal
 """
 CODES: dict[Any, int] = {getattr(np, name): code for code, name in enumerate(_UFUNCS.split(), 1)}
-ADD, SUBTRACT, MULTIPLY, DIVIDE, POWER, MAXIMUM, MINIMUM, NEGATIVE, ABSOLUTE, FABS, SQUARE = range(1, 12)
-SQRT, EXP, LOG, LOG1P, SIN, COS, TAN, ATAN, TANH = range(12, 21)
-LESS, LESS_EQUAL, GREATER, GREATER_EQUAL, EQUAL, NOT_EQUAL = range(21, 27)
+ADD, SUBTRACT, MULTIPLY, DIVIDE, POWER, MAXIMUM, MINIMUM, NEGATIVE, POSITIVE, ABSOLUTE, FABS, SQUARE = range(1, 13)
+SQRT, EXP, LOG, LOG1P, SIN, COS, TAN, ATAN, TANH = range(13, 22)
+LESS, LESS_EQUAL, GREATER, GREATER_EQUAL, EQUAL, NOT_EQUAL = range(22, 28)
 _NAN = np.nan
 
 
@@ -40,7 +40,7 @@ def _value(code: int, x: float, y: float) -> float:
     if code <= MINIMUM:
         return y if (y > x if code == MAXIMUM else y < x) else x
     if code <= SQUARE:
-        return -x if code == NEGATIVE else x * x if code == SQUARE else abs(x)
+        return -x if code == NEGATIVE else x if code == POSITIVE else x * x if code == SQUARE else abs(x)
     if code <= LOG:
         return machine.sqrt(x) if code == SQRT else machine.exp(x) if code == EXP else machine.log(x)
     if code <= COS:
@@ -71,8 +71,10 @@ def pull(code: int, second: bool, g: float, out: float, x: float, y: float) -> f
         return g * (2 * x) if y == 2 else g * 0.0 if y == 0 else g * y * machine.power(x, y - 1)
     if code <= MINIMUM:
         return 0.0 if (y if second else x) != out and out == out else g * 0.5 if x == y else g
+    if code <= POSITIVE:
+        return -g if code == NEGATIVE else g
     if code <= SQUARE:
-        return -g if code == NEGATIVE else g * (2 * x) if code == SQUARE else g if x > 0 else -g if x < 0 else g * x
+        return g * (2 * x) if code == SQUARE else g if x > 0 else -g if x < 0 else g * x
     if code == EXP:
         return g * out
     if code <= LOG1P:

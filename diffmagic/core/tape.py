@@ -13,7 +13,8 @@ A constant has the row -1. A row is *live* if an adjoint that reached it could g
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -22,7 +23,7 @@ import cython
 import numpy as np
 
 from diffmagic.core import limits, machine, scalars
-from diffmagic.core.forms import FLOAT64, REAL, Key, Kind, Like, Value
+from diffmagic.core.forms import FLOAT64, REAL, Form, Key, Kind, Like, Value
 from diffmagic.core.forms import like as like_of
 from diffmagic.core.frames import Locator
 from diffmagic.core.positions import Context, spans
@@ -34,11 +35,11 @@ if TYPE_CHECKING:
     from diffmagic.core.op import Op
     from diffmagic.core.values import Memory
 
-_LIVE, _DECIDES, _TYPE_SHIFT, _CONSTANT_SHIFT = 1, 2, 2, 4  # the bits of `flags`
+_LIVE, _DECIDES, _TYPE_SHIFT, _CONSTANT_SHIFT, _PASSIVE = 1, 2, 2, 4, 64  # the bits of `flags`
 _FLOAT, _NUMPY, _INT = 1, 2, 3  # the types that a double in a column can stand for
 _LESS, _READ, _WRITE, _FLAT = scalars.CODES[np.less], 62, 63, Kind.FLAT
 LIVE, READ_CODE, WRITE_CODE = _LIVE, _READ, _WRITE  # a compiled module's own constants are private to it
-_ROW_BYTES, _STEP_BYTES = 35, 400
+ROW_BYTES, _STEP_BYTES = 35, 400
 _TAPE: ContextVar["Tape | None"] = ContextVar("tape", default=None)
 _float64, _int64 = np.float64, np.int64
 OPS: list[Any] = [None] * 64  # the operation that each code stands for
@@ -81,6 +82,8 @@ class Policy:
         self.sampler: Any = None  # an estimator that takes charge of draws
         self.compiling = False  # the run is to be replayed, so what a replay couldn't repeat must be refused
         self.in_rules = False  # its backward sweep has begun, where comparing two numbers decides nothing yet
+        self.lean = False  # the run is long, so work that no parameter touches is recorded too, to be computed again
+        self.progress: Callable[[str, int, int], None] | None = None  # is told how far a long sweep has come
         self.seeded: list[bool] = []  # for each generator that it made or seeded: whether it is new, with a fixed seed
 
 
@@ -95,6 +98,7 @@ class Write:
         self.target, self.key, self.old, self.value, self.add = target, key, old, value, add
         self.view: Value = None  # `target[key]`, if that is a view with as many axes as the value
         self.memory: Memory | None = None  # if it is known
+        self.whole = False  # it replaced every entry of the memory
         self.won = won  # where an index appears twice: the entries of the value that survive
 
 
@@ -103,10 +107,10 @@ class Write:
 class Step:
     """One row as an object. That of a bare row is made when it is asked for, so compare steps with `==`.
 
-    Large values that no rule reads are dropped from `args` and `out`.
+    Large values that no rule reads are dropped from `args` and `out`. So are all that can be computed again, once the
+    row is sealed.
     """
 
-    __slots__ = ("_more", "args", "count", "index", "like", "op", "options", "out", "root", "tape")
     tape: "Tape"
     index: int
     count: int  # of its parents
@@ -116,7 +120,12 @@ class Step:
     options: Any
     like: Like
     root: Value  # for a read of a view that is kept: its memory, which tells where it lies
-    _more: list[int]
+    form: Form | None  # of its result, once that has been dropped
+    kept: bool  # its result can't be computed again
+    foreign: bool  # its arguments aren't what their rows made, since other code can write to them
+    indexes: bool  # for a decision: a later step has its value as an index
+    pattern: int  # once it is sealed: the same for steps that differ only in their constants and parents
+    _more: list[int]  # how far back its parents after the second are. It is 0 for a constant
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Step and other.index == self.index and other.tape is self.tape
@@ -127,7 +136,26 @@ class Step:
     def parent(self, k: int) -> int:
         """The row that made argument `k`."""
         self.tape.check(self.index)
-        return self.tape.lefts[self.index] if k == 0 else self.tape.rights[self.index] if k == 1 else self._more[k - 2]
+        if k < 2:
+            return self.tape.lefts[self.index] if k == 0 else self.tape.rights[self.index]
+        return self.index - self._more[k - 2] if self._more[k - 2] else -1
+
+    def distances(self) -> tuple[int, ...]:
+        return tuple(self._more) if self.count > 2 else ()
+
+    def sealed(self, op: "Op", options: object, args: Any, pattern: int) -> "Step":
+        """What stands in the table for this step and those like it. The last of `args` is the result."""
+        made = self.alike(-1)
+        made.op, made.options, made.args, made.pattern = op, options, args, pattern
+        return made
+
+    def alike(self, index: int) -> "Step":
+        made = _new_step(self.tape, index, self.op, self.like)
+        made.options, made.count, made.form, made.pattern = self.options, self.count, self.form, self.pattern
+        made.kept, made.foreign, made.indexes = self.kept, self.foreign, self.indexes
+        if self.count > 2:
+            made._more = self._more
+        return made
 
     @property
     def parents(self) -> list["Step | None"]:
@@ -166,6 +194,14 @@ class Step:
         return spans(*self.position)
 
 
+def _new_step(tape: "Tape", index: int, op: "Op", like: Like) -> Step:
+    step = Step.__new__(Step)
+    step.tape, step.index, step.op, step.like, step.pattern = tape, index, op, like, -1
+    step.options = step.root = step.form = step.out = None
+    step.kept = step.foreign = step.indexes = False
+    return step
+
+
 class Tape:
     """The steps of one run. Frames from `base` outwards are not the run's."""
 
@@ -186,6 +222,11 @@ class Tape:
         self.events: list[Step] = []  # the steps in `table` that aren't smooth or exact, for diagnosis
         self.locator, self.policy, self.escapes, self.workspace = Locator(base), Policy(), Escapes(), Workspace()
         self.latest_like: Any = None
+        self.checkpoints: Any = None  # if it is kept within a budget
+        self.sealed = self.sealed_slots = 0  # how many rows, and entries of `table`, have dropped their values
+        self.due, self.holds, self.was_held = sys.maxsize, 0, False  # the bytes at which its present piece ends
+        self.filled = 0  # the rows before this have their dropped values back
+        self.memories: list[Any] | None = None  # weak references, once it is sealed
         self.running = True
         self.shared = False  # other threads have joined the run
         self._resize(0)
@@ -210,7 +251,7 @@ class Tape:
 
     def make_room(self) -> None:
         """Refuse a run that has outgrown a limit or the machine. Otherwise allow it to grow for a while."""
-        if found := limits.excess(self.size + 1, self.bytes, self.bytes + self.size * _ROW_BYTES):
+        if found := limits.excess(self.size + 1, self.bytes, self.bytes + self.size * ROW_BYTES):
             message = f"the recording grew past {found[0]}"
             finding = Finding("limit", "error", (), message, found[1], "still running here", self.here())
             self.refuse(DiffmagicError(finding))
@@ -253,15 +294,12 @@ class Tape:
         self.bytes += _STEP_BYTES
         if self.bytes > self._allowance:
             self.make_room()
-        step = Step.__new__(Step)
-        step.tape, step.op, step.args, step.out, step.like, step.options = self, op, args, out, like, None
-        step.root = None
-        machine.untracked(args)
-        step.count = len(parents)
+        left, right = parents[0] if parents else -1, parents[1] if len(parents) > 1 else -1
+        index = self.row(0, left, right, 0.0, 0, 0.0, 0)
+        step = _new_step(self, index, op, like)
+        step.args, step.out, step.count = machine.untracked(args), out, len(parents)
         if step.count > 2:
-            step._more = parents[2:]
-        left, right = parents[0] if step.count else -1, parents[1] if step.count > 1 else -1
-        step.index = index = self.row(0, left, right, 0.0, 0, 0.0, 0)
+            step._more = [0 if parent < 0 else index - parent for parent in parents[2:]]
         self.slots[index], self.kinds[index], self.flags[index] = len(self.table), kind, live
         self.table.append(step)
         if kind:
@@ -292,6 +330,17 @@ class Tape:
             self.flags[index] = self.flags[index] & (_LIVE | _DECIDES) | number_type << _TYPE_SHIFT
         return 0
 
+    def has_number(self, index: int) -> bool:
+        return self.flags[self.check(index)] >> _TYPE_SHIFT & 3 != 0
+
+    def mark_passive(self, index: int) -> int:
+        self.flags[self.check(index)] |= _PASSIVE
+        return 0
+
+    def is_passive(self, index: int) -> bool:
+        """Whether a write only changed constants, and is there just to be undone."""
+        return self.flags[self.check(index)] & _PASSIVE != 0
+
     def is_live(self, index: int) -> bool:
         return 0 <= index < self.size and self.flags[index] & _LIVE != 0
 
@@ -308,6 +357,10 @@ class Tape:
         step: Step = self.table[self.slots[index]]
         return step.op is OPS[_READ] and step.args[1] is None
 
+    def can_undo(self, index: int) -> bool:
+        """Whether a row is a bare write to an array that steps look into. Sealed steps have their own constants."""
+        return self.is_write(index) and not (index < self.sealed and self.flags[index] & _PASSIVE)
+
     def like_at(self, index: int) -> Like:
         if self.is_general(index):
             step: Step = self.table[self.slots[index]]
@@ -322,10 +375,10 @@ class Tape:
     def step(self, index: int) -> Step:
         if self.is_general(index):
             step: Step = self.table[self.slots[index]]
-            return step
-        code, step = self.codes[self.check(index)], Step.__new__(Step)
-        step.tape, step.index, step.op, step.like, step.options = self, index, OPS[code], REAL, None
-        step.out, step.root = boxed(self.values[index], self.flags[index] >> _TYPE_SHIFT & 3), None
+            return step if step.index == index else self._unsealed(step, index)
+        code = self.codes[self.check(index)]
+        step = _new_step(self, index, OPS[code], REAL)
+        step.out = boxed(self.values[index], self.flags[index] >> _TYPE_SHIFT & 3)
         if code >= _READ:
             root = self.table[self.slots[index]]
             number = int(self.constants[index])
@@ -340,6 +393,13 @@ class Tape:
             step.out = step.out != 0
         return step
 
+    def _unsealed(self, shared: Step, index: int) -> Step:
+        step = shared.alike(index)
+        step.args, step.out = shared.args[:-1], shared.args[-1]
+        if self.has_number(index):
+            step.out = boxed(self.values[index], self.flags[index] >> _TYPE_SHIFT & 3)
+        return step
+
     def _argument(self, index: int, parent: int) -> Value:
         flags = self.flags[index] >> _CONSTANT_SHIFT if parent < 0 else self.flags[parent] >> _TYPE_SHIFT
         return boxed(self.constants[index] if parent < 0 else self.values[parent], flags & 3)
@@ -348,7 +408,7 @@ class Tape:
         return [self.step(index) for index in range(start, self.size if end is None else end)]
 
     def general(self) -> list[Step]:
-        """The steps that aren't bare rows."""
+        """The steps that aren't bare rows. Sealed ones have no index."""
         return [step for step in self.table if type(step) is Step]
 
     def flat(self, start: int, end: int) -> list[Step]:
@@ -359,14 +419,37 @@ class Tape:
         """Which rows steered the program."""
         return self.column("flags") & _DECIDES != 0
 
-    def pieces(self, start: int, end: int, backward: bool) -> Iterable[tuple[int, int]]:
-        """Cuts some rows into ranges, in the order of a sweep. Each has its values until the next is asked for."""
-        return [(start, end)]
+    def pieces(self, start: int, end: int, backward: bool, everything: bool = False) -> Iterable[tuple[int, int]]:
+        """Cuts some rows into ranges, in the order of a sweep. Each has its values until the next is asked for.
+
+        Those are the values that its rules read. With `everything`, a sealed range has the others too.
+        """
+        if not self.sealed or (self.running and start >= self.sealed):
+            return [(start, end)]
+        if self.running:
+            raise DiffmagicError(
+                "A gradient inside the run needs values that have been dropped to save memory. "
+                "Raise the budget with %config DiffMagics.tape_budget = ..."
+            )
+        found: Iterable[tuple[int, int]] = self.checkpoints.pieces(start, end, backward, everything)
+        return found
+
+    def between_steps(self) -> int:
+        """Called where no step is half taken."""
+        if self.bytes > self.due:
+            self.was_held = self.was_held or self.holds > 0
+            if not self.holds:
+                self.checkpoints.tend()
+        return 0
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """No values are dropped during the block."""
-        yield
+        self.holds += 1
+        try:
+            yield
+        finally:
+            self.holds -= 1
 
     def waits(self) -> bool:
         """Whether this thread must take its turn before it adds a step."""
@@ -388,7 +471,8 @@ class Tape:
     def release(self) -> None:
         """Free the steps. A traced value that outlives the run keeps the tape itself alive."""
         self.finish()
-        self.size = self._room = 0
+        self.size = self._room = self.sealed = 0
+        self.checkpoints = self.memories = self.policy.progress = None
         self._resize(0)
         self.table, self.events, self.escapes = [], [], Escapes()
         self.workspace, self.policy.sampler = Workspace(), None  # the collector can't see a cycle through a scalar

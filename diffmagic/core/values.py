@@ -3,6 +3,7 @@
 A tracer stands for a number or an array during a run. On any other tape, or none, it acts as its plain value.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -249,6 +250,8 @@ def wrap_row(tape: Tape, value: Value, row: int) -> Value:
     if type(value) in _MODULES:
         array = view(tape, new_memory(value, row), value, ())
         array._version, array._row = 0, row
+        if tape.memories is not None:
+            tape.memories.append(weakref.ref(array._memory))
         array._memory.counted = tape.is_general(row) and tape.step(row).out is value
         return array
     if row < 0:

@@ -8,7 +8,6 @@ import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.backward import Backward
-from diffmagic.core.forms import Kind
 from diffmagic.core.nests import plain
 from diffmagic.core.tape import Step, using
 from diffmagic.diagnose import connection
@@ -16,49 +15,17 @@ from diffmagic.diagnose import report as words
 from diffmagic.diagnose.careful import (
     Careful,
     Finite,
-    OneSided,
     Reach,
-    Shaken,
     Vanishing,
     finite,
     is_complex,
-    untraced,
     weights,
 )
-from diffmagic.diagnose.graph import TINY, Graph
-from diffmagic.diagnose.recompute import revisit
+from diffmagic.diagnose.equalities import special_cases
+from diffmagic.diagnose.graph import Graph
+from diffmagic.diagnose.recompute import filled, within
 from diffmagic.diagnose.report import Report
 from diffmagic.model.findings import Finding
-
-_EQUALITIES = (np.equal, np.not_equal, bool)
-
-
-def _tests_for_zero(step: Step) -> bool:
-    """Whether a step's result would change if an entry that is zero moved."""
-    if len(step.args) != 1 or step.parents[0] is None:
-        return False
-    if step.op.name in ("any", "all"):
-        return type(step.out) is np.bool_ and not step.out
-    return (
-        step.op.name in ("nonzero", "flatnonzero", "argwhere", "where", "sign")
-        or (step.options or {}).get("dtype") == np.bool_
-    )
-
-
-def _is_tiny_zero(step: Step) -> bool:
-    """Whether a step is `x < 1e-12` or the like for a number that is exactly zero, which stands for `x == 0`."""
-    if not step.op.name.startswith(("less", "greater")) or step.like[0] or step.parents[1] is not None:
-        return False
-    return all(isinstance(arg, int | float) for arg in step.args) and step.args[0] == 0 and 0 < step.args[1] <= TINY
-
-
-def _equal_entries(step: Step) -> Any:
-    if _is_tiny_zero(step):
-        return np.True_
-    if step.op.forward in _EQUALITIES:
-        return step.out if step.op.forward is np.equal else np.logical_not(step.out)
-    parent: Any = step.parents[0]
-    return np.equal(parent.out if step.args[0] is None else step.args[0], 0)
 
 
 def squared_norms(arrays: list[Any]) -> list[float]:
@@ -86,7 +53,6 @@ class Analysis:
         self.idle: Callable[[Step], bool] = lambda step: False  # the result can't depend on the step's statement
         self.by_place: set[str] = set()  # the numbers that are followed only where a caller's container holds them
         self._span = (graph.tape, graph.start, graph.end)
-        self._restored = False
         self._finite_value = finite(value)
 
     def pull(self, seed: Any) -> dict[str, Any]:
@@ -99,7 +65,7 @@ class Analysis:
             return {}
         sweep = Backward(*self._span)
         sweep.ties, sweep.marks = [], self.marks
-        found = self._by_name(sweep.run(seeds))
+        found = self.graph.by_name(sweep.run(seeds))
         if sweep.ties:
             by_position = defaultdict(list)
             for (row, _), tied in zip(sweep.ties, device.fetch([plain(flag) for _, flag in sweep.ties]), strict=True):
@@ -112,39 +78,44 @@ class Analysis:
             return found
         return self._pull_carefully(seeds, found)
 
-    def _by_name(self, gradients: dict[Step, Any]) -> dict[str, Any]:
-        return {name: gradients[leaf] for name, leaf in self.graph.leaves.items() if leaf in gradients}
-
-    def _restore(self) -> None:
-        if not self._restored:
-            revisit(self.graph.tape)
-            self._restored = True
-
     def _pull_carefully(self, seeds: list[tuple[Step, Any]], naive: dict[str, Any]) -> dict[str, Any]:
-        self._restore()
-        sweep = Careful(*self._span, untraced(Reach, *self._span, [(step, plain(g)) for step, g in seeds]))
+        """Three kinds of sweep go over each piece: what can matter, the gradient, and what each NaN would spoil."""
+        graph = self.graph
+        with using(None):
+            reach = Reach(*self._span)
+            reach.seed((step, plain(g)) for step, g in seeds)
+        sweep = Careful(*self._span, reach)
         sweep.marks = self.marks
-        found = self._by_name(sweep.run(seeds))
-        by_place = defaultdict(list)
-        for step, parent, born, g in sweep.born:
-            if not step.op.cusp:
-                by_place[step.place, step.op].append((step, parent, born))
-            elif sweep.traced or np.any((g != 0) & (step.out == 0)):
-                self.report.add(words.CUSP, self.graph.moving([parent]), step)
-        for births in by_place.values():
-            step = births[0][0]
-            probes = [(parent, weights(born, is_complex(parent))) for _, parent, born in births]
-            # Under a root, an infinite slope does no harm where the inner value is stationary.
-            mild = step.op.root is not None and all(step.op.root(*each.args) for each, _, _ in births)
-            spoilt = self._by_name(untraced(Finite if mild else Reach, *self._span, probes).leaves)
-            spoilt = {name: g != 0 for name, g in spoilt.items() if np.any(g)}
+        sweep.seed(seeds)
+        probes: dict[Any, tuple[Backward, int, list[int]]] = {}  # each with a row to blame, and the rows that it seeds
+        for first, last in filled(*self._span):
+            with using(None):
+                reach.over(first, last)
+            sweep.over(first, last)
+            with using(None):
+                for step, parent, born, g in sweep.born:
+                    if not step.op.cusp:
+                        # Under a root, an infinite slope does no harm where the inner value is stationary.
+                        key = step.place, step.op, step.op.root is not None and step.op.root(*step.args)
+                        if key not in probes:
+                            probes[key] = (Finite if key[2] else Reach)(*self._span), step.index, []
+                        probes[key][0].seed([(parent, weights(born, is_complex(parent)))])
+                        probes[key][2].append(parent.index)
+                    elif sweep.traced or np.any((g != 0) & (step.out == 0)):
+                        self.report.add(words.CUSP, graph.moving([parent]), step)
+                sweep.born.clear()
+                for probe, _, _ in probes.values():
+                    probe.over(first, last)
+        found = graph.by_name(sweep.leaves)
+        for (_, _, mild), (probe, row, rows) in probes.items():
+            spoilt = {name: g != 0 for name, g in graph.by_name(probe.leaves).items() if np.any(g)}
             for name, mask in spoilt.items():
                 before = plain(naive[name])
                 found[name] = np.where(mask, np.where(np.isfinite(before), np.nan, before), found[name])[()]
             if self._finite_value:
-                self.report.add(words.NAN_SLOPE, spoilt, step)
+                self.report.add(words.NAN_SLOPE, spoilt, graph.tape.step(row))
             if mild and not spoilt:
-                self.report.add(words.CUSP, self.graph.moving(parent for _, parent, _ in births), step)
+                self.report.add(words.CUSP, graph.moving(map(graph.tape.step, rows)), graph.tape.step(row))
         overflowed = [name for name, g in found.items() if not finite(g) and not self.report.covers(name, "nonfinite")]
         if self._finite_value:
             self.report.add(words.NAN_SLOPE._replace(label="its sum overflows"), overflowed)
@@ -159,7 +130,7 @@ class Analysis:
             connection.missing(graph, report, absent, self.whole, self.by_place, self.idle)
             if not self._finite_value:
                 self._blame_value(list(gradients) or list(graph.leaves))
-            self._special_cases(set(gradients))
+            special_cases(graph, report, set(gradients))
             connection.searches(graph, report, set(gradients))
             norms = squared_norms(list(gradients.values()))
             zero = [name for name, norm in zip(gradients, norms, strict=True) if norm == 0 and name not in present]
@@ -175,62 +146,32 @@ class Analysis:
 
     def _blame_zero(self, names: set[str]) -> None:
         everything = device.module_of(self.value).ones(np.shape(self.value), bool)
-        for step, parent in untraced(Vanishing, *self._span, self._probe(everything), self.graph.leads_to(names)).ends:
-            blamed = names.intersection(self.graph.moving([parent]))
-            self.report.add(words.ZERO, blamed, step)
+        tape, sweep = self.graph.tape, Vanishing(*self._span, self.graph.leads_to(names))
+        sweep.run(self._probe(everything))
+        for row, parent in sweep.ends:
+            blamed = names.intersection(self.graph.moving([tape.step(parent)]))
+            self.report.add(words.ZERO, blamed, tape.step(row))
             names -= blamed
         self.report.add(words.CANCELLED, names)
 
     def _blame_value(self, names: list[str]) -> None:
         """Find the first step whose NaN or infinity goes on into the result."""
-        self._restore()
-        reached = untraced(Reach, *self._span, self._probe(~np.isfinite(self.value))).outputs
-        culprits: list[tuple[Step, bool]] = []
+        tape, reach = self.graph.tape, Reach(*self._span)
+        culprits: list[tuple[int, bool, bool]] = []  # a row, whether its arguments had one, and whether it has a NaN
 
         def visit(step: Step) -> None:
-            if step in reached and not finite(step.out):
+            if step in reach.outputs and not finite(step.out):
                 several = isinstance(step.out, tuple | list)
-                if several or np.any(~np.isfinite(step.out) & reached[step]):
-                    culprits.append((step, not finite(step.args)))
+                if several or np.any(~np.isfinite(step.out) & reach.outputs[step]):
+                    culprits.append((step.index, not finite(step.args), not several and bool(np.isnan(step.out).any())))
 
-        revisit(self.graph.tape, visit)
-        nans = [c for c in culprits if not isinstance(c[0].out, tuple | list) and np.isnan(c[0].out).any()]
-        born = [c for c in culprits if not c[1]]
+        reach.seed(self._probe(~np.isfinite(self.value)))
+        for first, last in filled(*self._span):
+            reach.over(first, last)
+            within(tape, first, last, visit)
+        culprits.sort()
+        nans, born = [c for c in culprits if c[2]], [c for c in culprits if not c[1]]
         # An infinity may be harmless where a NaN never is, so blame one only if no NaN came from finite values.
-        step, inherited = next(
-            iter([c for c in nans[:1] if not c[1]] or born[:1] or nans or culprits), (self.graph.result, True)
-        )
-        self.report.add(words.NAN_DATA if inherited else words.NAN_VALUE, names, step)
-
-    def _special_cases(self, names: set[str]) -> None:
-        """Report each `==` that held for a value that moves with a parameter."""
-        tests = [s for s in self.graph.events if s.op.kind is Kind.FLAT and any(p and p.live for p in s.parents)]
-        tests = [
-            step for step in tests if step.op.forward in _EQUALITIES or _tests_for_zero(step) or _is_tiny_zero(step)
-        ]
-        if any(step.op.forward not in _EQUALITIES and step.args[0] is None for step in tests):
-            self._restore()
-        masks = list(map(_equal_entries, tests))
-        by_place = defaultdict(list)
-        for step, mask, held in zip(tests, masks, device.fetch([np.any(mask) for mask in masks]), strict=True):
-            if held and step in self.graph.steering:
-                by_place[step.place].append((step, weights(mask)))
-        for group in by_place.values():
-            slopes, sizes = self._slope_of_gap(group, OneSided)
-            moved = [name for name in names if np.sum(abs(slopes.get(name, 0.0))) > 1e-6 * sizes.get(name, 0.0)]
-            if moved:  # a slope that is only what is left of a cancellation, as when Newton's method has converged
-                shaken = self._slope_of_gap(group, Shaken)[0]
-                moved = [n for n in moved if np.sum(abs(slopes[n])) > 0.1 * np.sum(abs(shaken[n] - slopes[n]))]
-            step = group[0][0]
-            self.report.add(words.TIE if step.op.name == "sign" else words.SPECIAL_CASE, moved, step)
-
-    def _slope_of_gap(self, tests: list[tuple[Step, Any]], sweep: type[Backward]) -> tuple[dict[str, Any], ...]:
-        """For each leaf, the slope of the difference between the sides of some tests, and the sides' own size."""
-        slopes: dict[str, Any] = {}
-        sizes: dict[str, Any] = {}
-        for side, sign in enumerate((1, -1)):
-            pairs = [(step.parents[side], seed) for step, seed in tests if side < len(step.parents)]
-            seeds = [(parent, seed) for parent, seed in pairs if parent is not None and parent.live]
-            for name, g in (self._by_name(untraced(sweep, *self._span, seeds).leaves) if seeds else {}).items():
-                slopes[name], sizes[name] = slopes.get(name, 0.0) + sign * g, sizes.get(name, 0.0) + np.sum(abs(g))
-        return slopes, sizes
+        blamed = [c for c in nans[:1] if not c[1]] or born or nans or culprits
+        step = tape.step(blamed[0][0]) if blamed else self.graph.result
+        self.report.add(words.NAN_VALUE if blamed and not blamed[0][1] else words.NAN_DATA, names, step)

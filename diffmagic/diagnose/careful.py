@@ -15,7 +15,7 @@ from diffmagic.core.backward import Backward
 from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.forms import Value, like
 from diffmagic.core.nests import plain, rebuild
-from diffmagic.core.tape import Step, Tape, using
+from diffmagic.core.tape import Step, Tape
 
 _JITTER = 1e-4
 _NEVER_FLAT = (np.add, np.subtract, np.negative, np.multiply)
@@ -69,8 +69,12 @@ class Reach(Backward):
 
     def __init__(self, tape: Tape, start: int, end: int) -> None:
         super().__init__(tape, start, end)
-        self.outputs: dict[Step, Any] = {}
+        self.outputs: dict[Step, Any] = {}  # both are about the latest piece only
         self.inputs: dict[tuple[Step, int], Any] = {}
+
+    def over(self, first: int, last: int) -> None:
+        self.outputs, self.inputs = {}, {}
+        super().over(first, last)
 
     def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
         op = step.op
@@ -205,22 +209,12 @@ class Vanishing(Finite):
     def __init__(self, tape: Tape, start: int, end: int, matter: Callable[[int], bool]) -> None:
         super().__init__(tape, start, end)
         self._matter = matter
-        self.ends: list[tuple[Step, Step | None]] = []  # the step, and its parent
+        self.ends: list[tuple[int, int]] = []  # the rows of the step and its parent
 
     def pull(self, step: Step, g: Value, wanted: list[int]) -> Sequence[Value]:
         chosen = [i for i in wanted if self._matter(step.parent(i))]
         parts = dict(zip(chosen, super().pull(step, g, chosen), strict=True)) if chosen else {}
         zero = [i for i, part in parts.items() if part is None or not (part.any() if type(part) in MODULES else part)]
         if zero and any(np.any(part) for part in (g if type(g) is tuple else [g]) if part is not None):
-            self.ends += [(step, step.parents[i]) for i in zero]
+            self.ends += [(step.index, step.parent(i)) for i in zero]
         return [parts.get(i) for i in wanted]
-
-
-def untraced(
-    sweep: type[Backward], tape: Tape, start: int, end: int, seeds: list[tuple[Step, Value]], *more: Any
-) -> Any:
-    """A pass of the given class, run without recording."""
-    with using(None):
-        done = sweep(tape, start, end, *more)
-        done.run(seeds)
-    return done

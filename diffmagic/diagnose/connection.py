@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from diffmagic.core.forms import Kind
+from diffmagic.core.graph import descendants
 from diffmagic.core.op import READ
 from diffmagic.core.tape import Step
 from diffmagic.diagnose import report as words
@@ -53,12 +54,12 @@ def _near_noise(step: Step) -> set[str]:
 
 def random_decisions(graph: Graph) -> list[Step]:
     """The flat steps that matter, and that both noise and a parameter move."""
-    noisy = {step for step in graph.events if step.op.kind is Kind.NOISE}
+    noise = [step for step in graph.events if step.op.kind is Kind.NOISE]
     flat = [step for step in graph.events if step.op.kind is Kind.FLAT and any(p and p.live for p in step.parents)]
-    for step in graph.steps if noisy and flat else ():
-        if step.op.kind is Kind.SMOOTH and not noisy.isdisjoint(step.parents):
-            noisy.add(step)
-    return [step for step in flat if not noisy.isdisjoint(step.parents) and step in graph.steering]
+    if not (noise and flat):
+        return []
+    noisy = descendants(graph.tape, noise, graph.end)
+    return [step for step in flat if any(parent in noisy for parent in step.parents) and step in graph.steering]
 
 
 def _random_jumps(graph: Graph) -> list[Step]:

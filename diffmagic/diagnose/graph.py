@@ -1,7 +1,8 @@
 """Which parameters each step depends on, and which steps the result depends on."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -20,12 +21,13 @@ class Graph:
     def __init__(self, tape: Tape, start: int, leaves: dict[str, Step], result: Step | None) -> None:
         self.tape, self.start, self.leaves, self.result = tape, start, leaves, result
         self.end = tape.size
+        self.outputs: list[Step] = []  # further results
         self.others: list[Step] = []  # further steps whose gradient counts
         self._names = list(leaves)
 
-    @cached_property
-    def steps(self) -> list[Step]:
-        return self.tape.steps(self.start, self.end)
+    @property
+    def steps(self) -> Iterator[Step]:
+        return map(self.tape.step, range(self.start, self.end))
 
     def _within(self, steps: list[Step]) -> list[Step]:
         return [step for step in steps if self.start <= step.index < self.end]
@@ -93,19 +95,19 @@ class Graph:
     @cached_property
     def feeding(self) -> StepSet:
         """The steps that a gradient from the result would reach, if escapes let it through."""
-        return ancestors(self.tape, [self.result, *self.others, *self.unwatched], only_live=True)
+        return ancestors(self.tape, [self.result, *self.outputs, *self.others, *self.unwatched], only_live=True)
 
     @cached_property
     def computing(self) -> StepSet:
         """The steps that the result is computed from."""
-        return ancestors(self.tape, [self.result], barrier=Kind.STOP)
+        return ancestors(self.tape, [self.result, *self.outputs], barrier=Kind.STOP)
 
     @cached_property
     def steering(self) -> StepSet:
         """Those, and the steps that decided which way the program went."""
         decisions = self.tape.decisions()[: self.end]
         decisions[: self.start] = False
-        return ancestors(self.tape, [self.result, *self.unwatched], barrier=Kind.STOP, also=decisions)
+        return ancestors(self.tape, [self.result, *self.outputs, *self.unwatched], barrier=Kind.STOP, also=decisions)
 
     def _spread(self, through: Iterable[Kind]) -> list[int]:
         return dependence(self.tape, self.start, self.end, list(self.leaves.values()), sum(1 << k for k in through))
@@ -117,6 +119,9 @@ class Graph:
     @cached_property
     def _any(self) -> list[int]:
         return self._spread(kind for kind in Kind if kind is not Kind.STOP)
+
+    def by_name(self, gradients: dict[Step, Any]) -> dict[str, Any]:
+        return {name: gradients[leaf] for name, leaf in self.leaves.items() if leaf in gradients}
 
     def moving(self, steps: Iterable[Step | None]) -> list[str]:
         """The parameters that a gradient could reach from `steps`."""

@@ -9,8 +9,8 @@ import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.forward import Forward
-from diffmagic.core.limits import LIMITS
-from diffmagic.core.tape import Step, current_tape
+from diffmagic.core.limits import LIMITS, budget
+from diffmagic.core.tape import OPS, Step, current_tape
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.careful import finite, is_complex, weights
 from diffmagic.diagnose.graph import Graph
@@ -31,9 +31,11 @@ def jacobian(analysis: Analysis) -> dict[str, Any]:
         return {}
     if results == 0:
         return {name: leaf.like[2].zeros(shape + leaf.like[0], leaf.like[1]) for name, leaf in graph.leaves.items()}
-    if current_tape() is None and has_few_columns(shape, graph.leaves.values()):
+    if current_tape() is None and _has_few_columns(graph, results, entries):
         found = _by_columns(graph)
         if finite(list(found.values())):
+            if analysis.marks or _may_tie(graph):  # only a backward sweep tells these
+                analysis.pull(weights(graph.result.like[2].ones(shape, bool)).astype(graph.result.like[1]))
             return found
         if (careful := _by_careful_columns(analysis)) is not None:
             return careful
@@ -54,6 +56,17 @@ def require_room(results: int, entries: int) -> None:
 def has_few_columns(shape: tuple[int, ...], leaves: Iterable[Step]) -> bool:
     """Whether a pass for each entry of the leaves is quicker than one for each entry of a result of this shape."""
     return math.prod(shape) > sum(math.prod(leaf.like[0]) for leaf in leaves)
+
+
+def _has_few_columns(graph: Graph, results: int, entries: int) -> bool:
+    """A forward sweep over short arrays takes many columns for the price of a few."""
+    return entries < results or (results > max(4, entries / 4) and _directions_at_once(graph) > 32)
+
+
+def _may_tie(graph: Graph) -> bool:
+    codes = np.bincount(graph.tape.column("codes")[graph.start : graph.end], minlength=len(OPS))
+    ops = [OPS[code] for code in np.flatnonzero(codes) if code] + [step.op for step in graph.tape.general()]
+    return any(op.tie is not None for op in ops)
 
 
 def _unit(like: Any, index: tuple[int, ...]) -> Any:
@@ -126,7 +139,11 @@ def _directions(leaf: Step, first: int, count: int) -> Any:
 
 
 def _directions_at_once(graph: Graph) -> int:
-    """As many as keep the tangents in the cache. A sweep with few also passes over more steps that they don't move."""
+    """As many as keep the tangents in the cache. A sweep with few also passes over more steps that they don't move.
+
+    If each sweep has to compute the values again, it is as many as the budget has room for.
+    """
     sizes = [math.prod(step.like[0]) for step in graph.tape.general() if step.like is not None] or [1]
     rows = graph.end - graph.start
-    return max(min(_CACHED * rows // (sum(sizes) + rows), LIMITS.tape_bytes // (1024 * max(sizes) + 1), 512), 1)
+    most = min(budget() // (128 * max(sizes) + 1), 512)
+    return max(most if graph.tape.sealed else min(_CACHED * rows // (sum(sizes) + rows), most), 1)

@@ -19,6 +19,9 @@ class Probes:
         self._norms: dict[Step, Any] = {}
         self._gradients: dict[Step, Any] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._marks)
+
     def __call__(self, mark: Step, gradient: Any) -> None:
         if gradient is not None:
             self._norms[mark] = np.sqrt(np.sum(abs(gradient) ** 2))

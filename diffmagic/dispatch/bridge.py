@@ -70,7 +70,7 @@ def _call_primitive(primitive: Any, args: Sequence[Any], kwargs: dict[str, Any],
                 part.mut_add(fresh(part.vs.zeros())) if type(part) is SparseObject else _own(part) for part in found
             ]
 
-    op = Op(raw.__name__, lambda *values: raw(*spread(values), **kwargs), joint=rule)
+    op = Op(raw.__name__, lambda *values: raw(*spread(values), **kwargs), joint=rule, once=True)
     value = nested_map(copied, plain(value))  # it may be an argument
     return op.run(lambda *_: value, [asarray(args[i]) for i in positions])
 

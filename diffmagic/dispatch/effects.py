@@ -11,7 +11,8 @@ from diffmagic.compat import Probe
 from diffmagic.core import device
 from diffmagic.core.forms import SCALAR_LIKES, Kind, Value, like
 from diffmagic.core.nests import nested_items, plain
-from diffmagic.core.op import Op, Unsupported, step_of
+from diffmagic.core.op import Op, Unsupported, is_bulky, size_of, step_of
+from diffmagic.core.randomness import Bookmark, is_generator
 from diffmagic.core.tape import Step, Tape, current_tape, open_tape, using
 from diffmagic.core.values import Memory, is_active, is_array, wrap
 from diffmagic.dispatch.escapes import escape, gather
@@ -113,23 +114,32 @@ def note_seeding(repeatable: bool) -> None:
     open_tape().policy.seeded.append(repeatable)
 
 
-def noise(name: str, sample: Callable[[], Any], value: Value = None) -> Value:
+def _drawn(sample: Callable[[], Any], generator: object) -> tuple[Value, tuple[Bookmark, ...]]:
+    """A draw; and in a long run, if that is smaller, the state from which it can be made again."""
+    tape = open_tape()
+    before = (Bookmark([generator]),) if tape.policy.lean and is_generator(generator) else ()
+    value = sample()
+    tape.bytes += size_of(value)
+    return value, before if is_bulky(value) else ()
+
+
+def noise(name: str, sample: Callable[[], Any], value: Value = None, generator: object = None) -> Value:
     """A continuous draw that no parameter affects. It is traced, so that a comparison with it can be recognised."""
     tape = open_tape()
-    value = sample() if value is None else value
+    value, before = _drawn(sample, generator) if value is None else (value, ())
     if like(value) is None:
         return value
-    step = tape.add(Op(_FAMILIES.get(name, name), sample, kind=Kind.NOISE), (), (), value, False)
+    step = tape.add(Op(_FAMILIES.get(name, name), sample, kind=Kind.NOISE, key=sample), before, (), value, False)
     if tape.policy.sampler is not None:
         step.out = tape.policy.sampler.noise(step)
     return wrap(tape, step.out, step)
 
 
-def draw(name: str, sample: Callable[[], Any], *arguments: Any) -> Any:
+def draw(name: str, sample: Callable[[], Any], *arguments: Any, generator: object = None) -> Any:
     """A draw without a gradient. `arguments` are what an estimator needs to know its distribution."""
     tape = open_tape()
-    value = sample()
-    step = tape.add(Op(name, sample, kind=Kind.DRAW), (), gather(tape, arguments)[0], value, False)
+    value, before = _drawn(sample, generator)
+    step = tape.add(Op(name, sample, kind=Kind.DRAW, key=sample), before, gather(tape, arguments)[0], value, False)
     if tape.policy.sampler is not None:
         value = step.out = tape.policy.sampler.draw(step, *arguments)
     if is_array(value) or isinstance(value, float):

@@ -17,8 +17,9 @@ from diffmagic.core.adoption import adopt, expose, same_entries
 from diffmagic.core.device import MODULES
 from diffmagic.core.forms import SCALAR_LIKES, Function, Kind
 from diffmagic.core.indexing import setitem
+from diffmagic.core.lifting import key_of_call, lift
 from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain, rebuild
-from diffmagic.core.op import decide, fresh, step_of
+from diffmagic.core.op import Op, decide, fresh, is_bulky, is_live, step_of
 from diffmagic.core.positions import USER_FILES, is_user_class
 from diffmagic.core.tape import Step, Tape, open_tape
 from diffmagic.core.threads import state
@@ -42,6 +43,8 @@ from diffmagic.dispatch.escapes import (
 from diffmagic.dispatch.registry import home, identify, name_of
 from diffmagic.dispatch.traits import NUMERICAL, is_pure, traits
 
+_DEFINITE: dict[Any, Function] = {np.empty: np.zeros, np.empty_like: np.zeros_like}  # so that they can be repeated
+
 
 def call_foreign(
     func: Function, args: Sequence[Any], kwargs: dict[str, Any], why: str = "", also: Sequence[Step] = ()
@@ -55,6 +58,8 @@ def call_foreign(
     passive = [item for item in items if type(item) is Array and item._tape is tape and item._memory.row < 0]
     receiver = identify(func)[1]
     untouched = len(passive) == len(items) and receiver is None and not (also or tape.escapes.marked)
+    if tape.policy.lean and receiver is None and not also and _is_plain_work(tape, func, items, kwargs):
+        return _recorded(tape, func, args, kwargs, why)
     if untouched and is_pure(func, kwargs):
         marker = _Marker(tape, "", [], passive, "", True, False, False)  # no parameter is near
         return marker.mark(func(*plain(tuple(args)), **plain(kwargs)))
@@ -95,6 +100,23 @@ def call_foreign(
         _mark_holders(tape, name_of(func), sources, holders, result is None)
     shared = hasattr(type(receiver), "__array__") and not is_array(receiver)
     return _Marker(tape, name_of(func), sources, arrays, why, pure, display, shared, traits(func).draws).mark(result)
+
+
+def _is_plain_work(tape: Tape, func: Function, items: list[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a call only computes, from arrays and numbers that no parameter moves."""
+    numbers = all(is_traced(item) or is_array(item) or isinstance(item, np.dtype) for item in items)
+    return numbers and is_pure(func, kwargs) and not traits(func).once and not is_live(items)
+
+
+def _recorded(tape: Tape, func: Function, args: Sequence[Any], kwargs: dict[str, Any], why: str) -> Any:
+    """In a long run, the call as a step, so that its result needn't be kept."""
+    function, inputs = lift(_DEFINITE.get(func, func), args, kwargs)
+    result = function(*plain(inputs))
+    given = [device.owner(x) for x in plain(inputs) if type(x) in MODULES]
+    if is_bulky(result) and device.writeable(result) and not any(device.owner(result) is x for x in given):
+        return Op(name_of(func), function, key=key_of_call(function)).run(lambda *_: result, inputs)
+    sources, arrays = gather(tape, inputs, 0)
+    return _Marker(tape, name_of(func), sources, arrays, why, True, False, False).mark(result)
 
 
 def answering(func: Function, result: object) -> Any:

@@ -9,6 +9,7 @@ from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.forms import Value, like
 from diffmagic.core.nests import nested_map, rebuild
 from diffmagic.core.op import COPY, Op, Unsupported, fresh
+from diffmagic.core.tape import open_tape
 from diffmagic.core.values import is_active
 
 
@@ -22,9 +23,17 @@ def _cast(x: Value, *, like: Value) -> Value:
 
 CAST = Op("cast", _cast, [lambda g, out, x, like: g], elementwise=True, replayable=True)
 
+# For a value that its formula can't stand for when the step is computed again.
+_COPY_ONCE, _CAST_ONCE = (
+    Op(op.name, op.forward, op.rules, elementwise=True, replayable=True, once=True) for op in (COPY, CAST)
+)
 
-def tie(formula: Value, value: Value) -> Value:
-    """The plain `value`, with the gradient of `formula`, which equals it up to rounding. Both may be nests."""
+
+def tie(formula: Value, value: Value, exact: bool = False) -> Value:
+    """The plain `value`, with the gradient of `formula`, which equals it more or less. Both may be nests.
+
+    With `exact`, the value is known to be just a copy or a conversion.
+    """
     if isinstance(value, tuple | list) and formula is not None:
         if len(formula) != len(value):
             raise Unsupported
@@ -36,10 +45,19 @@ def tie(formula: Value, value: Value) -> Value:
         raise Unsupported
     if type(value) in MODULES and value.base is not None:
         value = value.copy("K")
+    exact = exact or type(value) not in MODULES or (open_tape().policy.lean and _is_rounding(formula._value, value))
     if type(value) is np.ndarray and machine.has_form(formula._value, value.shape, value.dtype):
-        return COPY.run(lambda _: value, (formula,))
+        return (COPY if exact else _COPY_ONCE).run(lambda _: value, (formula,))
     sample = module_of(value).empty(0, value.dtype) if type(value) in MODULES else value
-    return CAST.run(lambda *_, **__: value, (formula,), {"like": sample})
+    return (CAST if exact else _CAST_ONCE).run(lambda *_, **__: value, (formula,), {"like": sample})
+
+
+def _is_rounding(formula: Value, value: Value) -> bool:
+    if module_of(formula, value) is not np or np.array_equal(formula, value):  # looking would stall a device
+        return True
+    with np.errstate(all="ignore"):
+        gap = np.max(np.abs(1.0 * formula - value))
+        return bool(gap <= 64 * np.finfo(like(value)[1]).eps * np.max(np.abs(value)))
 
 
 def agree(formula: Value, value: Value) -> bool:

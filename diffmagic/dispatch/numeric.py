@@ -61,7 +61,7 @@ def call_numeric(func: Function, args: Sequence[Any], kwargs: dict[str, Any], re
     size = sum(np.size(plain(x)) for x in inputs if is_live(x))
     if size > LIMITS.numeric and not pointwise:
         raise Unsupported(f"its {size:,} inputs are more than the {LIMITS.numeric:,} allowed for finite differences")
-    return numeric_op(name_of(func), function, pointwise).run(lambda *_: result, inputs)
+    return numeric_op(name_of(func), function, pointwise, not is_pure(func, kwargs)).run(lambda *_: result, inputs)
 
 
 def _only_whole(function: Callable[..., Any], inputs: list[Any], i: int) -> bool:
@@ -78,7 +78,7 @@ def _only_whole(function: Callable[..., Any], inputs: list[Any], i: int) -> bool
         return True
 
 
-def numeric_op(name: str, function: Callable[..., Any], pointwise: bool) -> Op:
+def numeric_op(name: str, function: Callable[..., Any], pointwise: bool, once: bool = False) -> Op:
     def rule(g: Value, out: Value, args: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
         gradients = []
         for i in wanted:
@@ -94,7 +94,7 @@ def numeric_op(name: str, function: Callable[..., Any], pointwise: bool) -> Op:
             gradients.append(total)
         return gradients
 
-    return Op(name, function, joint=rule, numeric=True, elementwise=pointwise)
+    return Op(name, function, joint=rule, numeric=True, elementwise=pointwise, once=once)
 
 
 def _joined(result: Value) -> Value:

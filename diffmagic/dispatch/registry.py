@@ -11,7 +11,7 @@ import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.forms import Function, Kind
-from diffmagic.core.lifting import lift
+from diffmagic.core.lifting import key_of_call, lift
 from diffmagic.core.op import Op
 from diffmagic.core.primitives import Pullback
 
@@ -91,7 +91,7 @@ def flat(*funcs: Any) -> None:
 
 def _flat_call(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     function, inputs = lift(func, args, kwargs)
-    return Op(name_of(func), function, kind=Kind.FLAT)(*inputs)
+    return Op(name_of(func), function, kind=Kind.FLAT, key=key_of_call(function))(*inputs)
 
 
 def implements(*funcs: Any, always: bool = False, replayable: bool = False) -> Callable[[F], F]:

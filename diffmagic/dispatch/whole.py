@@ -11,7 +11,7 @@ from diffmagic.core import device
 from diffmagic.core.backward import Backward
 from diffmagic.core.forms import Function, Kind, Value, like
 from diffmagic.core.leaves import argument
-from diffmagic.core.lifting import lift
+from diffmagic.core.lifting import key_of_call, lift
 from diffmagic.core.nests import Counterpart, nested_items, plain
 from diffmagic.core.op import Op, step_of
 from diffmagic.core.tape import Tape, current_tape, open_tape, using
@@ -26,6 +26,11 @@ class NotReplayable(BaseException):
 
 def refuse(why: str) -> NotReplayable:
     return NotReplayable(why, open_tape().here() if current_tape() is not None else ())
+
+
+def note_obstacle(why: str) -> None:
+    if open_tape().policy.compiling:
+        raise refuse(why)
 
 
 def call_whole(route: Callable[..., Any], func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -48,7 +53,7 @@ def call_whole(route: Callable[..., Any], func: Function, args: Sequence[Any], k
     def rule(g: Value, out: Value, values: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
         return pulled(rebuilt, name_of(func), g, values, wanted)
 
-    return Op(name_of(func), function, joint=rule).run(lambda *_: result, inputs)
+    return Op(name_of(func), function, joint=rule, key=key_of_call(function)).run(lambda *_: result, inputs)
 
 
 def pulled(

@@ -33,6 +33,8 @@ from diffmagic.run.check import checked
 from diffmagic.run.objective import Objective
 from diffmagic.run.recording import one_at_a_time
 
+_SETTINGS = {name if name == "tape_budget" else f"max_{name}": name for name in vars(LIMITS)}
+
 
 def _limit(default: int, meaning: str) -> Any:
     return Int(default, min=1, help=meaning).tag(config=True)
@@ -42,6 +44,7 @@ def _limit(default: int, meaning: str) -> Any:
 class DiffMagics(Magics):
     max_steps = _limit(Limits.steps, "The most steps that one run may record.")
     max_tape_bytes = _limit(Limits.tape_bytes, "About the most memory that one run may keep for its gradient.")
+    tape_budget = _limit(Limits.tape_budget, "The bytes past which a run's values are computed again instead of kept.")
     max_depth = _limit(Limits.depth, "The deepest nesting of containers in a parameter.")
     max_jacobian = _limit(Limits.jacobian, "The most entries in a Jacobian or a Hessian.")
     max_numeric = _limit(Limits.numeric, "The most input entries of a call that gets finite differences.")
@@ -54,12 +57,10 @@ class DiffMagics(Magics):
         self.declared, self.sources = declared, Sources(shell)
         self._apply_settings()
 
-    @observe(
-        "max_steps", "max_tape_bytes", "max_depth", "max_jacobian", "max_numeric", "max_outcomes", "max_rows", "follow"
-    )
+    @observe(*_SETTINGS, "max_rows", "follow")
     def _apply_settings(self, change: Any = None) -> None:
-        for name in vars(LIMITS):
-            setattr(LIMITS, name, getattr(self, f"max_{name}"))
+        for setting, name in _SETTINGS.items():
+            setattr(LIMITS, name, getattr(self, setting))
         SETTINGS.rows = self.max_rows
         specs = filter(None, map(importlib.util.find_spec, self.follow))
         USER_FILES.follow(

@@ -60,10 +60,9 @@ def objective_for(given: Arguments, cell: Cell, declared: Sequence[Path] | None,
         if clash := {path[0] for path in declared or ()}.intersection(given["--over"][0]):
             raise UsageError(f"{min(clash)} can't be both a parameter and a name of --over.")
         objective = Batched(objective, *given["--over"])
-    if isinstance(objective, Repeated):
-        objective.meter = meter
-        if given["--cluster"]:
-            objective.workers = _cluster(given["--cluster"], cell.namespace)
+    objective.meter = meter
+    if isinstance(objective, Repeated) and given["--cluster"]:
+        objective.workers = _cluster(given["--cluster"], cell.namespace)
     return objective
 
 

@@ -10,13 +10,15 @@ from diffmagic.capture.programs import Cell
 from diffmagic.capture.state.assign import assigned
 from diffmagic.capture.state.parameters import Parameters
 from diffmagic.capture.state.snapshot import Snapshot
+from diffmagic.core import limits
 from diffmagic.core.forms import Value
 from diffmagic.core.nests import plain
 from diffmagic.core.op import asarray, step_of
 from diffmagic.core.values import copied
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
-from diffmagic.diagnose.jacobian import jacobian
+from diffmagic.diagnose.hessians import SECOND_ORDER, hessian_product
+from diffmagic.diagnose.jacobian import jacobian, require_room
 from diffmagic.model.findings import DiffmagicError, Finding
 from diffmagic.model.paths import Path
 from diffmagic.model.results import Gradients, Progress
@@ -96,6 +98,7 @@ class Objective:
                 self.cell.walk(snapshot)
             try:
                 with traced_run(self.cell, parameters, not real, self.device, **hooks) as run:
+                    run.tape.policy.progress = None if self.inputs else self.report
                     yield run
                 if not self.inputs:  # one batch doesn't speak for the others
                     self.skipped |= run.storage
@@ -133,17 +136,35 @@ class Objective:
 
         def first(run: Run) -> None:
             require_scalar(plain(run.result), "since a Hessian is that of a scalar")
-            analysis = run.analysis()
-            gradients = pull_all(analysis, False)
-            found["findings"] = analysis.conclude(gradients)
-            found["layout"] = layout = Flattening(run.parameters.values())
-            flat = layout.join(gradients, traced=True)
-            found["value"] = flat if direction is None else flat @ layout.check(direction)
-            found["step"] = step_of(asarray(found["value"]))
+            if run.tape.sealed or 3 * run.tape.bytes > limits.budget():  # there is no room to trace the sweep
+                return
+            with run.tape.held():
+                analysis = run.analysis()
+                gradients = pull_all(analysis, False)
+                found["findings"] = analysis.conclude(gradients)
+                found["layout"] = layout = Flattening(run.parameters.values())
+                flat = layout.join(gradients, traced=True)
+                found["value"] = flat if direction is None else flat @ layout.check(direction)
+                found["step"] = step_of(asarray(found["value"]))
 
         with self.run(after=first) as run:
+            if not found:
+                return self._by_products(run, direction)
             analysis = _Rows(Graph(run.tape, 0, run.leaves, found["step"]), plain(found["value"]), self)
             rows = {name: np.conj(block) for name, block in jacobian(analysis).items()}
-            findings = [x for x in analysis.conclude(rows) if x.kind in ("nonfinite", "escaped", "kink", "numeric")]
+            findings = [x for x in analysis.conclude(rows) if x.kind in SECOND_ORDER]
             matrix = found["layout"].join(rows, np.shape(plain(found["value"])))
         return matrix, list(dict.fromkeys(found["findings"] + findings))
+
+    def _by_products(self, run: Run, direction: Value) -> tuple[np.ndarray, list[Finding]]:
+        analysis, layout = run.analysis(), Flattening(run.parameters.values())
+        if direction is None:
+            require_room(layout.size, layout.size)
+        directions = np.eye(layout.size) if direction is None else [layout.check(direction)]
+        gradients = pull_all(analysis, False)
+        findings, rows = analysis.conclude(gradients), []
+        for each in directions:
+            product, more = hessian_product(analysis.graph, layout.split(each))
+            rows.append(np.where(np.isfinite(layout.join(gradients)), layout.join(product), np.nan))
+            findings += more
+        return np.array(rows) if direction is None else rows[0], list(dict.fromkeys(findings))

@@ -17,6 +17,7 @@ from diffmagic.capture.code.rewrite import deep
 from diffmagic.capture.code.spawning import threads_join
 from diffmagic.capture.state.swap import Swap
 from diffmagic.core import machine
+from diffmagic.core.checkpoints import Checkpoints
 from diffmagic.core.forms import Kind
 from diffmagic.core.interrupts import deliver, interruptibly, uninterrupted
 from diffmagic.core.positions import PACKAGE, USER_FILES
@@ -105,6 +106,7 @@ def recording(base: Any) -> Iterator[tuple[Tape, Swap]]:
     _note_if_uncompiled()
     tape, swap = Tape(base), Swap()
     tape.workspace.capture = swap
+    Checkpoints(tape)
     outer, show = (state.run, state.step_lock, state.leaks), warnings.showwarning
     with using(tape), boxes(), deep(sum(1 for _ in traceback.walk_stack(base)) + _MARGIN):
         try:

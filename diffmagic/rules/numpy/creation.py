@@ -25,14 +25,14 @@ def converted(source: Any, result: Any) -> Any:
             raise Unsupported("it reads the bytes as another type")
         return subview(source, result)
     if type(source) is Array and type(result) is np.ndarray and has_form(source._value, result.shape, result.dtype):
-        return tie(source, result)
+        return tie(source, result, exact=True)
     if is_array(result) or (np.isscalar(result) and not isinstance(result, str | bytes)):
         source, dtype = asarray(source), np.result_type(result)
         if np.shape(source) != np.shape(result):
             source = np.broadcast_to(source, np.shape(result)) if np.ndim(result) else np.reshape(source, ())
         if dtype.kind == "b" or (dtype.kind in "iu" and np.result_type(source).kind in "fc"):
             return _TRUNCATE.run(lambda *_, **__: result, (source,), {"dtype": dtype})
-        return tie(source, result)
+        return tie(source, result, exact=True)
     if type(result) is np.ndarray and result.dtype == object:
         return _objects(source, result)
     raise Unsupported

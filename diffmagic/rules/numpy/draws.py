@@ -62,7 +62,7 @@ def _along_path(rng: Any, name: str, call: Callable[[], Any], standard: Any, for
     set_state(rng, before)
     try:
         family, sample = standard(np.shape(value))
-        path = formula(noise(family, sample))
+        path = formula(noise(family, sample, generator=rng))
     finally:
         set_state(rng, after)
     if sampler() is not None and sampler().forcing:
@@ -94,7 +94,7 @@ def _numpy_draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not any(map(is_active, arguments.values())) and all(
             np.ndim(plain(v)) == 0 and v == defaults[k] for k, v in arguments.items()
         ):
-            return noise(name, call)
+            return noise(name, call, generator=rng)
 
         def sampling(shape: Any) -> Any:
             return standard, functools.partial(getattr(rng, standard), size=shape or None)
@@ -105,15 +105,15 @@ def _numpy_draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
         shape, _ = constant((arguments["shape"], (args[2:], kwargs.get("size"))))
 
         def gamma(size: Any) -> Any:
-            return name, lambda: rng.standard_gamma(shape, size or None)
+            return name, functools.partial(rng.standard_gamma, shape, size or None)
 
         return _along_path(rng, name, call, gamma, lambda g: arguments["scale"] * g, list(arguments.values()))
     if name in DISCRETE or is_live((args, kwargs)):
         names = DISCRETE.get(name) or SHAPED.get(name)
         known = [] if names is None else [(dict(zip(names, args, strict=False)) | kwargs).get(key) for key in names]
-        return draw(name, call, *known) if names else draw(f"{name} draw", call, args, kwargs)
+        return draw(name, call, *known, generator=rng) if names else draw(f"{name} draw", call, args, kwargs)
     nested_map(decide, (args, kwargs))
-    return noise(name, call)
+    return noise(name, call, generator=rng)
 
 
 # The arguments of the draws that an estimator may know.
@@ -161,7 +161,7 @@ def multivariate_normal(rng: Any, mean: Any, cov: Any, *args: Any, **kwargs: Any
         return rng.multivariate_normal(plain(mean), plain(cov), *constant(args), **constant(kwargs))
 
     def standard(shape: Any) -> Any:
-        return "normal", lambda: rng.standard_normal(shape)
+        return "normal", functools.partial(rng.standard_normal, shape)
 
     return _along_path(rng, "multivariate_normal draw", call, standard, formula, [mean, cov])
 
@@ -173,7 +173,9 @@ def choice(
     options = asarray(a) if np.ndim(plain(a)) else None
     count, size = decide(a) if options is None else np.shape(options)[axis], constant(size)
     p = p if p is None else asarray(p)
-    index = draw("choice", _later(rng.choice, (count, size, replace, p), kwargs), count, p, size, replace)
+    index = draw(
+        "choice", _later(rng.choice, (count, size, replace, p), kwargs), count, p, size, replace, generator=rng
+    )
     if options is None:
         return index
     if is_array(plain(options)):
@@ -224,7 +226,7 @@ def _python_draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_live((args, kwargs)) or name in _WHOLE:
             return draw(f"{name} draw", call, args, kwargs)
         nested_map(decide, (args, kwargs))
-        return noise(name, call)
+        return noise(name, call, generator=rng)
     standard, fixed, defaults, formula = _PYTHON[name]
     arguments = _bind(defaults, args, kwargs)
 

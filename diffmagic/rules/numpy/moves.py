@@ -11,7 +11,7 @@ from diffmagic.core import device
 from diffmagic.core.device import module_of
 from diffmagic.core.indexing import setitem
 from diffmagic.core.layout import Layout
-from diffmagic.core.lifting import lift
+from diffmagic.core.lifting import key_of_call, lift
 from diffmagic.core.nests import nested_items, plain, rebuild
 from diffmagic.core.op import Op, Unsupported, asarray, assembled, constant, decide, fresh, moved
 from diffmagic.core.values import Array, is_active, is_array, is_traced, subview
@@ -97,7 +97,8 @@ def move(func: Any, args: Sequence[Any], kwargs: dict[str, Any], names: Sequence
         else:
             several = isinstance(result, tuple | list)
             forward = (lambda *x, i=i: function(*x)[i]) if several else function
-            op = _gather(name_of(func), forward, numbered[i] if several else numbered, places, number.size)
+            key = key_of_call(function), i, places, list(map(np.shape, inputs))
+            op = _gather(name_of(func), forward, numbered[i] if several else numbered, places, number.size, key)
             parts[i] = op.run(lambda *_, part=part: part, inputs)
     return parts if type(result) is list else rebuild(result, parts) if isinstance(result, tuple) else parts[0]
 
@@ -105,7 +106,7 @@ def move(func: Any, args: Sequence[Any], kwargs: dict[str, Any], names: Sequence
 _CASTS = ("dtype", "casting")
 
 
-def _gather(name: str, forward: Any, numbers: Any, places: list[Any], size: int) -> Op:
+def _gather(name: str, forward: Any, numbers: Any, places: list[Any], size: int, key: object) -> Op:
     def rule(g: Any, out: Any, args: Any, wanted: Sequence[int]) -> list[Any]:
         flat = scatter(g, module_of(g).asarray(numbers).astype(np.intp, copy=False), size)
         return [None if places[i] is None else _part(flat, *places[i]) for i in wanted]
@@ -120,7 +121,7 @@ def _gather(name: str, forward: Any, numbers: Any, places: list[Any], size: int)
             flat[:, first : first + math.prod(shape)] = moved(t, module).reshape(count, math.prod(shape))
         return flat[:, module.asarray(numbers).astype(np.intp, copy=False)]
 
-    return Op(name, forward, joint=rule, replayable=True, moves=(numbers, places), push=push)
+    return Op(name, forward, joint=rule, replayable=True, moves=(numbers, places), push=push, key=(key, numbers))
 
 
 def _part(flat: Any, first: int, shape: tuple[int, ...]) -> Any:
