@@ -13,7 +13,7 @@ from diffmagic.core.tape import current_tape
 from diffmagic.core.values import copied, is_active, is_array
 from diffmagic.dispatch.foreign import answering, call_foreign
 from diffmagic.dispatch.numeric import call_numeric
-from diffmagic.dispatch.whole import refuse
+from diffmagic.dispatch.whole import note_obstacle
 
 Function = Callable[..., Any]
 
@@ -52,8 +52,8 @@ def blackbox(f: Function) -> Function:
         start = tape.size
         copies = nested_map(lambda item: plain(item).copy() if is_array(plain(item)) else plain(item), (args, kwargs))
         result = hooks.call(f)(*copies[0], **copies[1])
-        if tape.policy.compiling and (tape.size > start or any(map(is_active, nested_items(result)))):
-            raise refuse("a blackbox reads a value that isn't one of its arguments")
+        if tape.size > start or any(map(is_active, nested_items(result))):
+            note_obstacle("a blackbox reads a value that isn't one of its arguments")
         hidden = [step for step in tape.steps(start) if step.live]
         why = "it reads a parameter that isn't one of its arguments"
         if not hidden and not is_live(result):

@@ -13,7 +13,7 @@ import numpy as np
 from diffmagic.api.calls import ArgNum, Function, Inputs, argument_names, called, is_single
 from diffmagic.capture.programs import Cell, Thunk
 from diffmagic.capture.state.parameters import Parameters
-from diffmagic.compiler.replayed import Replayed, require_numba
+from diffmagic.compiler.replayed import Replayed, require_llvm
 from diffmagic.core.forms import like
 from diffmagic.core.graph import demote
 from diffmagic.core.nests import plain
@@ -135,7 +135,7 @@ class _Compiled:
         self.f, self.argnum, self.as_jacobian = f, argnum, as_jacobian
         self.several = False  # the result has turned out to be a container
         self.objectives: dict[tuple[str, ...], Replayed] = {}
-        require_numba()
+        require_llvm()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         if current_tape() is None and not self.several:  # inside another gradient, the steps belong on its tape

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.compiler.loops import Loop, Template
+from diffmagic.compiler.loops import Template
 from diffmagic.compiler.operations import FORMULAS
 from diffmagic.core import device
 
@@ -89,18 +89,24 @@ def kernel_source(template: Template) -> str:
 
 
 class Gpu:
+    """`codes` has what stands for each template in a table."""
+
     def __init__(self, templates: Sequence[Template], memory: Any) -> None:
         cupy, self._memory = device.module_of(memory), memory
-        self._kernels = {template: cupy.RawKernel(kernel_source(template), "loop") for template in templates}
+        self._kernels = [(template, cupy.RawKernel(kernel_source(template), "loop")) for template in templates]
+        self.codes = {template: code for code, template in enumerate(templates)}
 
-    def in_order(self, loops: Sequence[tuple[Loop, Sequence[Template]]]) -> Callable[[], None]:
-        launches = []
-        for loop, (template,) in loops:
-            size = math.prod(loop.shape)
+    def stage(self, table: np.ndarray, shared: bool) -> Callable[[], None]:
+        launches, at = [], 0
+        while at < len(table):
+            template, kernel = self._kernels[table[at]]
+            given, at = table[at + 1 : at + 1 + template.count], at + 1 + template.count
+            size = math.prod(
+                n + (0 if i is None else int(given[i])) for n, i in template.numbers[: template.kernel.rank]
+            )
             blocks = min(-(-size // _BLOCK), _MOST_BLOCKS)
-            turns = min(-(-size // (blocks * _BLOCK)), _MOST_TURNS)
-            arguments = (self._memory, *map(np.int64, (turns, *next(template.arguments))))
-            launches.append((self._kernels[template], (blocks,), (_BLOCK if size > _WARP else _WARP,), arguments))
+            turns = np.int64(min(-(-size // (blocks * _BLOCK)), _MOST_TURNS))
+            launches.append((kernel, (blocks,), (_BLOCK if size > _WARP else _WARP,), (self._memory, turns, *given)))
 
         def run() -> None:
             for kernel, grid, block, arguments in launches:

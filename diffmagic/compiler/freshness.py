@@ -14,16 +14,18 @@ from diffmagic.capture.code.recompile import nested
 from diffmagic.capture.programs import Cell
 from diffmagic.capture.state.parameters import Parameters
 from diffmagic.capture.state.walk import INDIRECT, Walk
+from diffmagic.compiler.memory import LONG
 from diffmagic.core import device
 from diffmagic.core.cores import CORES, share
 from diffmagic.core.nests import ATOMS
 from diffmagic.core.positions import is_user_class, is_user_module
 from diffmagic.core.randomness import is_generator, shared_generators
+from diffmagic.core.sealing import digest
 from diffmagic.core.values import is_array
 from diffmagic.dispatch.whole import NotReplayable
 from diffmagic.model import tree
 
-_PIECE = 2**18  # entries that one thread compares at a time
+_PIECE = 2**21  # bytes that one thread goes over at a time
 
 
 class Surroundings(Walk):
@@ -122,12 +124,23 @@ class Surroundings(Walk):
                 raise NotReplayable(f"changes to the {type(value).__name__} that it reads can't be seen", ()) from None
 
     def keep(self) -> None:
-        """Hold on to the arrays' present entries, to compare with later."""
-        self.arrays = {key: array.copy("K") for key, array in self.arrays.items()}
+        """Note the arrays' present entries, to compare with later."""
+        self._entries = list(map(_entries, self.arrays.values()))
         self.seen, self.tuples = {}, {}
 
     def matches(self, now: "Surroundings") -> bool:
-        return self.facts == now.facts and all(map(_same_bits, self.arrays.values(), now.arrays.values()))
+        """A recording may look into the old arrays, so those must be unchanged even where others have their names."""
+        if self.facts != now.facts:
+            return False
+        for old, new, entries in zip(self.arrays.values(), now.arrays.values(), self._entries, strict=True):
+            if not _has_entries(new, entries) or not (new is old or old.nbytes < LONG or _has_entries(old, entries)):
+                return False
+        return True
+
+    def owners(self) -> set[int]:
+        """The ids of the long arrays that own their memory, and that `matches` looks at whole."""
+        long = [array for array in self.arrays.values() if array.nbytes >= LONG and 0 not in array.strides]
+        return {id(device.owner(array)) for array in long if device.owner(array).nbytes == array.nbytes}
 
 
 @functools.lru_cache(256)
@@ -141,17 +154,21 @@ def _require_no_except(code: CodeType) -> None:
                 raise NotReplayable("it catches exceptions", ())
 
 
-def _same_bits(a: Any, b: Any) -> bool:
-    if isinstance(a, np.ndarray) and a.size > _PIECE and len(a) > 1:
-        a, b = (a.T, b.T) if a.flags.f_contiguous else (a, b)
-        rows = max(_PIECE * len(a) // a.size, 1)
-        return all(share(lambda at: _same_piece(a[at : at + rows], b[at : at + rows]), range(0, len(a), rows), CORES))
-    return _same_piece(a, b)
+def _entries(array: Any) -> Any:
+    """Of a short array, its bytes; of a long one, digests; and on a GPU, a copy."""
+    if not isinstance(array, np.ndarray):
+        return array.copy()
+    if array.nbytes < LONG // 16:
+        return array.tobytes()
+    array = array.T if array.flags.f_contiguous else array
+    if array.nbytes <= _PIECE:
+        return digest(array)
+    rows = max(_PIECE * len(array) // array.nbytes, 1)
+    return list(share(lambda at: digest(array[at : at + rows]), range(0, len(array), rows), CORES))
 
 
-def _same_piece(a: Any, b: Any) -> bool:
-    if a.dtype.kind == "c":
-        return _same_piece(a.real, b.real) and _same_piece(a.imag, b.imag)
-    if a.itemsize > 8:
-        return bool(np.array_equal(a, b, equal_nan=True))
-    return bool((a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}")).all())
+def _has_entries(array: Any, entries: Any) -> bool:
+    if isinstance(array, np.ndarray):
+        return bool(_entries(array) == entries)
+    now, then = (each.ravel().view(np.uint8) for each in (array, entries))
+    return bool((now == then).all())

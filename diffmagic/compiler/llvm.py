@@ -1,10 +1,12 @@
 """Kernels as LLVM's intermediate code, in explicit vectors, so that compiling them needs no optimiser."""
 
+import functools
+import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from diffmagic.compiler.loops import ADJACENT, FIXED, Template
+from diffmagic.compiler.loops import ADJACENT, FIXED, SOLVE, Template
 from diffmagic.compiler.operations import FORMULAS
 from diffmagic.compiler.series import SERIES
 
@@ -27,6 +29,7 @@ def module_source(templates: Sequence[Template]) -> str:
     """Functions k0, k1 and so on. Each takes the memory and its arguments, and returns how many those are."""
     declarations: set[str] = set()
     functions = [_Function(template, declarations).source(f"k{i}") for i, template in enumerate(templates)]
+    functions += [_solver(declarations)] if any(template.kernel.steps == SOLVE for template in templates) else []
     return "\n".join([*sorted(declarations), *functions, '!0 = !{!"branch_weights", i32 1000, i32 1}'])
 
 
@@ -157,6 +160,64 @@ class Vectors:
         return value
 
 
+def _solver(declarations: set[str]) -> str:
+    """Gaussian elimination with row pivoting. `a` is n by n, and `b` is n by m and becomes the solution."""
+    code, one = _Code(declarations), "<1 x double>"
+    let, widths = code.let, {"%a": "%n", "%b": "%m"}
+
+    def at(array: str, i: str, j: str) -> str:
+        entry = let(f"add i64 {let(f'mul i64 {i}, {widths[array]}')}, {j}")
+        return let(f"getelementptr {one}, {one}* {let(f'bitcast i8* {array} to {one}*')}, i64 {entry}")
+
+    def get(array: str, i: str, j: str) -> str:
+        return let(f"load {one}, {one}* {at(array, i, j)}, align 8")
+
+    def put(array: str, i: str, j: str, value: str) -> None:
+        code.lines.append(f"store {one} {value}, {one}* {at(array, i, j)}, align 8")
+
+    def each(start: str, end: str, body: Callable[[str], object]) -> None:
+        code.loop(start, end, 1, "", [], lambda index, _: [body(index)][:0])  # type: ignore[arg-type,return-value]
+
+    def row(body: Callable[[str, str], object], arrays: Sequence[str] = tuple(widths)) -> None:
+        for array in arrays:
+            each("0", widths[array], functools.partial(body, array))
+
+    def subtract(i: str, k: str, factor: str, array: str, j: str) -> None:
+        put(array, i, j, let(f"fsub {one} {get(array, i, j)}, {let(f'fmul {one} {factor}, {get(array, k, j)}')}"))
+
+    def swap(i: str, k: str, array: str, j: str) -> None:
+        upper, lower = get(array, k, j), get(array, i, j)
+        put(array, k, j, lower)
+        put(array, i, j, upper)
+
+    def larger(k: str, i: str, best: list[str]) -> list[str]:
+        to = Vectors(code, 1, False)
+        more = to.compare(">", *(to.call("fabs", get("%a", index, k)) for index in (i, best[0])))
+        return [let(f"select i1 {to.lanes(more, 'i1')[0]}, i64 {i}, i64 {best[0]}")]
+
+    def eliminate(k: str) -> None:
+        below = let(f"add i64 {k}, 1")
+        (pivot,) = code.loop(below, "%n", 1, "i64", [k], functools.partial(larger, k))
+        row(functools.partial(swap, pivot, k))
+        diagonal = get("%a", k, k)
+        each(
+            below,
+            "%n",
+            lambda i: row(functools.partial(subtract, i, k, let(f"fdiv {one} {get('%a', i, k)}, {diagonal}"))),
+        )
+
+    def substitute(done: str) -> None:
+        k, to = let(f"sub i64 {let('sub i64 %n, 1')}, {done}"), Vectors(code, 1, False)
+        diagonal = get("%a", k, k)
+        diagonal = to.choose(to.compare("==", diagonal, 0.0), math.nan, diagonal)  # LAPACK raises, in the eager run
+        row(lambda b, j: put(b, k, j, let(f"fdiv {one} {get(b, k, j)}, {diagonal}")), ["%b"])
+        each("0", k, lambda i: row(functools.partial(subtract, i, k, get("%a", i, k)), ["%b"]))
+
+    each("0", "%n", eliminate)
+    each("0", "%n", substitute)
+    return "\n".join(["define void @solve(i8* %a, i8* %b, i64 %n, i64 %m) noinline {", *code.lines, "ret void", "}"])
+
+
 class _Function:
     def __init__(self, template: Template, declarations: set[str]) -> None:
         self.template, self.kernel, self.code = template, template.kernel, _Code(declarations)
@@ -171,7 +232,10 @@ class _Function:
         ]
 
     def source(self, name: str) -> str:
-        if self.kernel.rank:
+        if self.kernel.steps == SOLVE:
+            (n, m), matrix, right = self.shape, self._start(0), self._start(1)
+            self.code.lines.append(f"call void @solve(i8* {matrix}, i8* {right}, i64 {n}, i64 {m})")
+        elif self.kernel.rank:
             self._axis(0, [self._start(i) for i in range(len(self.kinds))])
         else:
             self._entries(Vectors(self.code, 1, False), self._start, {}, [])

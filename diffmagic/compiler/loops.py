@@ -2,19 +2,21 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from diffmagic.compiler.memory import REGION_BITS
 from diffmagic.compiler.operations import COSTLY
-from diffmagic.compiler.places import ITEM_SIZES, Place, Shape, fresh
+from diffmagic.compiler.places import ITEM_SIZES, Block, Place, Shape, Shift, fresh
 from diffmagic.compiler.statements import Call, Statement
 
 _MOST_STEPS = 2500  # to compile; the statements of the rarest kernels beyond that get one loop each
-_SHARE = 500_000  # operations that are worth handing to a thread
-_MOST_SHARES = 16  # it doesn't depend on the machine, so neither does the rounding of a sum
+_SHARE = 60_000  # operations that are worth handing to a thread
+_MOST_SHARES = 8  # it doesn't depend on the machine, so neither does the rounding of a sum
 FIXED, ADJACENT, STRIDED = range(3)  # how an operand moves along the innermost axis
+SOLVE = (("solve", 0, 1),)
 
 
 class Kernel(NamedTuple):
@@ -23,6 +25,7 @@ class Kernel(NamedTuple):
     A step is an elementwise operation with the numbers of the steps that give its arguments, or one of:
     (load, operand), (take, operand, operand of offsets), (store, operand, step), (sum, operand, step), which adds,
     (total, operand, step), which stores the sum over the innermost axis, and (put or scatter, operand, offsets, step).
+    `SOLVE` alone stands for the host's solver, which overwrites a matrix and its right-hand sides.
     """
 
     rank: int
@@ -41,6 +44,15 @@ class Loop(NamedTuple):
             return [place.block.address + place.offset for place in self.places]
         return [*self.shape, *(n for p in self.places for n in (p.block.address + p.offset, *p.strides))]
 
+    def shifts(self) -> list[tuple[Shift, ...]]:
+        """What each of those numbers is moved by."""
+        still: list[tuple[Shift, ...]] = [()] * len(self.shape)
+        return still + [shift for place in self.places for shift in (place.shift, *still)]
+
+    @property
+    def work(self) -> int:
+        return _work(self.shape, self.kernel.steps)
+
 
 class Shared(NamedTuple):
     """The parts of a long loop, which threads may run in any order."""
@@ -53,20 +65,24 @@ class Shared(NamedTuple):
 
 
 class Template:
-    """A kernel, with what all its loops have in common. A number is a constant plus, perhaps, an argument."""
+    """A kernel, with what all its loops have in common. A number is a constant plus, perhaps, an argument.
+
+    The arguments of a loop are its numbers at `columns`.
+    """
 
     def __init__(self, kernel: Kernel, loops: list[Loop]) -> None:
-        self.kernel = kernel
-        rows = np.array([loop.numbers() for loop in loops], np.int64)
-        arguments: dict[bytes, int] = {}
+        self.kernel, self.columns = kernel, list[int]()
         self.numbers: list[tuple[int, int | None]] = []
-        changes, kept = (rows - rows[0]).T, list[np.ndarray]()
-        for first, change in zip(rows[0].tolist(), changes, strict=True):
-            if change.any() and arguments.setdefault(change.tobytes(), len(kept)) == len(kept):
-                kept.append(change)
-            self.numbers.append((first, arguments.get(change.tobytes())))
-        self.count = len(kept)
-        self.arguments = iter(np.transpose(kept).tolist() if kept else [[]] * len(loops))  # for each loop in turn
+        rows, arguments = np.array([loop.numbers() for loop in loops], np.int64), dict[Any, int]()
+        firsts, shifts = rows[0].tolist(), zip(*[loop.shifts() for loop in loops], strict=True)
+        for column, (first, change, shift) in enumerate(zip(firsts, (rows - rows[0]).T, shifts, strict=True)):
+            if not (first >> REGION_BITS > 0 or any(shift) or change.any()):
+                self.numbers.append((first, None))
+                continue
+            argument = arguments.setdefault((max(first >> REGION_BITS, 0), change.tobytes(), shift), len(self.columns))
+            self.columns += [column] * (argument == len(self.columns))
+            self.numbers.append((first - firsts[self.columns[argument]], argument))
+        self.count = len(self.columns)
 
     def operand(self, index: int) -> list[tuple[int, int | None]]:
         """An operand's address and strides."""
@@ -74,17 +90,12 @@ class Template:
         return self.numbers[start : start + self.kernel.rank + 1]
 
 
-def templates(items: Sequence[Any]) -> list[list[Template]]:
-    """For each item, the template of each of its loops."""
-    loops = [[item] if type(item) is Loop else item.loops if type(item) is Shared else [] for item in items]
-    numbers: dict[Kernel, int] = {}
-    kinds = [[numbers.setdefault(loop.kernel, len(numbers)) for loop in each] for each in loops]
+def templates(items: Iterable[Loop | Shared | Call]) -> dict[Kernel, Template]:
     alike = defaultdict(list)
-    for each, its in zip(loops, kinds, strict=True):
-        for loop, kind in zip(each, its, strict=True):
-            alike[kind].append(loop)
-    made = [Template(kernel, alike[kind]) for kernel, kind in numbers.items()]
-    return [[made[kind] for kind in its] for its in kinds]
+    for item in items:
+        for loop in [item] if type(item) is Loop else item.loops if type(item) is Shared else []:
+            alike[loop.kernel].append(loop)
+    return {kernel: Template(kernel, loops) for kernel, loops in alike.items()}
 
 
 class _Draft:
@@ -95,6 +106,7 @@ class _Draft:
         self.places: list[Place] = []
         self.results: dict[Place, int] = {}
         places, results, steps, values = self.places, self.results, list[tuple[Any, ...]](), dict[Place, int]()
+        uncertain = () if self.shape else _uncertain(statements)  # `fusion` keeps those of arrays apart
         for op, out, args in statements:
             step: list[Any] = [op]
             if op in ("sum", "take", "put", "scatter"):
@@ -114,11 +126,17 @@ class _Draft:
             if op != "copy":
                 steps.append(tuple(step))
                 value = len(steps) - 1
+            if out.block in uncertain:
+                for place in [place for place in values if place.block is out.block]:
+                    del values[place]
             if op not in ("sum", "put", "scatter"):
                 if out.kind == "f":
                     steps.append(("single", value))
                     value = len(steps) - 1
                 values[out] = results[out] = value  # type: ignore[assignment]
+                if out.block in uncertain:
+                    steps.append(("store", len(places), results.pop(out)))
+                    places.append(out)
         self.steps = tuple(steps)
 
 
@@ -128,27 +146,34 @@ class Looping:
     def __init__(self, zero: Place, threads: bool) -> None:
         self._zero, self._threads = zero, threads
 
-    def of(self, groups: list[list[Statement] | Call]) -> list[Loop | Shared | Call]:
-        drafts: list[Any] = [group if type(group) is Call else _Draft(group) for group in groups]  # type: ignore[arg-type]
+    def of(self, procedures: Sequence[tuple[list[list[Statement] | Call], int]]) -> list[list[Loop | Shared | Call]]:
+        """The loops of some lists of groups, each of which is run a number of times."""
+        drafts: list[list[Any]] = [
+            [x if isinstance(x, Call) else _Draft(x) for x in groups] for groups, _ in procedures
+        ]
         uses: Counter[Any] = Counter()
-        for draft in drafts:
-            if type(draft) is Call:
-                for place in draft.places:
-                    place.block.stored = True
-            else:
-                uses[draft.steps] += 1 + math.prod(draft.shape) // 64
+        for own, (_, runs) in zip(drafts, procedures, strict=True):
+            for draft in own:
+                if type(draft) is Call:
+                    for place in draft.places:
+                        place.block.stored = True
+                else:
+                    uses[draft.steps] += runs * (1 + math.prod(draft.shape) // 64)
         room, rare = _MOST_STEPS, set()
         for steps, _ in uses.most_common():
             room -= len(steps)
             if room < 0:
                 rare.add(steps)
         if rare:
-            drafts = [
-                piece
-                for draft in drafts
-                for piece in (_singly(draft) if type(draft) is _Draft and draft.steps in rare else [draft])
-            ]
-        return [loop for draft in drafts for loop in ([draft] if type(draft) is Call else self._loops(draft, True))]
+            drafts = [[piece for draft in own for piece in _pieces(draft, rare)] for own in drafts]
+        return [[loop for draft in own for loop in self._items(draft)] for own in drafts]
+
+    def _items(self, draft: _Draft | Call) -> Iterable[Loop | Shared | Call]:
+        if not isinstance(draft, Call):
+            return self._loops(draft, True)
+        if draft.function is not None:
+            return [draft]
+        return [Loop(Kernel(2, (("d", ADJACENT),) * 2, SOLVE), draft.places[1].shape, draft.places)]
 
     def _loops(self, draft: _Draft, divisible: bool = False) -> Iterator[Loop | Shared]:
         places, steps = draft.places, draft.steps
@@ -162,8 +187,7 @@ class Looping:
         places = _arranged(places, [step[1] for step in steps if step[0] in ("store", "sum")])
         shape, shares = places[0].shape, 1
         if divisible and self._threads and not any(step[0] == "scatter" for step in steps):
-            work = math.prod(shape) * sum(10 if step[0] in COSTLY else 1 for step in steps)
-            shares = max(1, min(_MOST_SHARES, shape[0], work // _SHARE))
+            shares = 1 << max(1, min(_MOST_SHARES, shape[0], _work(shape, steps) // _SHARE)).bit_length() - 1
         partial: dict[int, Place] = {}  # each share's own sum, where they would add to the same entries
         finish = []
         for i, (op, operand, *rest) in enumerate(steps):
@@ -198,7 +222,26 @@ class Looping:
             yield from self._loops(_Draft([statement]))
 
 
-def _singly(draft: _Draft) -> list[_Draft]:
+def _work(shape: Shape, steps: Sequence[tuple[Any, ...]]) -> int:
+    return math.prod(shape) * sum([10 if step[0] in COSTLY else 1 for step in steps])
+
+
+def _uncertain(statements: list[Statement]) -> set[Block]:
+    """The blocks in which two places may be the same entry in some turn, though they differ in others."""
+    shifts: dict[Block, tuple[Shift, ...]] = {}
+    found = set()
+    for op, out, args in statements:
+        found.update(
+            [place.block for place in (out, *args) if shifts.setdefault(place.block, place.shift) != place.shift]
+        )
+        if op in ("take", "put", "scatter"):
+            found.add((args[0] if op == "take" else out).block)
+    return found
+
+
+def _pieces(draft: _Draft | Call, rare: set[Any]) -> list[_Draft | Call]:
+    if isinstance(draft, Call) or draft.steps not in rare:
+        return [draft]
     return [_Draft([statement]) for statement in draft.statements]
 
 
@@ -229,4 +272,4 @@ def _arranged(places: list[Place], written: list[int]) -> list[Place]:
             n *= axes.pop()[0]
         axes.append((n, strides))
     shape = tuple(n for n, _ in axes)
-    return [Place(p.block, p.offset, shape, tuple([s[i] for _, s in axes]), p.kind) for i, p in enumerate(places)]
+    return [place.at(0, shape, tuple([s[i] for _, s in axes])) for i, place in enumerate(places)]

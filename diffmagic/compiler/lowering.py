@@ -3,246 +3,315 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
-from diffmagic.compiler.nodes import Node
-from diffmagic.compiler.operations import READABLE, TESTS
-from diffmagic.compiler.places import Place, fresh
+from diffmagic.compiler.contractions import contract
+from diffmagic.compiler.memory import Memory, assign
+from diffmagic.compiler.nodes import Node, is_view
+from diffmagic.compiler.operations import FORMULAS, READABLE, TESTS
+from diffmagic.compiler.places import ITEM_SIZES, Block, Place, fresh, is_packed
 from diffmagic.compiler.statements import TINY, Statements, suits
+from diffmagic.compiler.windows import Window, overlaps
 from diffmagic.core import device
-from diffmagic.core.indexing import is_basic
-from diffmagic.core.nests import nested_map
-from diffmagic.dispatch.whole import NotReplayable
+from diffmagic.core.forms import Form
 
-_SMALL_PRODUCT = 4096  # multiplications; beyond that BLAS is worth its call
-_MOST_REUSE = 8  # a larger product that BLAS can't take is a loop if it uses no entry more often than this
-_MOST_ROWS = 16  # of a linear system that isn't worth a call of LAPACK
 _MOST_COMPARED = 32  # entries, for a maximum to be taken as a chain of comparisons
+_PLAIN_POWERS = {sign * n for sign in (1, -1) for n in (0.5, 1.5, 2.5, 3.5, *range(1, 17))}
+_NEVER = math.inf
 
 
 class Stale(Exception):
     """The recording doesn't hold at these values. The argument is the position of the step to blame, if known."""
 
 
+def needed(nodes: Sequence[Node], roots: Collection[Node], given: Collection[Node]) -> list[Node]:
+    """The `roots` and all that they are computed from, as far back as the `given` ones."""
+    wanted, kept = set(roots), []
+    for node in reversed(nodes):
+        if node in wanted:
+            kept.append(node)
+            if node not in given:
+                wanted.update(node.inputs)
+    return kept[::-1]
+
+
 class Lowering(Statements):
-    def __init__(self, nodes: list[Node], outputs: Sequence[Node], module: Any) -> None:
-        super().__init__()
-        self._module = module
-        self._identities: dict[int, Place] = {}
-        self._parts: dict[Node, list[Any]] = {}
-        nodes = _needed(nodes, outputs)
-        self._overwritten = {node.inputs[1] for node in nodes if node.kind == "write" and len(node.inputs) > 1}
-        lower = {kind: getattr(self, f"_{kind}") for kind in {node.kind for node in nodes}}
+    """Runs `nodes` as far as the `stores` and the `effects` need them.
+
+    `given` has the places of those that needn't be computed, of which the `spare` ones may be overwritten. `flags` has,
+    by a guard's position, the address of a number that stays zero while it holds, and what to blame.
+    """
+
+    def __init__(
+        self,
+        memory: Memory,
+        nodes: Sequence[Node],
+        given: Mapping[Node, Place],
+        spare: Collection[Node],
+        stores: Sequence[tuple[Node, Place]],
+        effects: Sequence[Node] = (),
+        flags: Mapping[int, tuple[int, Any]] = {},
+    ) -> None:
+        super().__init__(memory)
+        self._places, self._flags, self._flag_places = dict(given), flags, dict[int, Place]()
+        nodes, blocks = (
+            needed(nodes, [*effects, *(node for node, _ in stores)], given),
+            {x.block for x in given.values()},
+        )
+        late = [(node, target) for node, target in stores if target.block in blocks]
+        early: dict[Node, list[Place]] = {}
+        for node, target in stores:
+            early.setdefault(node, []).extend([] if target.block in blocks else [target])
+        self._plan(nodes, given, spare, early, [node for node, _ in late])
         for node in nodes:
-            lower[node.kind](node)
+            if node not in given:
+                getattr(self, f"_{node.kind}")(node)
+            for target in early.get(node, ()):
+                if target != self._places[node]:
+                    self.copy(target, self._places[node])
+        self._move([(target, self._places[node]) for node, target in late if target != self._places[node]])
+
+    def _plan(
+        self, nodes: list[Node], given: Collection[Node], spare: Collection[Node], early: Any, late: list[Node]
+    ) -> None:
+        """Find the writes that are done in place, how long each view is in use, and what is computed at its target."""
+        last: dict[Node, float] = dict.fromkeys(late, _NEVER)
+        self._until, self._overwritten, self._homes = dict(last), dict[Node, int](), dict[Node, Place]()
+        self._in_place, self._needed, until = set[Node](), set(nodes), self._until
+        for index in range(len(nodes) - 1, -1, -1):
+            node = nodes[index]
+            if node in given:
+                continue
+            if node not in self._overwritten and early.get(node) and is_packed(early[node][0], node.form):
+                self._homes[node] = early[node][0]
+            before = node.inputs[-1] if node.inputs else node
+            if node.kind == "write" and before is not node.inputs[0] and before not in last:
+                own = before in spare if before in given else before.kind not in ("constant", "input")
+                if own and before.form[1:] == node.form[1:]:
+                    self._in_place.add(node)
+                    self._overwritten[before] = index
+                    if node in self._homes:
+                        self._homes[before] = self._homes[node]
+            reach = until.get(node, index) if node.kind == "read" or _is_view(node) else index
+            for each in node.inputs:
+                last.setdefault(each, index)
+                until[each] = max(until.get(each, 0), reach)
+
+    def _move(self, moves: list[tuple[Place, Place]]) -> None:
+        """Make copies as if all at once."""
+        targets = {target.block for target, _ in moves}
+        for i, (target, source) in enumerate(moves):
+            if source.block in targets:
+                moves[i] = target, fresh(source.shape, source.kind)
+                self.copy(moves[i][1], source)
+        for target, source in moves:
+            self.copy(target, source)
+
+    def _own(self, node: Node) -> Place:
+        self._places[node] = place = self._homes.get(node) or fresh(node.shape, node.dtype.char, node.form.order)
+        return place
+
+    def _look(self, node: Node, place: Place) -> None:
+        """Let a node look into its input, unless either is overwritten meanwhile."""
+        write = self._overwritten.get(node.inputs[0])
+        if node in self._overwritten or (write is not None and write <= self._until.get(node, -1)):
+            self.copy(self._own(node), place)
+        else:
+            self._places[node] = place
 
     def _input(self, node: Node) -> None:
-        _own(node)
+        self._places[node] = node.data
 
     def _constant(self, node: Node) -> None:
-        node.place = self.stored(node.data if node.shape else node.dtype.type(device.to_host(node.data)), node.order)
+        self._places[node] = self.memory.constant(
+            node.data if node.shape else node.dtype.type(device.to_host(node.data))
+        )
 
     def _map(self, node: Node) -> None:
-        name, inputs = node.data[0], node.inputs
-        if not node.shape and node.dtype.char == "d":  # the bulk of a long loop, so it is spelled out
-            a, b = inputs[0].place, inputs[-1].place
-            if a.kind == b.kind == "d" and len(inputs) < 3:
-                node.place = fresh(())
-                return self.items.append((name, node.place, (a, b) if len(inputs) == 2 else (a,)))
-        args = [each.place for each in inputs]
-        long = all(arg.kind in "lq" for arg in args) and name in TESTS  # doubles can't tell all of these apart
-        if not suits(name, _own(node).kind, args) or long:
-            return self._call(node, node.data[1])
-        strong = {each.dtype.char for each in inputs if each.type not in (float, int)} - {"?"}
-        if strong == {"f"} and node.dtype.char != "d":
+        name, inputs, out = node.data, node.inputs, self._own(node)
+        args = [self._places[each] for each in inputs]
+        long = name in TESTS and all(arg.kind in "lq" for arg in args)  # doubles can't tell all of these apart
+        if name not in FORMULAS or not suits(name, out.kind, args) or long:
+            return self._call(node)
+        if name == "power" and inputs[1].kind == "constant" and not inputs[1].shape and inputs[1].data in _PLAIN_POWERS:
+            return self.emit("copy", out, self._power(args[0], float(inputs[1].data)))
+        if out.kind != "d" and {x.dtype.char for x in inputs if x.form.type not in (float, int)} - {"?"} == {"f"}:
             for i, each in enumerate(inputs):
-                if each.type in (float, int):  # NumPy takes Python's numbers in the precision of the arrays
+                if each.form.type in (float, int):  # NumPy takes Python's numbers in the precision of the arrays
                     args[i] = fresh((), "f")
-                    self.emit("copy", args[i], each.place)
-        return self.emit(name, node.place, *args)
+                    self.emit("copy", args[i], self._places[each])
+        return self.emit(name, out, *args)
 
-    def _reduction(self, node: Node) -> None:
-        (function, name, axis), source = node.data, node.inputs[0].place
-        if node.dtype.char not in "df" or source.kind not in READABLE or 0 in source.shape:
-            return self._call(node, function)
-        ndim, count = len(source.shape), node.inputs[0].size // node.size
-        axes = range(ndim) if axis is None or not ndim else normalize_axis_tuple(axis, ndim)
-        if name in ("sum", "mean"):
-            return self.total(_own(node), source, axes, count if name == "mean" else 1)
-        if count > _MOST_COMPARED:
-            return self._call(node, function)
-        ranges = [range(n) if i in axes else [slice(None)] for i, n in enumerate(source.shape)]
-        found = functools.reduce(
-            functools.partial(self.computed, f"{name}imum"), map(source.indexed, itertools.product(*ranges))
-        )
-        return self.emit("copy", _own(node).spread(node.shape), found.spread(found.shape))
+    def _power(self, base: Place, exponent: float) -> Place:
+        """By products, a root and a reciprocal, which are many times quicker than C's `pow`."""
+        if exponent < 0:
+            return self.computed("reciprocal", self._power(base, -exponent))
+        if exponent <= 1:
+            return self.computed("sqrt", base) if exponent < 1 else base
+        half = 2 ** math.ceil(math.log2(exponent) - 1)
+        larger = self._power(base, half)
+        return self.computed("multiply", larger, larger if exponent == 2 * half else self._power(base, exponent - half))
 
     def _product(self, node: Node) -> None:
-        """A sum of products, with a letter for each axis as in `einsum`."""
-        (function, terms, result), factors = node.data, [each.place for each in node.inputs]
-        sizes = dict.fromkeys(result, 1)
-        for term, factor in zip(terms, factors, strict=True):
-            sizes |= {letter: n for letter, n in zip(term, factor.shape, strict=True) if n != 1}
-        volume, largest = math.prod(sizes.values()), max(each.size for each in (node, *node.inputs))
-        if node.dtype.char not in "df" or any(factor.kind != node.dtype.char for factor in factors) or not volume:
-            return self._call(node, function)
-        if volume > _SMALL_PRODUCT and node.shape:
-            if function is np.matmul and max(map(len, terms)) <= 2 and volume > node.size:
-                return self.call(lambda a, b, out: function(a, b, out=out), *factors, _own(node))
-            if volume > _MOST_REUSE * largest:
-                return self._call(node, function)
-        for i, (term, factor) in enumerate(zip(terms, factors, strict=True)):
-            axes = list(zip(term, factor.shape, factor.strides, strict=True))
-            strides = [sum(stride for its, n, stride in axes if its == letter and n > 1) for letter in sizes]
-            factors[i] = factor._replace(shape=tuple(sizes.values()), strides=tuple(strides))
-        products = functools.reduce(functools.partial(self.computed, "multiply"), factors)
-        return self.total(_own(node), products, range(len(result), len(sizes)))
+        (terms, result), factors = node.data, [self._places[each] for each in node.inputs]
+        if not _is_view(node):
+            return contract(self, self._own(node), result, factors, terms)
+        strides = dict(zip(terms[0], factors[0].strides, strict=True))
+        return self._look(node, factors[0].at(0, node.shape, tuple([strides.get(letter, 0) for letter in result])))
+
+    def _extreme(self, node: Node) -> None:
+        (name, term, result), source = node.data, self._places[node.inputs[0]]
+        if node.inputs[0].size > _MOST_COMPARED * node.size:
+            return self._call(node)
+        ranges = [[slice(None)] if x in result else range(n) for x, n in zip(term, source.shape, strict=True)]
+        found = functools.reduce(
+            functools.partial(self.computed, name), map(source.indexed, itertools.product(*ranges))
+        )
+        return self.emit("copy", self._own(node).spread(node.shape), found.spread(found.shape))
 
     def _solve(self, node: Node) -> None:
-        """`solve`, or with one input `inv`."""
-        matrix, *right = (each.place for each in node.inputs)
-        n, plain = matrix.shape[0], all(place.kind == "d" for place in (matrix, *right))
-        if (
-            self._module is not np
-            or not plain
-            or len(matrix.shape) != 2
-            or len(node.shape) > 2
-            or not 0 < n <= _MOST_ROWS
-            or not node.size
-        ):
+        if self.memory.module is not np:
             return self._call(node)
-        if not right and n not in self._identities:
-            self._identities[n] = self.stored(np.eye(n))
-        scratch, node.place = fresh(matrix.shape), fresh(node.shape)
+        (matrix, right), n = map(self._places.__getitem__, node.inputs), node.shape[0]
+        scratch, solution = fresh(matrix.shape), fresh(node.shape)
         self.copy(scratch, matrix)
-        self.copy(node.place, right[0] if right else self._identities[n])
-        return self.call(None, scratch, node.place._replace(shape=(n, node.size // n)))
+        self.copy(solution, right)
+        self.call(None, scratch, solution.at(0, (n, node.size // n), (8 * node.size // n, 8)))
+        return self.copy(self._own(node), solution)
 
     def _read(self, node: Node) -> None:
-        (path, key), source = node.data, node.inputs[0]
-        found = source.place.followed(path)
-        if key is not None and not is_basic(key):
-            return self._take(_own(node), found, key)
-        found = found if key is None else found.indexed(key)
-        if source in self._overwritten or node in self._overwritten:
-            return self.copy(_own(node), found)
-        node.place = found
+        window, source = node.data, node.inputs[0]
+        array = self._places[source]
+        if not is_packed(array, source.form):
+            self.copy(array := fresh(source.shape, source.dtype.char, source.form.order), self._places[source])
+        if window.offsets is None:
+            return self._look(node, window.on(array))
+        out = self._own(node)
+        if not suits("copy", out.kind, [window.on(array)]):
+            index = _indexing(window)
+            return self.call(
+                lambda out, flat, at: assign(out, flat[index(at)]), out, *self._flat(window, array, source)
+            )
+        if type(window.offsets) is not np.ndarray or window.offsets.size > TINY:
+            return self.emit("take", out, window.on(array), self._offsets(window))
+        for key, part in _parts(window, array):
+            self.emit("copy", out.indexed(key), part)
         return None
 
-    def _take(self, out: Place, source: Place, key: Any) -> None:
-        if not source.shape or not suits("copy", out.kind, [source]):
-            return self.call(lambda out, source: out.__setitem__(..., source[key]), out, source)
-        offsets = source.offsets(nested_map(device.to_host, key))
-        if offsets.size > TINY:
-            return self.emit("take", out, *self.indirect(source, offsets))
-        for index in np.ndindex(offsets.shape):
-            self.emit("copy", out.indexed(index), _entry(source, offsets[index]))
-        return None
+    def _offsets(self, window: Window) -> Place:
+        found = np.int64(0) if window.offsets is None else window.offsets
+        return found if isinstance(found, Place) else self.memory.constant(found)
+
+    def _flat(self, window: Window, array: Place, node: Node) -> tuple[Place, Place]:
+        size = ITEM_SIZES[window.kind]
+        whole = Window(0, (node.size * node.dtype.itemsize // size,), (size,), window.kind)
+        return whole.on(array), self._offsets(window)
 
     def _write(self, node: Node) -> None:
-        (path, key, add), (value, *before) = node.data, node.inputs
-        if before and _is_spare(before[0], node):
-            node.place = before[0].place
-        elif before:
-            self.copy(_own(node), before[0].place)
-        target, source = (node.place or _own(node)).followed(path), value.place
-        if not is_basic(key):
-            return self._put(target, key, source, add)
-        target = target.indexed(key)
+        (window, add), (value, *before) = node.data, node.inputs
+        if node in self._in_place:
+            array = self._places[node] = self._places[before[0]]
+        else:
+            array = self._own(node)
+            for each in before:
+                self.copy(array, self._places[each])
+        target, source = window.on(array), self._places[value]
+        if window.offsets is None and not (add and window.repeats):
+            return self._assign(target, source, add)
+        if type(window.offsets) is np.ndarray and window.offsets.size <= TINY and not window.repeats:
+            source = source.at(0, window.shape, _broadcast(source, window.shape))
+            for key, part in _parts(window, array):
+                self._assign(part, source.indexed(key), add)
+            return None
+        if window.offsets is None and 0 in window.strides and source.kind in "df":
+            axes = [axis for axis, stride in enumerate(window.strides) if not stride]
+            total = fresh(tuple([n if stride else 1 for n, stride in zip(window.shape, window.strides, strict=True)]))
+            self.total(total, source.at(0, window.shape, _broadcast(source, window.shape)), axes)
+            window, source = window._replace(shape=total.shape), total
+            target = window.on(array)
+            if not overlaps(window.shape, window.strides, window.kind):
+                return self._assign(target, source, add)
+        if target.kind in "df" and source.kind in READABLE:
+            return self.emit("scatter" if add else "put", target, self._offsets(window), source)
+        index, store = _indexing(window), device.add_at if add else lambda flat, key, x: flat.__setitem__(key, x)
+        return self.call(lambda x, flat, at: store(flat, index(at), x), source, *self._flat(window, array, node))
+
+    def _assign(self, target: Place, source: Place, add: bool) -> None:
         if not add:
-            return self.copy(target, source)
-        if suits("add", target.kind, [target, source]):
-            return self.emit("add", target, target, source)
-        return self.call(lambda target, source: target.__iadd__(source), target, source)
-
-    def _put(self, target: Place, key: Any, source: Place, add: bool) -> None:
-        offsets = target.offsets(nested_map(device.to_host, key))
-        repeats = not add and len(np.unique(offsets)) < offsets.size  # then the order matters
-        op = "add" if add else "copy"
-        if target.shape and offsets.size <= TINY and suits(op, target.kind, [source]):
-            source, offsets = source.spread(offsets.shape), offsets.squeeze()
-            for index in np.ndindex(offsets.shape):
-                entry = _entry(target, offsets[index])
-                self.emit(op, entry, *[entry] * add, source.indexed(index))
-        elif target.shape and target.kind in "df" and source.kind in READABLE and not repeats:
-            self.emit("scatter" if add else "put", *self.indirect(target, offsets), source)
-        elif repeats and self._module is not np:
-            raise NotReplayable("it assigns to an entry twice in one step", ())
-        elif add:
-            self.call(lambda target, source: device.add_at(target, key, source), target, source)
+            self.copy(target, source)
+        elif suits("add", target.kind, [target, source]):
+            self.emit("add", target, target, source)
         else:
-            self.call(lambda target, source: target.__setitem__(key, source), target, source)
+            self.call(lambda target, source: target.__iadd__(source), target, source)
 
-    def _call(self, node: Node, function: Any = None) -> None:
-        function, converters = function or node.data, [as_recorded(each) for each in node.inputs]
-        places = [each.place for each in node.inputs]
+    def _call(self, node: Node) -> None:
+        function, converters = node.function, [as_recorded(each.form) for each in node.inputs]
+        parts = [part for part in node.parts if part in self._needed]
+        outs = [self._places.get(each) or self._own(each) for each in (parts if node.parts else [node])]
+        slots, count = [part.data for part in parts], len(outs)
 
-        def compute(*arrays: Any) -> Any:
-            return function(*[convert(array) for convert, array in zip(converters, arrays, strict=True)])
+        def compute(*arrays: Any) -> None:
+            found = function(*[convert(array) for convert, array in zip(converters, arrays[count:], strict=True)])
+            for out, result in zip(arrays, [found[slot] for slot in slots] if several else [found], strict=False):
+                _fill(out, result)
 
-        if node.type is type(None):
-            parts = self._parts[node] = []
-            self.call(lambda *arrays: parts.__setitem__(slice(None), compute(*arrays)), *places)
-        else:
-            self.call(lambda out, *arrays: _fill(out, compute(*arrays)), _own(node), *places)
+        def compute_into(out: Any, *arrays: Any) -> None:
+            function(*[convert(array) for convert, array in zip(converters, arrays, strict=True)], out=out)
+
+        several = bool(node.parts)
+        direct = node.kind == "map" and type(function) is np.ufunc and self.memory.module is np and node.shape
+        self.call(compute_into if direct else compute, *outs, *[self._places[each] for each in node.inputs])
 
     def _part(self, node: Node) -> None:
-        parts, index = self._parts[node.inputs[0]], node.data
-        self.call(lambda out: _fill(out, parts[index]), _own(node))
+        """Its call has filled it."""
 
     def _guard(self, node: Node) -> None:
-        (value, expected), flag, blame = (each.place for each in node.inputs), fresh(()), node.data
+        (value, expected), (address, blame) = map(self._places.__getitem__, node.inputs), self._flags[node.data]
 
         def compare(found: Any, wanted: Any) -> None:
             if not (found == wanted).all():
                 raise Stale(blame)
 
-        long = value.kind in "lq" and np.max(np.abs(device.to_host(node.inputs[1].data)), initial=0) >= 2**53
-        if not suits("not_equal", "?", [value, expected]) or long:
+        if not suits("not_equal", "?", [value, expected]) or value.kind in "lq":
             return self.call(compare, value, expected)
-        differences = fresh(value.shape) if value.shape else flag
-        self.emit("not_equal", differences, value, expected)
+        flag = self._flag_places.setdefault(node.data, Place(Block(8, address), 0, (), (), "d"))
+        differences = self.computed("not_equal", value, expected)
         if value.shape:
-            self.emit("sum", flag, differences)
-        return self.guards.append((flag, blame))
+            self.total(count := fresh(()), differences, range(len(value.shape)))
+            differences = count
+        return self.emit("add", flag, flag, differences)
 
 
-def _needed(nodes: list[Node], outputs: Sequence[Node]) -> list[Node]:
-    """Without the nodes that nothing depends on. Guards stay, and so do calls: they may draw, raise or change shape."""
-    kept = []
-    for node in outputs:
-        node.last = node
-    for node in reversed(nodes):
-        if node.last is not None or node.kind in ("guard", "input", "call", "part", "solve"):
-            kept.append(node)
-            for each in node.inputs:
-                if each.last is None:
-                    each.last = node
-    return kept[::-1]
+def _is_view(node: Node) -> bool:
+    return node.kind == "product" and is_view(node.inputs, *node.data)
 
 
-def _own(node: Node) -> Place:
-    node.place = place = fresh(node.shape, node.dtype.char, node.order)
-    return place
+def _broadcast(place: Place, shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [0] * len(shape) + [stride if n > 1 else 0 for stride, n in zip(place.strides, place.shape, strict=True)]
+    return tuple(strides[len(place.shape) :])
 
 
-def _entry(array: Place, offset: Any) -> Place:
-    return Place(array.block, array.offset + int(offset), (), (), array.kind)
+def _parts(window: Window, array: Place) -> list[tuple[Any, Place]]:
+    """For each of a few offsets: its index, and the entries there."""
+    place, found = window.on(array), []
+    for index in np.ndindex(window.offsets.shape):
+        key = tuple([i if n > 1 else slice(None) for i, n in zip(index, window.offsets.shape, strict=True)])
+        part = place.indexed(key)
+        found.append((key, part.at(int(window.offsets[index]), part.shape, part.strides)))
+    return found
 
 
-def _is_spare(before: Node, write: Node) -> bool:
-    """Whether a write may change the array that it starts from."""
-    alike = (before.dtype, before.shape, before.order) == (write.dtype, write.shape, write.order)
-    return alike and before.last is write and before is not write.inputs[0] and before.kind not in ("constant", "input")
+def _indexing(window: Window) -> Callable[[Any], Any]:
+    """What turns a window's offsets into an index for the flat array."""
+    return lambda offsets: window.all_offsets(offsets) // ITEM_SIZES[window.kind]
 
 
-def as_recorded(node: Node) -> Callable[[Any], Any]:
+def as_recorded(form: Form) -> Callable[[Any], Any]:
     """What turns the array at a node's place into the kind of value that the cell saw."""
-    kind, module = node.type, device.MODULES.get(node.type)
+    kind, module = form.type, device.MODULES.get(form.type)
     if module is None:
         return lambda array: kind(device.to_host(array)[()])
     return device.to_host if module is np else lambda array: array
@@ -252,9 +321,3 @@ def _fill(out: Any, result: Any) -> None:
     if np.shape(result) != out.shape or np.iscomplexobj(result) != (out.dtype.kind == "c"):
         raise Stale(None)
     assign(out, result)
-
-
-def assign(out: Any, value: Any) -> None:
-    """`out[...] = value`, on whichever devices they are."""
-    module = device.module_of(out)
-    out[...] = device.to_host(value) if module is np else value if np.isscalar(value) else module.asarray(value)

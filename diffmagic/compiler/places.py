@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diffmagic.core.forms import Form
 from diffmagic.core.layout import Layout, lay
 from diffmagic.dispatch.whole import NotReplayable
 
@@ -17,13 +18,22 @@ Shape = tuple[int, ...]
 class Block:
     __slots__ = ("address", "last", "lasting", "read", "size", "stored", "written")
 
-    def __init__(self, size: int) -> None:
-        self.size = size  # in bytes
-        self.address = self.last = -1  # `last` is the position of the last loop or call that uses it
-        self.lasting = False  # it is filled before the program runs, or read after it
-        self.stored = False  # something reads it from memory, so it can't stay in registers
+    def __init__(self, size: int, address: int = -1) -> None:
+        self.size, self.address = size, address  # in bytes
+        self.last = -1  # the position of the last loop or call that uses it
+        self.lasting = address >= 0  # it is filled before the procedure runs, or read after it
+        self.stored = self.lasting  # something reads it from memory, so it can't stay in registers
         self.read: Any = None  # the latest groups of statements to read and to write it
         self.written: Any = None
+
+
+class Shift:
+    """How many bytes a place is moved by in each turn. Equal ones are the same object."""
+
+    __slots__ = ("distances",)
+
+    def __init__(self, distances: np.ndarray) -> None:
+        self.distances = distances
 
 
 class Place(NamedTuple):
@@ -34,16 +44,21 @@ class Place(NamedTuple):
     shape: Shape
     strides: Shape
     kind: str
+    shift: tuple[Shift, ...] = ()
+
+    def at(self, offset: int, shape: Shape = (), strides: Shape = ()) -> "Place":
+        """Other entries of the same block, counted from this place's first."""
+        return Place(self.block, self.offset + offset, shape, strides, self.kind, self.shift)
 
     def indexed(self, key: Any) -> "Place":
         """The place of `array[key]`, for a basic index that NumPy has accepted."""
         if type(key) is int and len(self.shape) == 1:
-            return Place(self.block, self.offset + key % self.shape[0] * self.strides[0], (), (), self.kind)
+            return self.at(key % self.shape[0] * self.strides[0])
         keys = list(key) if type(key) is tuple else [key]
         rest = [slice(None)] * (len(self.shape) - sum(each is not None and each is not ... for each in keys))
         at = next((i for i, each in enumerate(keys) if each is ...), len(keys))
         keys[at : at + 1] = rest
-        offset, shape, strides, axes = self.offset, [], [], zip(self.shape, self.strides, strict=True)
+        offset, shape, strides, axes = 0, [], [], zip(self.shape, self.strides, strict=True)
         for each in keys:
             n, stride = (1, 0) if each is None else next(axes)
             if each is None or type(each) is slice:
@@ -53,7 +68,7 @@ class Place(NamedTuple):
                 strides.append(stride * taken.step)
             else:
                 offset += operator.index(each) % n * stride
-        return Place(self.block, offset, tuple(shape), tuple(strides), self.kind)
+        return self.at(offset, tuple(shape), tuple(strides))
 
     def followed(self, path: Sequence[Any]) -> "Place":
         """The place of a view, given the path to it from the array that is kept here."""
@@ -66,16 +81,14 @@ class Place(NamedTuple):
         size, kind = ITEM_SIZES[self.kind], self.kind
         ours = tuple(stride // size if n > 1 else 0 for stride, n in zip(self.strides, self.shape, strict=True))
         start, strides = (view.offset - view.root[0], view.strides) if ours == view.root[2] else _relaid(view, ours)
-        offset = self.offset + start * size + (size // 2 if view.part == "imag" else 0)
-        return Place(
-            self.block, offset, view.shape, tuple(s * size for s in strides), kind.lower() if view.part else kind
-        )
+        laid = self.at(start * size + size // 2 * (view.part == "imag"), view.shape, tuple(s * size for s in strides))
+        return laid._replace(kind=kind.lower()) if view.part else laid
 
     def spread(self, shape: Shape) -> "Place":
         """Broadcast to `shape`, and without the axes of length 1."""
         if self.shape == shape and 1 not in shape:
             return self
-        return Place(self.block, self.offset, *_spread(self.shape, self.strides, shape), self.kind)
+        return self.at(0, *_spread(self.shape, self.strides, shape))
 
     def offsets(self, key: Any) -> np.ndarray:
         """For any index, how far each entry of `array[key]` is from the first entry of the array."""
@@ -85,7 +98,7 @@ class Place(NamedTuple):
     def apart(self, other: "Place") -> bool:
         """Whether two places in one block surely have no entry in common."""
         size = ITEM_SIZES[self.kind]
-        if self.kind != other.kind:
+        if self.kind != other.kind or self.shift != other.shift:
             return False
         step = math.gcd(*self.strides, *other.strides)
         if step and size <= (self.offset - other.offset) % step <= step - size:
@@ -104,16 +117,24 @@ ITEM_SIZES = {kind: np.dtype(kind).itemsize for kind in "?" + np.typecodes["AllI
 
 def fresh(shape: Shape, kind: str = "d", order: Shape | None = None) -> Place:
     """A place in a block of its own. `order` has the axes from the slowest to the fastest, if not in C order."""
-    size, strides = _packed(shape, ITEM_SIZES[kind], order) if shape else (ITEM_SIZES[kind], ())
+    size, strides = packed(shape, ITEM_SIZES[kind], order) if shape else (ITEM_SIZES[kind], ())
     return Place(Block(size), 0, shape, strides, kind)
 
 
 @functools.lru_cache(1024)
-def _packed(shape: Shape, size: int, order: Shape | None) -> tuple[int, Shape]:
+def packed(shape: Shape, size: int, order: Shape | None) -> tuple[int, Shape]:
+    """The bytes and the strides of an array with no gaps."""
     strides = [0] * len(shape)
     for axis in reversed(order or range(len(shape))):
         strides[axis], size = size, size * max(shape[axis], 1)
     return size, tuple(strides)
+
+
+def is_packed(place: Place, form: Form) -> bool:
+    """Whether a place is laid out as an array of this form with no gaps."""
+    strides = packed(form.shape, form.dtype.itemsize, form.order)[1]
+    axes = zip(place.strides, strides, form.shape, strict=True)
+    return place.kind == form.dtype.char and (place.strides == strides or all(a == b or n == 1 for a, b, n in axes))
 
 
 @functools.lru_cache(1024)

@@ -1,129 +1,177 @@
-"""Nodes as something to run: one piece of memory, and stages that are kernels or calls of the array library."""
+"""A finished tape as something to run again: one piece of memory, and stages that are kernels or library calls."""
 
 import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
-from diffmagic.compiler.fusion import fused
-from diffmagic.compiler.loops import Loop, Looping, templates
-from diffmagic.compiler.lowering import Lowering, Stale, as_recorded, assign
-from diffmagic.compiler.nodes import Node
-from diffmagic.compiler.places import ITEM_SIZES, Block, Place
-from diffmagic.compiler.statements import Call
+from diffmagic.compiler.lowering import Stale, as_recorded
+from diffmagic.compiler.memory import REGION_BITS, Memory, assign
+from diffmagic.compiler.nodes import gradient_form
+from diffmagic.compiler.places import fresh
+from diffmagic.compiler.procedures import Procedures
+from diffmagic.compiler.reversal import Action, Reversal
+from diffmagic.compiler.rows import Rows
+from diffmagic.compiler.storage import Storage
+from diffmagic.compiler.tables import Code, Procedure, Stage
+from diffmagic.compiler.translation import Translation
+from diffmagic.compiler.turns import Turns
 from diffmagic.core import device
+from diffmagic.core.forms import Form, blank, form_of
+from diffmagic.core.interrupts import interruptibly
+from diffmagic.core.randomness import Bookmark
 
-_LINE = 64  # bytes: arrays start on a cache line
+Mode = Literal["values", "adjoints", "tangents"]
+_SWEEPS = ("forward", "saving", "backward")
+
+
+class _Slot:
+    """Where an input, the result, or a derivative of either is. `array` is None if it has a region to itself."""
+
+    def __init__(self, memory: Memory, form: Form, address: int) -> None:
+        self.form, self.region, self.convert = form, address >> REGION_BITS, as_recorded(form)
+        place = fresh(form.shape, form.dtype.char, form.order)
+        self.array = None if memory.regions[self.region] is None else memory.array(place, address)
 
 
 class Program:
-    """If any of its values is on the GPU, it keeps them all there."""
+    """If any of its values is on the GPU, it keeps them all there. `watched` is that of a `Memory`."""
 
-    def __init__(self, nodes: list[Node], inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
-        modules = {device.MODULES.get(kind, np) for kind in {node.type for node in nodes}} - {np}
-        self._module = module = modules.pop() if modules else np
-        lowering = Lowering(nodes, outputs, module)
-        zero, self._blames = lowering.number(0.0), [blame for _, blame in lowering.guards]
-        kept = [place for place, _ in (*lowering.guards, *lowering.constants)] + [n.place for n in (*inputs, *outputs)]
-        for place in kept:
-            place.block.lasting = True
-        items = Looping(zero, module is np).of(fused(lowering.items))
-        size = _allocate([place.block for place in kept], items)
-        spacious = module.zeros(size + _LINE, np.uint8)
-        self._memory = spacious[-device.address(spacious) % _LINE :][:size]
-        self._fill(lowering.constants)
-        self._stages = self._staged(items)
-        self._inputs = [self._array(node.place) for node in inputs]
-        self._outputs = [(as_recorded(node), self._array(node.place)) for node in outputs]
-
-    def __call__(self, values: Sequence[Any]) -> list[Any]:
-        """The outputs, which the next call overwrites."""
-        for place, value in zip(self._inputs, values, strict=True):
-            assign(place, value)
-        with np.errstate(all="ignore"):
-            for stage in self._stages:
-                stage()
-        return [convert(array) for convert, array in self._outputs]
-
-    def _array(self, place: Place) -> Any:
-        size = ITEM_SIZES[place.kind]
-        start = 0 if 0 in place.shape else (place.block.address + place.offset) // size
-        return device.strided(
-            self._memory.view(place.kind), start, place.shape, tuple(s // size for s in place.strides)
-        )
-
-    def _fill(self, constants: list[tuple[Place, Any]]) -> None:
-        numbers = {p.block.address // 8: value for p, value in constants if not p.shape and p.kind == "d"}
-        self._memory.view("d")[self._module.array(list(numbers))] = self._module.array(list(numbers.values()))
-        for place, value in constants:
-            if place.shape or place.kind != "d":
-                assign(self._array(place), value)
-
-    def _staged(self, items: list[Any]) -> list[Callable[[], Any]]:
-        if self._module is np:
-            from diffmagic.compiler.host import Host as Machine
+    def __init__(self, turns: Turns, inputs: Sequence[int], mode: Mode, watched: Collection[int] = ()) -> None:
+        rows = turns.rows
+        modules = {device.MODULES.get(form.type, np) for form in rows.forms} - {np}
+        self._memory = memory = Memory(modules.pop() if modules else np, watched)
+        storage, flags = Storage(turns, memory, inputs), self._reserve_flags(rows)
+        groups = turns.alike(storage.lasting + 2 * (storage.takes >= 0))
+        codes = [Procedures(Translation(turns, visits, memory), turns, storage, flags) for visits in groups]
+        self._group, self._visit = np.empty((2, turns.count), np.int64)
+        for number, visits in enumerate(groups):
+            self._group[visits], self._visit[visits] = number, np.arange(len(visits))
+        self._generators: list[Any] = []
+        self._bookmarks: dict[int, Bookmark] = {}
+        if mode == "adjoints":
+            procedures, actions = self._plan_reversal(codes, storage)
         else:
-            from diffmagic.compiler.cuda import Gpu as Machine  # type: ignore[assignment]
+            procedures = [code.with_tangents() if mode == "tangents" else code.forward() for code in codes]
+            actions = [("forward", 0, turns.count)]
+        self._code = Code(memory, procedures, self._check)
+        self._flags = memory.arena[self._first_flag :][: 8 * len(flags)].view("d")
+        self._stages = self._staged(actions, len(groups), storage)
 
-        used = templates(items)
-        self._machine = machine = Machine(list(dict.fromkeys(itertools.chain(*used))), self._memory)
-        stages: list[Callable[[], Any]] = []
-        checked = 0
-        for native, run in itertools.groupby(zip(items, used, strict=True), lambda pair: _is_native(pair[0])):
-            if native:
-                stages.append(machine.in_order(list(run)))
-            for item, its in () if native else run:
-                if type(item) is Call:
-                    stages += self._check(checked, checked := item.guards)
-                    stages.append(functools.partial(item.function, *map(self._array, item.places)))
-                else:
-                    stages.append(machine.together(item.loops, its))
-        return stages + self._check(checked, len(self._blames))
+        def slots(row: int) -> tuple[_Slot, _Slot | None]:
+            form = rows.forms[rows.form[row]]
+            derivative = _Slot(memory, gradient_form(form), int(storage.derivatives[row])) if rows.moving[row] else None
+            return _Slot(memory, form, int(storage.values[row])), derivative
 
-    def _check(self, start: int, end: int) -> list[Callable[[], None]]:
-        """The stage that looks at some guards. Their numbers are at the start of the memory."""
-        flags, blames = self._memory.view("d")[start:end], self._blames
+        self._inputs, self._result = list(map(slots, inputs)), slots(rows.result) if rows.result >= 0 else None
+        self._mode, self.bytes = mode, memory.size
 
-        def check() -> None:
-            if flags.any():
-                raise Stale(blames[start + int((flags != 0).argmax())])
+    def _reserve_flags(self, rows: Rows) -> dict[int, tuple[int, Any]]:
+        positions = dict.fromkeys(rows.tape.column("positions")[rows.guards].tolist())
+        self._blames = list(map(rows.tape.locator.decode, positions))
+        self._first_flag = self._memory.reserve(8 * len(positions))
+        return {at: (self._first_flag + 8 * i, self._blames[i]) for i, at in enumerate(positions)}
 
-        return [check] if start < end else []
+    def _plan_reversal(self, codes: list[Procedures], storage: Storage) -> tuple[list[Procedure], list[Action]]:
+        """The procedures are those of each sweep in turn. The last turn is run both ways at once."""
+        *repeated, last = codes
+        for code in repeated:
+            code.plan_backward()
+        self._state_size = storage.largest_state()
+        plan = Reversal(np.array([code.frame_size for code in codes])[self._group[:-1]], self._state_size)
+        start = self._memory.reserve(plan.size + 64)
+        self._first_checkpoint = self._memory.reserve(plan.checkpoints * self._state_size)
+        for code in repeated:
+            code.frames.distances = start + plan.offsets[code.visits]
+        nothing = Procedure([], 0)
+        procedures = [code.forward() if plan.pieces > 1 else nothing for code in repeated] + [last.both_ways()]
+        procedures += [*(code.forward(saving=True) for code in repeated), nothing]
+        return procedures + [code.backward() for code in repeated], list(plan.actions())
 
+    def _staged(self, actions: list[Action], groups: int, storage: Storage) -> list[Stage]:
+        stages: list[Stage] = []
+        for is_sweep, run in itertools.groupby(actions, lambda action: action[0] not in ("store", "load")):
+            if is_sweep:
+                sweeps = [(kind, np.arange(a, b)[:: -1 if kind == "backward" else 1]) for kind, a, b in run]
+                firsts = [groups * _SWEEPS.index(kind) if kind in _SWEEPS else 0 for kind, _ in sweeps]
+                turns = np.concatenate([each for _, each in sweeps])
+                procedures = self._group[turns] + np.repeat(firsts, [len(each) for _, each in sweeps])
+                stages += self._code.stages(procedures, self._visit[turns])
+            for kind, number, turn in () if is_sweep else run:
+                stages.append(functools.partial(self._checkpoint, kind == "store", number, storage.state(turn)))
+        return stages
 
-def _is_native(item: Any) -> bool:
-    return type(item) is Loop or (type(item) is Call and item.function is None)
-
-
-def _allocate(lasting: list[Block], items: list[Any]) -> int:
-    """Give each block an address, and return the size of the memory. An array's room is used again after it."""
-    size = 0
-    free: dict[int, list[int]] = defaultdict(list)
-
-    def place(block: Block) -> None:
-        nonlocal size
-        if block.size > 8 and free[block.size]:
-            block.address = free[block.size].pop()
+    def _checkpoint(self, store: bool, number: int, state: list[tuple[int, int]]) -> None:
+        arena, at = self._memory.arena, self._first_checkpoint + number * self._state_size
+        for address, size in state:
+            target, source = (at, address) if store else (address, at)
+            arena[target : target + size] = arena[source : source + size]
+            at += size
+        if store:
+            self._bookmarks[number] = Bookmark(self._generators)
         else:
-            block.address = size + -size % (8 if block.size <= 8 else 32 if block.size < _LINE else _LINE)
-            size = block.address + block.size
+            self._bookmarks.setdefault(-1, Bookmark(self._generators))  # the first load follows the last draw
+            self._bookmarks[number]()
 
-    for block in lasting:
-        if block.address < 0:
-            place(block)
-    blocks = [[each.block for each in item.places] for item in items]
-    for position, used in enumerate(blocks):
-        for block in used:
-            block.last = position
-    for position, used in enumerate(blocks):
-        for block in used:
-            if block.address < 0:
-                place(block)
-        for block in used:
-            if block.size > 8 and block.last == position and not block.lasting:
-                block.last = -1
-                free[block.size].append(block.address)
-    return size + -size % _LINE
+    def _check(self) -> None:
+        if self._flags.any():
+            blame = self._blames[int((self._flags != 0).argmax())]
+            raise Stale(blame)
+
+    def __call__(
+        self, values: Sequence[Any], seeds: Sequence[Any], generators: list[Any], report: Callable[..., None]
+    ) -> tuple[Any, list[Any]]:
+        """The result, and the derivatives: of each moving input, or with tangents, of the result.
+
+        `seeds` are the others. What it returns may be overwritten by the next call, unless it owns its memory.
+        """
+        moving = [derivative for _, derivative in self._inputs if derivative is not None]
+        ends = [self._result[1]] if self._result is not None and self._result[1] is not None else []
+        given, wanted = (moving, ends) if self._mode == "tangents" else (ends, moving)
+        made = [blank(slot.form) if slot.array is None else slot.array for slot in wanted]
+        regions = {slot.region: x.ravel("K") for slot, x in zip(wanted, made, strict=True) if slot.array is None}
+        for slot, value in zip([slot for slot, _ in self._inputs] + given, [*values, *seeds], strict=True):
+            if slot.array is not None:
+                assign(slot.array, value)
+            elif slot.region in regions:  # the result is a parameter itself
+                assign(made[[each.region for each in wanted].index(slot.region)], value)
+            else:
+                regions[slot.region] = _laid(value, slot.form).ravel("K")
+        self._generators, self._bookmarks = generators, {}
+        try:
+            if regions:
+                self._code.bind(regions)
+            if self._blames:
+                self._flags[...] = 0
+            with np.errstate(all="ignore"):
+                interruptibly(self._run, report)
+            result = self._result and self._result[0]
+            value = result and result.convert(self._result_array(result, values))
+            return value, [slot.convert(array) for slot, array in zip(wanted, made, strict=True)]
+        finally:
+            if regions:
+                self._code.bind(dict.fromkeys(regions))
+            if -1 in self._bookmarks:
+                self._bookmarks[-1]()
+
+    def _result_array(self, result: _Slot, values: Sequence[Any]) -> Any:
+        if result.array is not None:
+            return result.array
+        return next(x for (slot, _), x in zip(self._inputs, values, strict=True) if slot.region == result.region)
+
+    def _run(self, report: Callable[..., None]) -> None:
+        count = len(self._stages)
+        for done, stage in enumerate(self._stages):
+            if done % 16 == 15:
+                report("replay", done, count)
+            stage()
+
+
+def _laid(value: Any, form: Form) -> Any:
+    """An array with these entries in just this form."""
+    if form_of(value) == form and value.flags.aligned and (form.order is None or value.flags.f_contiguous):
+        return value
+    assign(array := blank(form), value)
+    return array

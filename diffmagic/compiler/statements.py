@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diffmagic.compiler.memory import Memory, assign
 from diffmagic.compiler.operations import LOGIC, READABLE, TESTS, WRITABLE
 from diffmagic.compiler.places import Place, fresh
 
@@ -21,14 +22,13 @@ Statement = tuple[str, Place, tuple[Place, ...]]
 
 
 class Call(NamedTuple):
-    """`function` is given an array for each of `places`. The first `guards` guards must have held.
+    """`function` is given an array for each of `places`.
 
     With no function, it is the host's own solver, which overwrites a matrix and its right-hand sides.
     """
 
     function: Any
     places: Sequence[Place]
-    guards: int
 
 
 def suits(op: str, kind: str, args: Sequence[Place]) -> bool:
@@ -39,39 +39,9 @@ def suits(op: str, kind: str, args: Sequence[Place]) -> bool:
 
 
 class Statements:
-    def __init__(self) -> None:
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
         self.items: list[Statement | Call] = []
-        self.constants: list[tuple[Place, Any]] = []
-        self.guards: list[tuple[Place, Any]] = []  # a number that is zero if the guard holds, and the position to blame
-        self._numbers: dict[float, Place] = {}
-        self._offsets: dict[Any, Place] = {}
-
-    def number(self, value: float) -> Place:
-        if value not in self._numbers:
-            self._numbers[value] = self.stored(np.float64(value))
-        return self._numbers[value]
-
-    def stored(self, value: Any, order: Any = None) -> Place:
-        """A place that holds a constant. One that was broadcast is stored once."""
-        once = value[tuple(slice(None if stride else 1) for stride in value.strides)] if value.ndim else value
-        place = fresh(once.shape, value.dtype.char, order)
-        self.constants.append((place, once))
-        if once.shape == value.shape:
-            return place
-        strides = tuple(ours if stride else 0 for ours, stride in zip(place.strides, value.strides, strict=True))
-        return place._replace(shape=value.shape, strides=strides)
-
-    def indirect(self, array: Place, offsets: np.ndarray) -> tuple[Place, Place]:
-        """The operands for entries at these offsets. An axis along which they rise evenly needs only a stride."""
-        shape, strides = offsets.shape, [0] * offsets.ndim
-        for axis in range(offsets.ndim):
-            steps = np.diff(offsets, axis=axis)
-            if steps.size and (steps == steps.flat[0]).all():
-                strides[axis], offsets = int(steps.flat[0]), offsets.take([0], axis)
-        key = offsets.shape, offsets.tobytes()
-        if key not in self._offsets:
-            self._offsets[key] = self.stored(offsets)
-        return array._replace(shape=shape, strides=tuple(strides)), self._offsets[key]
 
     def emit(self, op: str, out: Place, *args: Place) -> None:
         shape = args[0].shape if op == "sum" else out.shape
@@ -84,10 +54,7 @@ class Statements:
             self.items.append(("copy" if op == "sum" and all(out.strides) else op, out, args))
             return
         n = shape[-1]
-        outs, *slices = (
-            [Place(p.block, p.offset + i * p.strides[-1], shape[:-1], p.strides[:-1], p.kind) for i in range(n)]
-            for p in (out, *args)
-        )
+        outs, *slices = ([p.at(i * p.strides[-1], shape[:-1], p.strides[:-1]) for i in range(n)] for p in (out, *args))
         if op == "sum" and not out.strides[-1]:
             total = slices[0][0]
             for part in slices[0][1:]:
@@ -100,24 +67,25 @@ class Statements:
 
     def computed(self, op: str, *args: Place) -> Place:
         """A new place of doubles with the result of an elementwise operation."""
-        out = fresh(np.broadcast_shapes(*(arg.shape for arg in args)))
+        shapes = {arg.shape for arg in args}
+        out = fresh(shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes))
         self.emit(op, out, *args)
         return out
 
     def call(self, function: Callable[..., Any] | None, *places: Place) -> None:
-        self.items.append(Call(function, places, len(self.guards)))
+        self.items.append(Call(function, places))
 
     def copy(self, target: Place, source: Place) -> None:
         if suits("copy", target.kind, [source]):
             self.emit("copy", target, source)
         else:
-            self.call(lambda target, source: target.__setitem__(..., source), target, source)
+            self.call(assign, target, source)
 
-    def total(self, out: Place, source: Place, axes: Sequence[int], count: int = 1) -> None:
-        """The sum over `axes`, divided by `count`. It is taken in doubles."""
-        total = out if out.kind == "d" and count == 1 else fresh(out.shape)
+    def total(self, out: Place, source: Place, axes: Sequence[int]) -> None:
+        """The sum over `axes`. It is taken in doubles."""
+        total = out if out.kind == "d" else fresh(out.shape)
         strides = iter(total.spread(total.shape).strides)
         over = tuple(0 if axis in axes or n == 1 else next(strides) for axis, n in enumerate(source.shape))
         self.emit("sum", total._replace(shape=source.shape, strides=over), source)
         if total is not out:
-            self.emit("divide", out, total, self.number(count))
+            self.emit("copy", out, total)

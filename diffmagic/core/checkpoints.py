@@ -67,6 +67,7 @@ class Checkpoints:
                 self.sealer.seal()
                 self._take()
             tape.bytes = self.sealer.bytes + self._held()
+            tape.policy.compiling = tape.policy.compiling and self.sealer.bytes < max(self._budget(), _PIECE)
         tape.due = tape.bytes + self._piece()
 
     def _memories(self) -> set[Memory]:

@@ -22,6 +22,10 @@ def _pool(process: int) -> concurrent.futures.ThreadPoolExecutor:
 _submit = concurrent.futures.ThreadPoolExecutor.submit  # as it is outside a run, so that these tasks don't join one
 
 
+def start(function: Callable[..., R], *args: Any) -> concurrent.futures.Future[R]:
+    return _submit(_pool(os.getpid()), function, *args)
+
+
 def share(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
     """The results for all the items. Each thread takes the next item when it is free."""
     waiting, results = iter(list(enumerate(items))), list[Any]([None] * len(items))
@@ -30,7 +34,7 @@ def share(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[
         for i, item in waiting:
             results[i] = function(item)
 
-    futures = [_submit(_pool(os.getpid()), work) for _ in range(min(len(items), threads) - 1)]
+    futures = [start(work) for _ in range(min(len(items), threads) - 1)]
     try:
         work()
     finally:

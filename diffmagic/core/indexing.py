@@ -29,7 +29,7 @@ from diffmagic.core.op import (
 from diffmagic.core.refusals import check_distinct, check_fit, protect, refuse_unfollowed
 from diffmagic.core.tape import Tape, Write, current_tape, type_of_number
 from diffmagic.core.threads import is_member, with_turn
-from diffmagic.core.values import STALE, Array, Memory, Scalar, copied, is_active, number, view, wrap_row
+from diffmagic.core.values import STALE, Array, Memory, Scalar, copied, number, view, wrap_row
 
 _BASIC = {int, type(None), type(Ellipsis), *(np.dtype(code).type for code in np.typecodes["AllInteger"])}
 _LONGEST_PATH = 3
@@ -64,11 +64,14 @@ def _settle_part(key: Key) -> Key:
         return slice(*[operator.index(end) if hasattr(plain(end), "__index__") else plain(end) for end in ends])
     if isinstance(key, list | range | tuple):
         return decide(asarray(key)) if len(key) else np.zeros(0, np.intp)
-    tape, computed = current_tape(), is_active(key)
-    key = decide(key)
+    tape = current_tape()
+    row, key = -1 if tape is None else tape.size, decide(key)
+    decision = tape.step(tape.size - 1) if tape is not None and tape.size > row and not tape.shared else None
+    if decision is not None and decision.out is not None:  # it has a copy already
+        return decision.out
     key = copied(key) if type(key) in MODULES or np.ndim(key) == 0 else np.array(key)
-    if computed and tape is not None and tape.policy.lean and not tape.policy.compiling and is_bulky(key):
-        tape.step(tape.size - 1).root = key  # the decision then knows the index, which can be computed again
+    if decision is not None and decision.tape.policy.lean and is_bulky(key):
+        decision.root = key  # the decision then knows the index, which can be computed again
     return key
 
 

@@ -23,7 +23,7 @@ def _arrangement(shape: tuple[int, ...], strides: tuple[int, ...], size: int) ->
 
 
 @functools.lru_cache(1024)
-def _repeats(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+def repeats(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     reach = 0
     for stride, n in sorted(zip(map(abs, strides), shape, strict=True)):
         if n > 1 and stride <= reach:
@@ -61,7 +61,7 @@ class Layout:
 
     def repeats(self) -> bool:
         """Whether the view may show an entry twice, as a broadcast or a sliding window does."""
-        return _repeats(self.shape, self.strides)
+        return repeats(self.shape, self.strides)
 
 
 def lay(flat: Value, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], part: str | None = None) -> Value:

@@ -20,15 +20,8 @@ from diffmagic.core.threads import with_turn
 from diffmagic.core.values import Array, Scalar, arithmetic, copied, is_active, is_array, wrap_row
 
 KEEP_BELOW = 1024  # smaller arrays are kept whether or not a rule reads them
-_MODULES, _SCALAR_LIKES, _numpy, _ndarray, _SMOOTH, _FLAT = (
-    MODULES,
-    SCALAR_LIKES,
-    np,
-    np.ndarray,
-    Kind.SMOOTH,
-    Kind.FLAT,
-)
-_LONG, _POWER = LONG, scalars.CODES[np.power]
+_MODULES, _SCALAR_LIKES, _numpy, _ndarray = MODULES, SCALAR_LIKES, np, np.ndarray
+_SMOOTH, _FLAT, _LONG, _POWER = Kind.SMOOTH, Kind.FLAT, LONG, scalars.CODES[np.power]
 _OPERATORS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
 
 
@@ -140,8 +133,7 @@ class Op:
             array._memory.read = reads & 1 != 0 or not op.replayable
             return array
         if type(out) in _SCALAR_LIKES:
-            whole = self.kind is _FLAT and not isinstance(out, (float, complex, np.inexact))
-            if whole and not (tape.policy.in_rules and self.elementwise):
+            if self.kind is _FLAT and not isinstance(out, (float, complex, np.inexact)):
                 step.mark_decision()
                 return out
             return wrap_row(tape, out, step.index)

@@ -154,10 +154,10 @@ class Sealer:
     def _shared(self, step: Step) -> Step:
         """What takes the step's place in the table."""
         tape, op, index, args, options = self.tape, step.op, step.index, step.args, step.options
-        if type(step.out) not in _MODULES and step.like is not None and not tape.has_number(index) and op is not WRITE:
-            if step.out is not None:
-                self.numbers[index] = step.out
-                self.bytes += 100
+        is_number = step.out is not None and step.like is not None and type(step.out) not in _MODULES
+        if is_number and not tape.has_number(index) and op is not WRITE:
+            self.numbers[index] = step.out
+            self.bytes += 100
         if op is WRITE and options is not None:
             won = options.won if options.won is None or not _has_decided(args[1]) else ...
             described: Any = options.add, options.whole, key_of(won)

@@ -10,7 +10,7 @@ cdef object _TAPE, _float64, _int64
 @cython.final
 cdef class Policy:
     cdef public object device, relocation, sampler, progress
-    cdef public bint compiling, in_rules, lean
+    cdef public bint compiling, replay_only, lean
     cdef public list seeded
 
 

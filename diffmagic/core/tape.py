@@ -80,11 +80,16 @@ class Policy:
         self.device: ModuleType | None = None  # with --device: the module of the run's arrays
         self.relocation: Any = None  # and what copies arrays there
         self.sampler: Any = None  # an estimator that takes charge of draws
-        self.compiling = False  # the run is to be replayed, so what a replay couldn't repeat must be refused
-        self.in_rules = False  # its backward sweep has begun, where comparing two numbers decides nothing yet
+        self.compiling = False  # the tape is to be compiled, so decisions keep their values
+        self.replay_only = False  # the run serves nothing else
         self.lean = False  # the run is long, so work that no parameter touches is recorded too, to be computed again
         self.progress: Callable[[str, int, int], None] | None = None  # is told how far a long sweep has come
         self.seeded: list[bool] = []  # for each generator that it made or seeded: whether it is new, with a fixed seed
+
+    def departs(self) -> bool:
+        """Where a replay needs other steps than the usual: whether to take those, or else to give up compiling."""
+        self.compiling = self.compiling and self.replay_only
+        return self.compiling
 
 
 @cython.no_gc

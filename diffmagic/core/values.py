@@ -196,7 +196,7 @@ def arithmetic(code: int, a: Value, b: Value, by_math: bool = False, function: A
     if not (x_type and y_type) or whole or left == right == -1:
         return None
     out = scalars.usual_value(code, x, y)
-    if out != out or (code >= _LESS and tape.policy.in_rules):
+    if out != out:
         return None
     unary, out_type = _NEGATIVE <= code < _LESS, _NUMPY if x_type == _NUMPY or y_type == _NUMPY else _FLOAT
     if function is not None:  # NumPy's own routines may round differently

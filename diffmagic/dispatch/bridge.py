@@ -19,7 +19,7 @@ from diffmagic.core.values import Array, Scalar, copied, is_traced
 from diffmagic.dispatch.foreign import answering, call_foreign
 from diffmagic.dispatch.registry import home, resolve
 from diffmagic.dispatch.routing import dispatch
-from diffmagic.dispatch.whole import refuse
+from diffmagic.dispatch.whole import note_obstacle
 
 
 class Crossing(Node):
@@ -41,7 +41,7 @@ def _call_primitive(primitive: Any, args: Sequence[Any], kwargs: dict[str, Any],
     """Call one of autograd's primitives. Those that wrap NumPy or SciPy get our rules, and the user's keep theirs."""
     raw = primitive.fun
     if open_tape().policy.compiling and not isinstance(raw, np.ufunc) and home(raw).startswith("autograd"):
-        raise refuse("autograd's own steps can't be recorded")
+        note_obstacle("autograd's own steps can't be recorded")
     if resolve(primitive) is not None:
         return dispatch(primitive, args, kwargs)
     library = home(raw).partition(".")[0]

@@ -109,9 +109,8 @@ def as_text(text: str, values: object) -> str:
     tape = current_tape()
     if tape is None:
         return text
-    sources = [
-        step for step in map(step_of, nested_items(values)) if step is not None and (step.live or tape.policy.compiling)
-    ]
+    steps = filter(None, map(step_of, nested_items(values)))
+    sources = [step for step in steps if step.live or tape.policy.departs()]
     if sources:
         step = remember_numbers(tape, text, sources)
         if tape.policy.compiling and not _displaying():

@@ -37,7 +37,7 @@ from diffmagic.dispatch.registry import (
     resolve,
 )
 from diffmagic.dispatch.traits import is_pure, is_repeatable
-from diffmagic.dispatch.whole import call_whole, refuse
+from diffmagic.dispatch.whole import call_whole, note_obstacle, refuse
 
 _MODULES, _SCALAR_LIKES, _ufunc = MODULES, SCALAR_LIKES, np.ufunc
 
@@ -108,7 +108,7 @@ def _route(tape: Tape, func: Function, args: Sequence[Value], kwargs: dict[str, 
             return _for_autograd(func)(*args, **kwargs)
         if (intercept := ADAPTERS[type(item)].intercept) is not None:
             if tape.policy.compiling:
-                raise refuse(f"a {type(item).__name__} can't be recorded")
+                note_obstacle(f"a {type(item).__name__} can't be recorded")
             result = intercept(func, tuple(args), kwargs)
             if result is not NotImplemented:
                 return result
@@ -122,7 +122,7 @@ def _route(tape: Tape, func: Function, args: Sequence[Value], kwargs: dict[str, 
     if rule is not None and rule.function is not None:
         if rule.checked and receiver is not None and is_user_class(type(receiver)):
             if tape.policy.compiling:
-                raise refuse(f"a subclass's {name_of(func)} can't be recorded")
+                note_obstacle(f"a subclass's {name_of(func)} can't be recorded")
             active = True  # the methods that the subclass overrides may read a parameter
         if tape.policy.compiling and (result := _for_replay(rule, func, args, kwargs, active)) is not NotImplemented:
             return result
@@ -133,14 +133,17 @@ def _route(tape: Tape, func: Function, args: Sequence[Value], kwargs: dict[str, 
                 why = str(reason)
     if tape.policy.compiling and home(func).partition(".")[0] not in DISPLAYS and func not in (float, complex):
         if not is_repeatable(func):
-            raise refuse(f"{name_of(func)} may give another answer next time")
+            note_obstacle(f"{name_of(func)} may give another answer next time")
         if active and not is_pure(func, kwargs):
-            raise refuse(f"{name_of(func)} can't be recorded")
+            note_obstacle(f"{name_of(func)} can't be recorded")
     return fall_back(func, args, kwargs, why) if active else call_foreign(func, args, kwargs, why)
 
 
 def _for_replay(rule: Rule, func: Function, args: Sequence[Value], kwargs: dict[str, Any], active: bool) -> Value:
     """The call as a recording needs it, or NotImplemented if the rule will do."""
+    usual = (rule.replayable or not (active or rule.always)) and not (active and rule.expansion is not None)
+    if usual or not open_tape().policy.departs():
+        return NotImplemented
     if active and rule.expansion is not None:
         with contextlib.suppress(Unsupported):
             return _call(rule.expansion, tuple(args), kwargs)

@@ -29,7 +29,7 @@ def refuse(why: str) -> NotReplayable:
 
 
 def note_obstacle(why: str) -> None:
-    if open_tape().policy.compiling:
+    if open_tape().policy.departs():
         raise refuse(why)
 
 

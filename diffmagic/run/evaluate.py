@@ -47,6 +47,9 @@ class Run:
     storage: dict[str, str] = field(default_factory=dict)  # the leaves that turned out not to be parameters, and why
     rebound: list[Leaf] = field(default_factory=list)
 
+    def value(self) -> Any:
+        return copied(plain(self.result))
+
     def analysis(self) -> Analysis:
         whole = {leaf.name for leaf in self.parameters.leaves if leaf.whole}
         analysis = Analysis(Graph(self.tape, 0, self.leaves, self.step), plain(self.result), whole)

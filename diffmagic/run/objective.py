@@ -14,7 +14,6 @@ from diffmagic.core import limits
 from diffmagic.core.forms import Value
 from diffmagic.core.nests import plain
 from diffmagic.core.op import asarray, step_of
-from diffmagic.core.values import copied
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.hessians import SECOND_ORDER, hessian_product
@@ -106,11 +105,15 @@ class Objective:
                 snapshot.restore()
 
     def gradients(self, real: bool = False, as_jacobian: bool = False) -> Gradients:
+        with self.differentiated(real, as_jacobian) as (_, gradients):
+            return gradients
+
+    @contextlib.contextmanager
+    def differentiated(self, real: bool, as_jacobian: bool, **hooks: Any) -> Iterator[tuple[Run, Gradients]]:
         afresh = bool(self.skipped) and not self.steady  # other values may take another branch
-        with self.run(real, self.parameters(afresh)) as run:
-            gradients = gradients_of(run, as_jacobian, self.cell)
+        with self.run(real, self.parameters(afresh), **hooks) as run:
+            yield run, gradients_of(run, as_jacobian, self.cell)
         self.skipped = run.storage if afresh else self.skipped
-        return gradients
 
     def gradients_at(self, parameters: Parameters, given: Mapping[str, Any], as_jacobian: bool = False) -> Gradients:
         """The gradients with some leaves at other values. The caller is `exclusive`."""
@@ -123,8 +126,7 @@ class Objective:
     def one_value(self) -> Any:
         """The result of a single run."""
         with self.run(parameters=Parameters(self.cell.namespace, [])) as run:
-            value = plain(run.result)
-            return copied(value)
+            return run.value()
 
     def untraced(self) -> Any:
         """The result of a plain run, which is not taken back."""

@@ -10,7 +10,7 @@ from diffmagic.compiler.recordings import Recording
 from tests.core.test_writes import compiled, earlier, programs
 from tests.notebook import kinds
 
-pytest.importorskip("numba")
+pytest.importorskip("llvmlite")
 SETUP = """
 import scipy.special
 w, a = np.array([0.3, -0.8, 1.1]), 0.7

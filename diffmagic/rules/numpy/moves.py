@@ -16,7 +16,7 @@ from diffmagic.core.nests import nested_items, plain, rebuild
 from diffmagic.core.op import Op, Unsupported, asarray, assembled, constant, decide, fresh, moved
 from diffmagic.core.values import Array, is_active, is_array, is_traced, subview
 from diffmagic.dispatch.formulas import tie
-from diffmagic.dispatch.registry import defines, expands, implements, method, name_of
+from diffmagic.dispatch.registry import defines, implements, method, name_of
 from diffmagic.dispatch.routing import traced
 from diffmagic.rules.numpy.creation import linspace
 
@@ -261,23 +261,6 @@ _ROLL = Op(
 @implements(np.roll, replayable=True)
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     return _ROLL(asarray(a), shift=np.asarray(device.to_host(constant(shift)), np.intp).tolist(), axis=axis)
-
-
-@expands(np.roll)
-def _rolled_by_slices(a: Any, shift: Any, axis: Any = None) -> Any:
-    if (
-        not (is_traced(a) and is_array(plain(a)))
-        or type(shift) is not int
-        or not a.size
-        or not a.ndim
-        or (axis is None and a.ndim > 1)
-    ):
-        raise Unsupported
-    if not isinstance(axis, int | None):
-        raise Unsupported
-    before = (slice(None),) * ((axis or 0) % a.ndim)
-    cut = -shift % a.shape[axis or 0]
-    return np.concatenate([a[(*before, slice(cut, None))], a[(*before, slice(cut))]], axis or 0)
 
 
 @implements(np.pad, replayable=True)
