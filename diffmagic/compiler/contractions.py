@@ -78,7 +78,7 @@ def _as_matrices(place: Place, axes: Axes, batch: list[Hashable], groups: Any) -
             length *= axes[letter][0]
         merged.append((length, stride))
     (m, across), (n, along) = merged[-2:]
-    if m > 1 and n > 1 and not (along == size and across >= n * size or across == size and along >= m * size):
+    if m > 1 and n > 1 and not ((along == size and across >= n * size) or (across == size and along >= m * size)):
         return None
     return place.at(0, *zip(*merged, strict=True))
 

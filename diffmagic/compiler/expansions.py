@@ -1,6 +1,7 @@
 """The nodes that stand for one step. A step that kernels lack becomes a call of its own function."""
 
 import functools
+import itertools
 import math
 import string
 from collections.abc import Sequence
@@ -107,7 +108,7 @@ def _solved(graph: Graph, inputs: list[Node], form: Form) -> Node | None:
 def _assembled(graph: Graph, parts: list[Node], form: Form, options: Any) -> Node | None:
     ends = options.get("ends", ())
     places = options.get("places") or [
-        (slice(None),) * options["axis"] + (slice(*pair),) for pair in zip(ends, ends[1:], strict=False)
+        (slice(None),) * options["axis"] + (slice(*pair),) for pair in itertools.pairwise(ends)
     ]
     node = None
     for place, part in zip(places, parts, strict=True):

@@ -144,13 +144,15 @@ class Host:
     def __init__(self, templates: Sequence[Template], memory: np.ndarray) -> None:
         self._engine = _compiled(_DRIVER + module_source(templates))
         self._memory, self._address, self._stage = memory, device.address(memory), memory[:8].view(np.int64)
+        self._tables: list[np.ndarray] = []
         find = self._engine.get_function_address
         self._run, self._help = _DRIVE(find("run")), _DRIVE(find("help"))
         names = {None: "share"} | {template: f"k{i}" for i, template in enumerate(templates)}
         self.codes = {template: find(name) - find("run") for template, name in names.items()}
 
     def stage(self, table: np.ndarray, shared: bool) -> Callable[[], None]:
-        """What runs a table, for as long as that and this object live. With `shared`, other threads stand by."""
+        """What runs a table, for as long as this object lives. With `shared`, other threads stand by."""
+        self._tables.append(table)
         start = device.address(table)
         run = functools.partial(self._run, self._address, start, start + table.nbytes)
         return functools.partial(self._with_help, run) if shared and _THREADS > 1 else run

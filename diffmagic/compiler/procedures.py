@@ -1,4 +1,4 @@
-"""What is run for each of a group of turns: forward, forward while saving for the backward pass, backward, and so on."""
+"""What is run for each of a group of turns: forward, forward while saving for the backward pass, or backward."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any

@@ -26,7 +26,7 @@ TRUTH = Form(np.bool_, (), np.dtype(bool))
 
 
 class Variant(NamedTuple):
-    """What the sealed step of a row holds. A write to some entries twice has the `winners` among its value's entries."""
+    """What a row's sealed step holds. A write to some entries twice has the `winners` among its value's entries."""
 
     step: Step
     constants: Sequence[Any]  # by argument, or None where it has a parent
@@ -38,7 +38,7 @@ class Rows:
     """The masks and numbers have an entry for each row of the tape. `order` lists the rows that a replay computes.
 
     A source is a row that it needn't compute: a parameter, data, or a draw that the cell's own seed fixes. A row is
-    `moving` if it lies between a parameter and the `result`.
+    `moving` if it lies between a parameter and the `result`. The `effects` are run even if nothing reads them.
     """
 
     def __init__(self, tape: Tape, result: Step | None, redraw: bool, differentiated: bool) -> None:
@@ -64,7 +64,9 @@ class Rows:
         equalities = self._steps(lambda step: step.op.forward is np.equal or step.op.forward is np.not_equal)
         self.guards = tape.decisions() | equalities & (live[self.lefts] | live[rights])  # one that holds is a finding
         self.draws = draws & redraw
-        self.needed = ancestors(tape, [result], also=self.guards | self.draws).mask
+        self.effects = self.draws | self._steps(_has_free_shape) & ~self.sources
+        self.effects |= self.picks & self.effects[self.lefts]
+        self.needed = ancestors(tape, [result], also=self.guards | self.effects).mask
         self.needed |= self.picks & self.needed[self.lefts]  # a rule may read them all
         self.moving = ancestors(tape, [result] * differentiated, only_live=True).mask & live[:-1]
         self.order = np.flatnonzero(self.needed & ~self.sources)
@@ -145,6 +147,12 @@ def _require_recordable(tape: Tape) -> None:
         opaque = op.kind in (Kind.ESCAPE, Kind.HOST) or (op.kind is Kind.FLAT and not step.args)
         if opaque and op.name != "text" and (step.live or step.decides or step.like is not None):
             raise NotReplayable(f"{op.name} can't be recorded", step.spans())
+
+
+def _has_free_shape(step: Step) -> bool:
+    """Whether the shape of its result may depend on its arguments' entries. The cell may have used just that."""
+    op = step.op
+    return op.kind in (Kind.SMOOTH, Kind.FLAT) and not (op.replayable or op.elementwise or op.structural or op is DECIDE)
 
 
 def _variant(step: Step, array: Form) -> Variant:

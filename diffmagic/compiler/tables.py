@@ -61,7 +61,8 @@ class Code:
         firsts = [0]
         for procedure, items in zip(procedures, loops, strict=True):
             for is_call, run in itertools.groupby(items, lambda item: type(item) is Call):
-                self._parts += map(_Part, run) if is_call else [self._part(list(run), procedure.guarded)]  # type: ignore[arg-type]
+                alike: list[Any] = list(run)
+                self._parts += map(_Part, alike) if is_call else [self._part(alike, procedure.guarded)]
             firsts.append(len(self._parts))
         self._firsts = np.array(firsts)
         self._measures = np.array([[len(x.entries), x.work, x.shared, x.guarded] for x in self._parts]).reshape(-1, 4)

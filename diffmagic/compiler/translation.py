@@ -28,7 +28,7 @@ class Translation:
         self.rows: Rows = rows
         self.visits, self.memory, self.graph = visits, memory, Graph()
         self.imports: list[tuple[Node, np.ndarray]] = []
-        self.effects: list[Node] = []  # the guards and the draws
+        self.effects: list[Node] = []  # with the guards
         self._shifts: dict[bytes, Shift] = {}
         self._of: dict[int, Node] = {}  # by its row in the first visit
         edges = np.arange(*turns.edge_starts[first : first + 2])
@@ -42,6 +42,8 @@ class Translation:
         columns = firsts, rows.codes[firsts], rows.form[firsts], rows.moving[firsts], rows.guards[firsts]
         for theirs, (row, code, form, moving, guard) in zip(own, np.column_stack(columns).tolist(), strict=True):
             self._of[row] = node = (self._bare if code else self._general)(row, theirs, rows.forms[form], moving)
+            if rows.effects[row]:
+                self.effects.append(node)
             if guard:
                 self._guard(node, row, theirs)
         self.exports = [(self._of[int(theirs[0])], theirs) for theirs in own[turns.last[firsts] >= 0]]
@@ -106,8 +108,7 @@ class Translation:
         if op is READ:
             return graph.read(first, self._window(variants, which), form)
         if op.kind in (Kind.NOISE, Kind.DRAW):
-            self.effects.append(graph.add("call", (), form, None, op.forward))
-            return self.effects[-1]
+            return graph.add("call", (), form, None, op.forward)
         inputs = [
             parent or self._constant([variant.constants[k] for variant in variants], which)
             for k, parent in enumerate(parents)

@@ -9,10 +9,13 @@ from hypothesis.extra import numpy as arrays
 
 import diffmagic
 from diffmagic.compiler import loops
-from diffmagic.compiler.nodes import Node
+from diffmagic.compiler.lowering import Lowering
+from diffmagic.compiler.memory import Memory
+from diffmagic.compiler.nodes import Graph
 from diffmagic.compiler.operations import FORMULAS, LOGIC
 from diffmagic.compiler.places import fresh
-from diffmagic.compiler.program import Program
+from diffmagic.compiler.tables import Code, Procedure
+from diffmagic.core.forms import form_of
 from tests.compiler.cells import CELLS, SETUP
 from tests.compiler.test_replay import assert_same, both
 
@@ -27,9 +30,13 @@ def test_operations_to_the_last_places(name):
     args = [x, np.roll(x, 3), np.roll(x, 5)][: getattr(function, "nin", 3)]
     with np.errstate(all="ignore"):
         want = function(*args)
-    inputs = [Node("input", (), arg) for arg in args]
-    result = Node("map", inputs, want, (name, None))
-    (got,) = Program([*inputs, result], inputs, [result])(args)
+    graph, memory = Graph(), Memory(np)
+    result = graph.map(name, None, list(map(graph.constant, args)), form_of(want), None)
+    out = memory.constant(np.zeros_like(want))
+    code = Code(memory, [Procedure(Lowering(memory, graph.nodes, {}, (), [(result, out)]).items, 1)], None)
+    for stage in code.stages(np.array([0]), np.array([0])):
+        stage()
+    got = memory.array(out, out.block.address)
     np.testing.assert_allclose(got, want, rtol=1e-15, atol=2e-16 if name == "logaddexp" else 1e-323, strict=True)
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 
 import diffmagic
-from diffmagic.compiler import replayed
+from diffmagic.compiler import prospects, replayed
 from diffmagic.compiler.recordings import Recording
 from tests.core.test_writes import compiled, earlier, programs
 from tests.notebook import kinds
@@ -166,8 +166,7 @@ def test_jacobians_and_values(nb, body, points):
 
 @pytest.mark.parametrize("loss", ["np.sum((np.exp(w) - data - 1) ** 2)", "np.exp(w) - data - 1"])
 def test_a_fit_records_unasked(nb, monkeypatch, loss):
-    monkeypatch.setattr(replayed, "_WORTH_SECONDS", 0)
-    monkeypatch.setattr(replayed, "_WORTH_RUNS", dict.fromkeys(replayed._WORTH_RUNS, 2))
+    monkeypatch.setattr(prospects, "_PATIENCE", 1e-6)
     made = []
     monkeypatch.setattr(replayed, "Recording", lambda *args: made.append(Recording(*args)) or made[-1])
     nb.run(SETUP)

@@ -7,12 +7,11 @@ import sys
 
 import numpy as np
 
-from diffmagic.compiler.passes import Recorded
 from diffmagic.core.forms import Kind, like
 from diffmagic.core.layout import Layout
 from diffmagic.core.leaves import argument
-from diffmagic.core.nests import nested_items, plain
-from diffmagic.core.op import DECIDE, LEAF, PICK, READ, WRITE, is_live, snapshot, step_of
+from diffmagic.core.nests import nested_items
+from diffmagic.core.op import DECIDE, LEAF, PICK, READ, WRITE, snapshot, step_of
 from diffmagic.diagnose.recompute import revisit
 from diffmagic.dispatch.routing import callback
 from diffmagic.dispatch.whole import NotReplayable
@@ -22,14 +21,13 @@ RUNNABLE = (Kind.SMOOTH, Kind.FLAT, Kind.STOP)
 
 
 def record(function, values):
-    """The tape of the function and of its backward pass, or None if it is refused."""
+    """The tape of the function, or None if it is refused."""
     try:
         with recording(sys._getframe()) as (tape, _):
-            tape.policy.compiling = True
+            tape.policy.compiling = tape.policy.replay_only = True
             result = callback(function)(*(argument("", value)[1] for value in values))
-            ends = [step_of(part) for part in nested_items(result) if like(plain(part)) and is_live(part)]
-            start = tape.size
-            Recorded(tape, 0, start).run([(end, argument("", np.ones(*end.like[:2])[()])[1]) for end in ends])
+            for part in nested_items(result):
+                step_of(part)  # a view gets its step once it is used
     except NotReplayable:
         return None
     return tape
