@@ -151,8 +151,8 @@ def _require_recordable(tape: Tape) -> None:
 
 def _has_free_shape(step: Step) -> bool:
     """Whether the shape of its result may depend on its arguments' entries. The cell may have used just that."""
-    op = step.op
-    return op.kind in (Kind.SMOOTH, Kind.FLAT) and not (op.replayable or op.elementwise or op.structural or op is DECIDE)
+    op, runs = step.op, len(step.args) == step.count + 1 and step.op.kind in (Kind.SMOOTH, Kind.FLAT)
+    return runs and not (op.replayable or op.elementwise or op.structural or op is DECIDE)
 
 
 def _variant(step: Step, array: Form) -> Variant:
