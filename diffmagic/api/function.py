@@ -81,11 +81,13 @@ class CellFunction:
         return {name: node.build(parts.__getitem__, keep=True) for name, node in parameters.tree.children.items()}
 
     def _gradients(self, values: dict[str, Any], as_jacobian: bool) -> Gradients:
-        with self._objective.exclusive():
-            parameters = self._objective.parameters(afresh=True)
-            given = _by_leaf(parameters, values)
-            gradients = self._objective.gradients_at(parameters, given, as_jacobian)
-        gradients._details.values |= {name: noted(value) for name, value in given.items() if name in gradients}
+        gradients = self._objective.at_once(lambda parameters: _by_leaf(parameters, values), as_jacobian)
+        if gradients is None:
+            with self._objective.exclusive():
+                parameters = self._objective.parameters(afresh=True)
+                given = _by_leaf(parameters, values)
+                gradients = self._objective.gradients_at(parameters, given, as_jacobian)
+            gradients._details.values |= {name: noted(value) for name, value in given.items() if name in gradients}
         if self._strict:
             self._raise_or_warn(gradients.findings)
         return gradients
@@ -128,7 +130,9 @@ def _by_leaf(parameters: Parameters, values: dict[str, Any]) -> dict[str, Any]:
             raise DiffmagicError(f"{name} is not a parameter of this cell. Its parameters are {known}.")
     for leaf in parameters.leaves:
         for path in (leaf.path, *leaf.aliases):
-            if path[0] in values:
+            if len(path) == 1 and type(values.get(path[0])) is float is type(leaf.value):
+                given[leaf.name] = values[path[0]]
+            elif path[0] in values:
                 value: Any = values
                 try:
                     for key in path:

@@ -14,7 +14,7 @@ from diffmagic.api.calls import ArgNum, Function, Inputs, argument_names, called
 from diffmagic.capture.programs import Cell, Thunk
 from diffmagic.capture.state.parameters import Parameters
 from diffmagic.compiler.replayed import Replayed, require_llvm
-from diffmagic.core.forms import like
+from diffmagic.core.forms import form_of, like
 from diffmagic.core.graph import demote
 from diffmagic.core.nests import plain
 from diffmagic.core.positions import PACKAGE
@@ -135,6 +135,7 @@ class _Compiled:
         self.f, self.argnum, self.as_jacobian = f, argnum, as_jacobian
         self.several = False  # the result has turned out to be a container
         self.objectives: dict[tuple[str, ...], Replayed] = {}
+        self.copies: dict[str, Any] = {}
         require_llvm()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -147,8 +148,7 @@ class _Compiled:
 
     def _replayed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         inputs, names = Inputs(self.f, self.argnum, args), argument_names(self.f, range(len(args)), args)
-        copies = {name: copy.copy(value) for name, value in inputs.values().items()}
-        values = dict(zip(names, inputs.replaced(copies.get), strict=True))
+        given, found = inputs.values(), None
         with turn():
             if tuple(names) not in self.objectives:
                 source = f"_function({', '.join(names)}, **_keywords)"
@@ -156,11 +156,25 @@ class _Compiled:
                 cell.finish = _single if self.as_jacobian else None
                 self.objectives[tuple(names)] = Replayed(cell, [(name,) for name in inputs.names])
             objective = self.objectives[tuple(names)]
-            objective.cell.namespace.update(values, _function=self.f, _keywords=kwargs)
-            found = objective.gradients(as_jacobian=self.as_jacobian)
+
+            def bind() -> None:
+                values = zip(names, inputs.replaced(self.copies.get), strict=True)
+                objective.cell.namespace.update(values, _function=self.f, _keywords=kwargs)
+
+            if _forms(given) == _forms(self.copies):  # a replay needs no copies, so the old ones stand in
+                bind()
+                found = objective.replayed_at(objective.parameters(), given, self.as_jacobian)
+            if found is None:
+                self.copies = {name: copy.copy(value) for name, value in given.items()}
+                bind()
+                found = objective.gradients(as_jacobian=self.as_jacobian)
         warn(found.findings)
         rows = np.shape(found.value) if self.as_jacobian else ()
-        return found.value, inputs.arranged(lambda path: _or_zeros(found.get(path), copies[path], rows))
+        return found.value, inputs.arranged(lambda path: _or_zeros(found.get(path), given[path], rows))
+
+
+def _forms(values: dict[str, Any]) -> list[Any]:
+    return [(name, form_of(value)) for name, value in values.items()]
 
 
 class _Several(Exception):

@@ -129,9 +129,10 @@ class Surroundings(Walk):
         self.seen, self.tuples = {}, {}
 
     def matches(self, now: "Surroundings") -> bool:
+        return self.facts == now.facts and self.has_entries_of(now)
+
+    def has_entries_of(self, now: "Surroundings") -> bool:
         """A recording may look into the old arrays, so those must be unchanged even where others have their names."""
-        if self.facts != now.facts:
-            return False
         for old, new, entries in zip(self.arrays.values(), now.arrays.values(), self._entries, strict=True):
             if not _has_entries(new, entries) or not (new is old or old.nbytes < LONG or _has_entries(old, entries)):
                 return False

@@ -313,6 +313,8 @@ def as_recorded(form: Form) -> Callable[[Any], Any]:
     """What turns the array at a node's place into the kind of value that the cell saw."""
     kind, module = form.type, device.MODULES.get(form.type)
     if module is None:
+        if kind in (float, np.float64):
+            return lambda array: kind(array.item())
         return lambda array: kind(device.to_host(array)[()])
     return device.to_host if module is np else lambda array: array
 

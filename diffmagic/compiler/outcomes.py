@@ -7,7 +7,7 @@ import numpy as np
 
 from diffmagic.capture.state.parameters import Parameters
 from diffmagic.core import device
-from diffmagic.core.values import copied, is_array
+from diffmagic.core.values import copied
 from diffmagic.diagnose.analysis import squared_norms
 from diffmagic.diagnose.careful import finite
 from diffmagic.dispatch.whole import NotReplayable
@@ -50,8 +50,9 @@ class Outcome:
 def _finished(g: Any, value: Any) -> Any:
     if type(value) is float and isinstance(g, float):
         return float(g)
-    g = np.conj(g) if np.iscomplexobj(g) else g
-    return finished(g, value, is_array(g) and device.owner(g).nbytes == g.nbytes)
+    if type(g) is np.ndarray is type(value) and g.dtype.kind == "f" and g.dtype == value.dtype:
+        return g if g.base is None else g.copy("K")
+    return finished(np.conj(g) if np.iscomplexobj(g) else g, value)
 
 
 def agree(got: Gradients, want: Gradients, eps: float) -> bool:

@@ -25,6 +25,7 @@ class Procedures:
         self._code, self._turns, self._storage, self._flags = code, turns, storage, flags
         self.visits, self.frames, self.frame_size = code.visits, Shift(code.visits), 0
         self._nodes = code.graph.nodes
+        self.has_calls = any(node.kind == "call" for node in self._nodes)  # those may run the user's code
         self._taken = {int(storage.takes[rows[0]]) for _, rows in code.exports}
         self._saved: dict[Node, int] = {}  # where each is in a frame
         self._blocks: dict[tuple[int, Any], Block] = {}

@@ -60,13 +60,18 @@ class Program:
         self._flags = memory.arena[self._first_flag :][: 8 * len(flags)].view("d")
         self._stages = self._staged(actions, len(groups), storage)
 
-        def slots(row: int) -> tuple[_Slot, _Slot | None]:
-            form = rows.forms[rows.form[row]]
-            derivative = _Slot(memory, gradient_form(form), int(storage.derivatives[row])) if rows.moving[row] else None
-            return _Slot(memory, form, int(storage.values[row])), derivative
+        def derivatives(chosen: Sequence[int]) -> list[_Slot]:
+            moving = [row for row in chosen if row >= 0 and rows.moving[row]]
+            return [_Slot(memory, gradient_form(rows.forms[rows.form[r]]), int(storage.derivatives[r])) for r in moving]
 
-        self._inputs, self._result = list(map(slots, inputs)), slots(rows.result) if rows.result >= 0 else None
-        self._mode, self.bytes = mode, memory.size
+        def value(row: int) -> _Slot:
+            return _Slot(memory, rows.forms[rows.form[row]], int(storage.values[row]))
+
+        seeded, wanted = (inputs, [rows.result]) if mode == "tangents" else ([rows.result], inputs)
+        self._given = [*map(value, inputs), *derivatives(seeded)]
+        self._made = [*map(value, [rows.result] * (rows.result >= 0)), *derivatives(wanted)]
+        self._is_movable = any(slot.array is None for slot in (*self._given, *self._made))
+        self.bytes, self.has_calls = memory.size, any(code.has_calls for code in codes)
 
     def _reserve_flags(self, rows: Rows) -> dict[int, tuple[int, Any]]:
         positions = dict.fromkeys(rows.tape.column("positions")[rows.guards].tolist())
@@ -120,46 +125,39 @@ class Program:
             blame = self._blames[int((self._flags != 0).argmax())]
             raise Stale(blame)
 
-    def __call__(
-        self, values: Sequence[Any], seeds: Sequence[Any], generators: list[Any], report: Callable[..., None]
-    ) -> tuple[Any, list[Any]]:
-        """The result, and the derivatives: of each moving input, or with tangents, of the result.
+    def __call__(self, values: Sequence[Any], generators: list[Any], report: Callable[..., None]) -> list[Any]:
+        """From the inputs and the seeds: the result, unless it is a constant, and the derivatives.
 
-        `seeds` are the others. What it returns may be overwritten by the next call, unless it owns its memory.
+        The seeds are for the result, and the derivatives for the inputs that move it; or with tangents, the other way
+        round. The next call overwrites what this returns, but for arrays that have memory of their own.
         """
-        moving = [derivative for _, derivative in self._inputs if derivative is not None]
-        ends = [self._result[1]] if self._result is not None and self._result[1] is not None else []
-        given, wanted = (moving, ends) if self._mode == "tangents" else (ends, moving)
-        made = [blank(slot.form) if slot.array is None else slot.array for slot in wanted]
-        regions = {slot.region: x.ravel("K") for slot, x in zip(wanted, made, strict=True) if slot.array is None}
-        for slot, value in zip([slot for slot, _ in self._inputs] + given, [*values, *seeds], strict=True):
-            if slot.array is not None:
-                assign(slot.array, value)
-            elif slot.region in regions:  # the result is a parameter itself
-                assign(made[[each.region for each in wanted].index(slot.region)], value)
+        arrays: dict[int, Any] = {}  # by region
+        for slot, value in zip(self._given, values, strict=True):
+            if slot.array is None:
+                arrays[slot.region] = _laid(value, slot.form)
+            elif type(value) is float:
+                slot.array[()] = value
             else:
-                regions[slot.region] = _laid(value, slot.form).ravel("K")
+                assign(slot.array, value)
         self._generators, self._bookmarks = generators, {}
         try:
-            if regions:
-                self._code.bind(regions)
+            if self._is_movable:
+                for slot in self._made:
+                    if slot.array is None:  # one that is given too is both a parameter and the result
+                        arrays[slot.region] = (
+                            arrays[slot.region].copy("K") if slot.region in arrays else blank(slot.form)
+                        )
+                self._code.bind({region: array.ravel("K") for region, array in arrays.items()})
             if self._blames:
                 self._flags[...] = 0
             with np.errstate(all="ignore"):
                 interruptibly(self._run, report)
-            result = self._result and self._result[0]
-            value = result and result.convert(self._result_array(result, values))
-            return value, [slot.convert(array) for slot, array in zip(wanted, made, strict=True)]
+            return [slot.convert(arrays[slot.region] if slot.array is None else slot.array) for slot in self._made]
         finally:
-            if regions:
-                self._code.bind(dict.fromkeys(regions))
+            if self._is_movable:
+                self._code.bind(dict.fromkeys(arrays))
             if -1 in self._bookmarks:
                 self._bookmarks[-1]()
-
-    def _result_array(self, result: _Slot, values: Sequence[Any]) -> Any:
-        if result.array is not None:
-            return result.array
-        return next(x for (slot, _), x in zip(self._inputs, values, strict=True) if slot.region == result.region)
 
     def _run(self, report: Callable[..., None]) -> None:
         count = len(self._stages)

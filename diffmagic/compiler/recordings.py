@@ -9,7 +9,7 @@ from diffmagic.compiler.program import Mode, Program
 from diffmagic.compiler.rows import Rows
 from diffmagic.compiler.turns import Turns
 from diffmagic.core import device
-from diffmagic.core.forms import FLOAT64
+from diffmagic.core.forms import FLOAT64, REAL
 from diffmagic.core.nests import plain
 from diffmagic.core.randomness import Bookmark
 from diffmagic.core.tape import Step
@@ -54,10 +54,13 @@ class Recording:
             real = all(leaf.like[1].kind == "f" for leaf in reached.values())
             if real and has_few_columns(ends[0].like[0], reached.values()):
                 mode, ends = "tangents", list(reached.values())
-        self._seeds, self._by_columns = [np.ones(*step.like[:2]) for step in ends], mode == "tangents"
+        self._seeds, self._by_columns = (
+            [1.0 if step.like is REAL else np.ones(*step.like[:2]) for step in ends],
+            mode == "tangents",
+        )
         inputs = [step.index for step in (*run.leaves.values(), *batch.values())]
         self._program = Program(turns, inputs, mode, watched)
-        self.bytes = self._program.bytes
+        self.bytes, self.has_calls = self._program.bytes, self._program.has_calls
         kinds: set[Any] = {FLOAT64, *(form.dtype for form in rows.forms)}
         self.eps = max(float(np.finfo(kind).eps) for kind in kinds if kind.kind in "fc")  # of its coarsest step
 
@@ -70,15 +73,16 @@ class Recording:
         """
         inputs = [*map(values.get, self._leaves), *map(batch.get, self._batch)]
         if not self._is_jacobian:
-            value, gradients = self._program(inputs, self._seeds, start.generators, report)
-            return self._constant if value is None else value, dict(zip(self._shapes, gradients, strict=True))
+            made = self._program(inputs + self._seeds, start.generators, report)
+            value, *gradients = made or [self._constant]
+            return value, dict(zip(self._shapes, gradients, strict=True))
         units = [np.zeros_like(seed) for seed in self._seeds]
         found: list[list[list[Any]]] = [[] for _ in units]
         for unit, runs in zip(units, found, strict=True):
             for i in range(unit.size):
                 unit.flat[i] = 1
                 start()
-                value, parts = self._program(inputs, units, start.generators, report)
+                value, *parts = self._program(inputs + units, start.generators, report)
                 runs.append([device.module_of(part).array(part) for part in parts])
                 unit.flat[i] = 0
         if self._by_columns:

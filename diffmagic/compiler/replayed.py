@@ -3,7 +3,7 @@
 import contextlib
 import importlib.util
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from diffmagic.capture.programs import Cell
 from diffmagic.capture.state.parameters import Parameters, number_kind
 from diffmagic.compiler.freshness import Surroundings
+from diffmagic.compiler.glance import Glance
 from diffmagic.compiler.lowering import Stale
 from diffmagic.compiler.outcomes import Outcome, agree, require_plain
 from diffmagic.compiler.prospects import Prospects
@@ -22,7 +23,8 @@ from diffmagic.core.interrupts import interruptibly
 from diffmagic.core.leaves import argument
 from diffmagic.core.positions import spans
 from diffmagic.core.randomness import Bookmark
-from diffmagic.core.tape import Step, Tape
+from diffmagic.core.tape import Step, Tape, current_tape
+from diffmagic.core.threads import state
 from diffmagic.core.values import Array, is_array
 from diffmagic.dispatch.whole import NotReplayable
 from diffmagic.model.findings import DiffmagicError, Finding
@@ -54,6 +56,7 @@ class _Kept:
     recording: Recording
     known: Surroundings
     outcome: Outcome
+    glance: Glance | None = None
     times: list[float] = field(default_factory=list)
 
 
@@ -105,8 +108,27 @@ class Replayed(Objective):
             with contextlib.suppress(Stale, NotReplayable):
                 now = kept.known if self.steady else Surroundings(self.cell, parameters, ())
                 if now is kept.known or kept.known.matches(now):
-                    return self._replay(key, parameters, {**values, **given}, {}, now.generators)
+                    found = self._replay(key, parameters, {**values, **given}, {}, now.generators)
+                    if now is not kept.known and not kept.recording.has_calls:
+                        kept.glance = Glance(now, parameters, self.cell.namespace)
+                    return found
         return None
+
+    def at_once(self, given: Callable[[Parameters], Mapping[str, Any]], as_jacobian: bool) -> Gradients | None:
+        key = "jacobian" if as_jacobian else "gradients", self.cell.finish
+        if key not in self._kept or self.skipped or current_tape() is not None:
+            return None
+        return state.run_lock.attempt(self._at_a_glance, key, given)
+
+    def _at_a_glance(self, key: Any, given: Callable[[Parameters], Mapping[str, Any]]) -> Gradients | None:
+        kept = self._kept.get(key)
+        glance, found = kept and kept.glance, None
+        if kept and glance and glance.complete and glance.holds(kept.known):
+            values = {**glance.values, **given(glance.parameters)}
+            if all(map(_alike, glance.values.values(), values.values())):
+                with contextlib.suppress(Stale):
+                    found = self._replay(key, glance.parameters, values, {}, [])
+        return found
 
     def _eager(self, answer: Answer, attempt: _Attempt | None = None, real: bool = False) -> Gradients:
         began, prospects = time.perf_counter(), self._prospects[answer]

@@ -36,6 +36,14 @@ class Lock:
         self._lock.release()
         return self._merged.acquire(waiting)
 
+    def attempt(self, function: Callable[..., R], *args: Any) -> R | None:
+        """Call a function that starts no threads, if the lock is free."""
+        if not self._lock.locked():
+            with self._lock:
+                if self._merged is None:
+                    return function(*args)
+        return None
+
     def release(self, inner: "Lock | None") -> None:
         try:
             if inner is not None:

@@ -120,6 +120,10 @@ class Objective:
         with assigned(self.cell, parameters, given):
             return self.gradients(as_jacobian=as_jacobian)
 
+    def at_once(self, given: Callable[[Parameters], Mapping[str, Any]], as_jacobian: bool) -> Gradients | None:
+        """The same as `gradients_at`, if there is a way that needs no preparation, nor `exclusive`."""
+        return None
+
     def value(self) -> Any:
         return self.one_value()
 
