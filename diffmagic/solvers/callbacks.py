@@ -20,6 +20,7 @@ from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import implements
 from diffmagic.dispatch.routing import callback
 from diffmagic.dispatch.traits import library
+from diffmagic.solvers.stretches import inputs
 
 
 class Solve:
@@ -33,7 +34,7 @@ class Solve:
         self.moving = bool(self.sources)
         self.exact = False  # whether the result takes its value from the formula too
         self.again: Function = lambda **changes: None  # SciPy's result with some arguments changed
-        self.calls: list[tuple[Any, ...]] = []  # the numbers among the first two arguments of SciPy's own calls
+        self.tried: list[float] = []  # of each of SciPy's own calls, the first number among the first two arguments
 
     def __getitem__(self, name: str) -> Any:
         return self.given.get(name)
@@ -50,7 +51,10 @@ class Solve:
 
         @functools.wraps(func, updated=())
         def watcher(*args: Any, **kwargs: Any) -> Any:
-            self.calls.append(tuple(arg for arg in args[:2] if isinstance(arg, float)))
+            for arg in args[:2]:
+                if isinstance(arg, float):
+                    self.tried.append(arg)
+                    break
             if self.moving:
                 with using(None):
                     return plain(func(*args, **kwargs))
@@ -85,9 +89,7 @@ class Solve:
 
     def note_sources(self) -> None:
         """Find the steps from before the call that the callbacks have read."""
-        steps = self.tape.steps(self.start)
-        read = (parent for step in steps for parent in step.parents if parent and parent.index < self.start)
-        self.sources = list(dict.fromkeys([*self.sources, *read]))
+        self.sources = list(dict.fromkeys([*self.sources, *inputs(self.start)]))
 
     def attach(self, formula: Any, value: Any, why: str) -> Any:
         """SciPy's `value` with the gradients of `formula`, which mirrors it. A real that it leaves out has escaped."""
@@ -159,12 +161,12 @@ def solver(func: Any, *callbacks: str, pack: Function = lambda extra: (extra,)) 
                     given[name] = _others(solve, name, value)
 
             def again(**changes: Any) -> Any:
-                count = len(solve.calls)
+                count = len(solve.tried)
                 given.update(changes)
                 try:
                     return func(*call.args, **call.kwargs)
                 finally:
-                    del solve.calls[count:]
+                    del solve.tried[count:]
 
             solve.again = again
             result = func(*call.args, **call.kwargs)

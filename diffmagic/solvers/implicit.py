@@ -1,10 +1,9 @@
 """Derivatives that a rule takes for its own use, and the implicit function theorem."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from diffmagic.core.backward import Backward
 from diffmagic.core.buffers import Buffer
@@ -104,7 +103,8 @@ class Tangents:
                 tangent = Backward(linear).run(seeds).get(source)  # type: ignore[arg-type]
         finally:
             linear.release()
-        return np.zeros(value.shape) if tangent is None else np.nan_to_num(tangent, posinf=0, neginf=0)
+        self.known[result] = np.zeros(value.shape) if tangent is None else np.nan_to_num(tangent, posinf=0, neginf=0)
+        return self.known[result]
 
 
 def linearise(func: Function, x: Any, seeds: Any = None) -> tuple[Any, Any]:
@@ -124,25 +124,48 @@ def linearise(func: Function, x: Any, seeds: Any = None) -> tuple[Any, Any]:
     return value, rows
 
 
+class Blocks(NamedTuple):
+    """Square matrices with one pattern: the places that may be nonzero, and a row of entries for each matrix."""
+
+    size: int
+    rows: Any
+    columns: Any
+    entries: Any
+
+
 class SparseJacobians:
     """Jacobians of one function at many points. Rows that have shared no column so far share a backward pass."""
 
     def __init__(self, size: int) -> None:
-        self._pattern: Any = False
+        self._size = size
+        self._pattern = np.full((size, size), size <= _FEW_ROWS)
+        self._places = np.nonzero(self._pattern)
         self._probe = np.random.default_rng(0).uniform(1, 2, size)
         self._seeds: Any = None
 
-    def __call__(self, func: Function, x: Any) -> Any:
+    def __call__(self, func: Function, points: Any) -> tuple[Any, Blocks]:
+        """`func` at constant `points`, traced, and its Jacobian at each. It maps a row of `points` to a row."""
         if self._seeds is not None:
-            found = np.nan_to_num(linearise(func, x, self._seeds)[1], posinf=0, neginf=0)
+            value, found = self._products(func, points, self._seeds)
             rows, columns = self._places
-            jacobian = sparse.coo_array((found[self._groups[rows], columns], self._places), self._pattern.shape)
-            if np.all(abs(self._probe @ jacobian - found[-1]) <= 1e-9 * (self._probe @ abs(jacobian))):
-                return jacobian
-        full = np.nan_to_num(linearise(func, x)[1], posinf=0, neginf=0)
-        if len(full) > _FEW_ROWS:
-            self._regroup(full != 0)
-        return sparse.coo_array(full)
+            entries = found[:, self._groups[rows], columns]
+            terms = self._probe[rows] * entries
+            gaps, sizes = -found[:, -1], np.zeros(points.shape)
+            np.add.at(gaps.T, columns, terms.T)
+            np.add.at(sizes.T, columns, abs(terms.T))
+            if np.all(abs(gaps) <= 1e-9 * sizes):
+                return value, Blocks(self._size, rows, columns, entries)
+        value, full = self._products(func, points, np.eye(self._size))
+        if self._size > _FEW_ROWS:
+            self._regroup(full.any(axis=0))
+        rows, columns = self._places
+        return value, Blocks(self._size, rows, columns, full[:, rows, columns])
+
+    def _products(self, func: Function, points: Any, seeds: Any) -> tuple[Any, Any]:
+        """For each point, `seeds` times the Jacobian there. The points don't interact, so they share the passes."""
+        value, found = linearise(func, points, np.hstack([seeds] * len(points)))
+        found[~np.isfinite(found)] = 0
+        return value, found.reshape(len(seeds), *points.shape).swapaxes(0, 1)
 
     def _regroup(self, pattern: Any) -> None:
         self._pattern = pattern | self._pattern

@@ -11,10 +11,10 @@ from diffmagic.core.nests import plain
 from diffmagic.core.tape import Step, open_tape
 from diffmagic.dispatch.effects import Function
 from diffmagic.solvers.callbacks import Solve
+from diffmagic.solvers.stretches import tests
 
 _BISECTIONS = 60
 _SMALLEST_JUMP = 1e-6
-_WRAPPING = (np.remainder, np.fmod)
 _JUMP = "its callback jumps at a point that moves; integrate up to that point and on from it in two calls"
 
 
@@ -42,18 +42,17 @@ class Switches:
 
     def __call__(self, place: float, *args: Any) -> Any:
         """Call the function, noting its comparisons under `place`."""
-        tape = open_tape()
-        start = tape.size
+        start = open_tape().size
         result = self.func(*args)
-        tests = [step for step in tape.steps(start) if step.op.kind is Kind.FLAT or step.op.forward in _WRAPPING]
-        answers = [(step, _answer(step)) for step in tests if any(parent and parent.live for parent in step.parents)]
-        self.seen[place] = answers, np.array(plain(result), complex)
+        self.seen[place] = [(step, _answer(step)) for step in tests(start)], np.array(plain(result), complex)
         return result
 
     def jumps(self, places: Sequence[float], arguments: Function) -> list[Step]:
         """The moving values that place a jump between neighbours among `places`."""
         found: list[Step] = []
-        scale = np.max([np.nan_to_num(abs(self.seen[place][1]), posinf=0) for place in places], axis=0)
+        if not any(self.seen[place][0] for place in places):
+            return found
+        scale = np.max(np.nan_to_num(np.abs([self.seen[place][1] for place in places]), posinf=0), axis=0)
         pending = [(a, b, 0) for a, b in itertools.pairwise(places)]
         while pending:
             a, b, depth = pending.pop()

@@ -10,11 +10,13 @@ from diffmagic.core.adoption import Proxy
 from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, Unsupported, asarray, constant, is_live
 from diffmagic.dispatch.effects import Function
-from diffmagic.dispatch.routing import traced
+from diffmagic.dispatch.routing import callback, traced
 from diffmagic.solvers.callbacks import Solve, solver, spread
+from diffmagic.solvers.explicit import METHODS
 from diffmagic.solvers.implicit import right_to_order, sensitivity
 from diffmagic.solvers.roots import Newton
-from diffmagic.solvers.stepping import METHODS, Trajectory
+from diffmagic.solvers.stages import slopes_at
+from diffmagic.solvers.stepping import Trajectory
 from diffmagic.solvers.switches import jump
 
 _DRIFT = (
@@ -32,16 +34,11 @@ class _Solution:
         y0 = np.ravel(asarray(y0))
         y0 = y0 * np.ones(1, np.result_type(y0.dtype, float))
         self.solve, self.atol, start = solve, tolerances[1], float(plain(t0))
-
-        def slope(t: Any, y: Any) -> Any:
-            value = f(t, y)
-            return value if np.shape(value) == y0.shape else np.broadcast_to(np.ravel(value), y0.shape)
-
         if is_live(t0):  # one midpoint step, of length zero, leads from the moving start to the fixed one
             h = start - t0
-            y0 = right_to_order(y0 + h * slope(t0 + h / 2, y0 + h / 2 * slope(t0, COPY(y0))), 2)
-        tried = [call[0] for call in solve.calls if call]
-        self.path = Trajectory(slope, (start, float(end)), y0, tried, tolerances, stiff)
+            middle = y0 + h / 2 * slopes_at(f, [t0], COPY(y0)[None])
+            y0 = right_to_order(y0 + h * slopes_at(f, [t0 + h / 2], middle)[0], 2)
+        self.path = Trajectory(f, (start, float(end)), y0, solve.tried, tolerances, stiff)
 
     def march(self, wanted: Any | None, t: Any, found: Any, own_steps: Function | None = None) -> None:
         """Solve for the times `wanted`, and report it if SciPy's columns `found` at times `t` are far from the result.
@@ -60,7 +57,7 @@ class _Solution:
     def _is_near(self, t: Any, found: Any) -> bool:
         """A small lag does harm too where derivatives grow and their terms cancel. A sum of squares tests for that."""
         columns, durations = self.path(t), abs(np.diff(t, prepend=self.path.span[0])) + 1e-300
-        exact, size = plain(columns), np.max(np.abs(plain(self.path.states)), axis=0) + 1e-150
+        exact, size = plain(columns), np.max(np.abs(self.path.states), axis=0) + 1e-150
         negligible = np.minimum(10 * self.atol, _HARMLESS * np.max(size))  # `atol` may dwarf the whole solution
         gap = np.max((np.average(abs(found - exact), axis=1, weights=durations) - negligible) / size)
         if not _HARMLESS < gap < _HARMFUL:
@@ -82,7 +79,7 @@ class _Dense(Proxy):
         self._solution, self._original = solution, original
 
     def _parts(self) -> Any:
-        return self._solution.path.states[-1], self._solution.missing
+        return self._solution.path.steps[-1].rows, self._solution.missing
 
     def __call__(self, t: Any) -> Any:
         value, solve = self._original(plain(t)), self._solution.solve
@@ -95,8 +92,8 @@ class _Dense(Proxy):
 
 @solver(integrate.odeint, "func", pack=lambda extra: extra)
 def odeint(solve: Solve, result: Any) -> Any:
-    func, t = solve.bound(solve["func"]), asarray(solve["t"])
-    f = func if solve["tfirst"] else lambda t, y: func(y, t)
+    func, extra, t = callback(solve["func"]), solve["args"] or (), asarray(solve["t"])
+    f = (lambda t, y: func(t, y, *extra)) if solve["tfirst"] else lambda t, y: func(y, t, *extra)
     tolerances = [1.49012e-8 if solve[name] is None else np.asarray(constant(solve[name])) for name in ("rtol", "atol")]
     solution = _Solution(solve, f, t[0], solve["y0"], plain(t)[-1], tolerances, True)
     several = isinstance(result, tuple)
@@ -107,8 +104,9 @@ def odeint(solve: Solve, result: Any) -> Any:
 
 @solver(integrate.solve_ivp, "fun", "events", pack=spread)
 def solve_ivp(solve: Solve, result: Any) -> Any:
-    func, options, (t0, t1) = solve.bound(solve["fun"]), solve["options"] or {}, solve["t_span"]
-    f = (lambda t, y: func(t, y[:, None])) if solve["vectorized"] else func
+    func, extra = callback(solve["fun"]), solve["args"] or ()
+    f = (lambda t, y: func(t, y[:, None], *extra)) if solve["vectorized"] else lambda t, y: func(t, y, *extra)
+    options, (t0, t1) = solve["options"] or {}, solve["t_span"]
     events = solve["events"]
     events = [] if events is None else [events] if callable(events) else events
     found = [time for times in result.t_events or () for time in times]

@@ -102,7 +102,7 @@ def _between_limits(solve: Solve, func: Function) -> tuple[Any, float, list[Any]
     points = sorted({plain(p): p for p in points}.values(), key=plain)
     if not points and np.isinf(plain(a)) and np.isinf(plain(b)):
         points = [0.0]
-    tried = np.unique([call[0] for call in solve.calls if call])
+    tried = np.unique(solve.tried)
     tolerance = float(np.clip(solve["epsrel"], 1e-10, 1e-6))
     ends = [(end, side) for end, side in ((a, -1), (b, 1)) if is_live(end) and np.isfinite(plain(end))]
     width = 1.0 if np.isinf(plain(b) - plain(a)) else plain(b) - plain(a)

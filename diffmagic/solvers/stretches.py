@@ -1,0 +1,35 @@
+"""Questions about the end of the tape, answered from its columns, since most rows have no object."""
+
+import numpy as np
+
+from diffmagic.core.tape import Step, open_tape
+
+_WRAPPING = (np.remainder, np.fmod)
+
+
+def _general(start: int) -> list[Step]:
+    """The steps from `start` on that aren't bare rows."""
+    found = []
+    for step in reversed(open_tape().table):
+        if type(step) is Step:
+            if step.index < start:
+                break
+            found.append(step)
+    return found
+
+
+def inputs(start: int) -> list[Step]:
+    """The earlier steps that those from `start` on have read."""
+    tape = open_tape()
+    further = [step.parent(k) for step in _general(start) if step.count > 2 for k in range(2, step.count)]
+    rows = np.concatenate([tape.column("lefts")[start:], tape.column("rights")[start:], np.array(further, np.intc)])
+    return [tape.step(row) for row in sorted(set(rows[rows < start].tolist())) if row >= 0]
+
+
+def tests(start: int) -> list[Step]:
+    """The comparisons, roundings and remainders of moving values from `start` on, in order."""
+    tape = open_tape()
+    found = [step for step in _general(start) if step.op.forward in _WRAPPING]
+    if bytes(tape.kinds[start : tape.size]).strip(b"\0"):
+        found = sorted(found + tape.flat(start, tape.size), key=lambda step: step.index)
+    return [step for step in found if any(tape.is_live(step.parent(k)) for k in range(step.count))]

@@ -1,0 +1,102 @@
+"""Time the value and gradient of a loss through SciPy's solvers, as a multiple of the plain loss.
+
+python -m tests.benchmarks.solvers [WORD...]
+"""
+
+import sys
+import time
+import warnings
+
+import numpy as np
+from scipy.integrate import odeint, quad, solve_ivp
+
+import diffmagic
+
+TIGHT = {"rtol": 1e-8, "atol": 1e-10}
+GRID = np.linspace(0, 1, 102)[1:-1]
+COUPLING = np.random.default_rng(0).normal(size=(6, 6))
+
+
+def herds(t, y, a, b, c, d):
+    return [a * y[0] - b * y[0] * y[1], d * y[0] * y[1] - c * y[1]]
+
+
+def epidemic(t, y, beta, gamma):
+    s, i, _ = y
+    return -beta * s * i, beta * s * i - gamma * i, gamma * i
+
+
+def pendulum(t, y, g, drag):
+    return np.array([y[1], -g * np.sin(y[0]) - drag * y[1]])
+
+
+def network(t, y, gain, leak):
+    return np.tanh(gain * (COUPLING @ y)) - leak * y
+
+
+def front(t, u, diffusion, growth):
+    change = growth * u * (1 - u)
+    change[1:-1] += diffusion * 1e4 * (u[2:] - 2 * u[1:-1] + u[:-2])
+    return change
+
+
+def robertson(t, y, a, b, c):
+    return [-a * y[0] + b * y[1] * y[2], a * y[0] - b * y[1] * y[2] - c * y[1] ** 2, c * y[1] ** 2]
+
+
+def relaxation(t, y, mu):
+    return [y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]]
+
+
+def ivp(f, end, y0, *parameters, **options):
+    times = np.linspace(0, end, 60)
+    return lambda *p: np.sum(solve_ivp(f, (0, end), y0, t_eval=times, args=p, **options).y ** 2), parameters
+
+
+def lsoda(f, end, y0, *parameters):
+    return lambda *p: np.sum(odeint(f, y0, np.linspace(0, end, 60), p, tfirst=True) ** 2), parameters
+
+
+HERDS = herds, 30, [10.0, 5.0], 0.8, 0.1, 0.6, 0.05
+EPIDEMIC = epidemic, 100, [0.99, 0.01, 0.0], 0.4, 0.1
+PENDULUM = pendulum, 10, [1.0, 0.0], 9.8, 0.3
+NETWORK = network, 10, np.linspace(-1, 1, 6), 0.8, 0.5
+FRONT = front, 5, np.exp(-50 * (GRID - 0.5) ** 2), 1e-3, 1.0
+STIFF_FRONT = front, 2, np.exp(-50 * (GRID - 0.5) ** 2), 0.1, 1.0
+ROBERTSON = robertson, 1e3, [1.0, 0.0, 0.0], 0.04, 1e4, 3e7
+MODELS = {"herds": HERDS, "epidemic": EPIDEMIC, "pendulum": PENDULUM, "network": NETWORK, "front": FRONT}
+PROBLEMS = {
+    **{f"{name}, tight": ivp(*model, **TIGHT) for name, model in MODELS.items()},
+    **{f"{name}, default": ivp(*model) for name, model in MODELS.items()},
+    **{f"{name}, odeint": lsoda(*model) for name, model in MODELS.items()},
+    "herds, DOP853": ivp(*HERDS, method="DOP853", **TIGHT),
+    "stiff Robertson, BDF": ivp(*ROBERTSON, method="BDF", rtol=1e-6, atol=1e-10),
+    "stiff Robertson, Radau": ivp(*ROBERTSON, method="Radau", rtol=1e-6, atol=1e-10),
+    "stiff van der Pol, LSODA": ivp(relaxation, 100, [2.0, 0.0], 100.0, method="LSODA", **TIGHT),
+    "stiff front, BDF": ivp(*STIFF_FRONT, method="BDF", rtol=1e-6),
+    "quad, smooth": (lambda a: quad(lambda x: np.exp(-a * x * x), 0, 3)[0], (0.7,)),
+    "quad, infinite": (lambda a: quad(lambda x: x**a * np.exp(-x), 0, np.inf)[0], (0.7,)),
+}
+
+
+def best(function, parameters):
+    """The least CPU time of at least three calls, in milliseconds."""
+    times = []
+    while len(times) < 3 or sum(times) < 0.2:
+        began = time.process_time()
+        function(*parameters)
+        times.append(time.process_time() - began)
+    return 1e3 * min(times)
+
+
+def main(words):
+    for name, (loss, parameters) in PROBLEMS.items():
+        if not words or any(word in name for word in words):
+            with warnings.catch_warnings(record=True, action="always") as findings:
+                ours = best(diffmagic.grad(loss, tuple(range(len(parameters)))), parameters)
+            theirs, note = best(loss, parameters), "with a finding" if findings else ""
+            print(f"{name:26} plain {theirs:7.2f} ms   gradient {ours:7.2f} ms {ours / theirs:7.1f}x  {note}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
