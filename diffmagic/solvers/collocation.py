@@ -37,8 +37,9 @@ class _Factors:
         entries = -weights[:, :, None] * jacobians.entries
         self._sparse = None
         if size > _MOST_DENSE:
-            places = tuple(np.broadcast_to(index, entries.shape).ravel() for index in (rows, columns))
-            self._sparse = splu(sparse.csc_array((entries.ravel(), places), (size, size)) + sparse.eye_array(size))
+            diagonal = np.arange(size)
+            places = [np.append(np.broadcast_to(index, entries.shape), diagonal) for index in (rows, columns)]
+            self._sparse = splu(sparse.csc_array((np.append(entries, np.ones(size)), tuple(places)), (size, size)))
             return
         matrix = np.eye(size)
         matrix[rows, columns] += entries

@@ -56,7 +56,7 @@ METHODS = {"DOP853": _eighth_order(), "RK45": _lower_order(RK45), "RK23": _lower
 
 
 def explicit_step(f: Function, t: float, h: float, before: TimeStep, method: Method, dense: bool) -> TimeStep:
-    """The step that follows `before`. Its polynomial holds only if it is `dense`."""
+    """The step that follows `before`. It has a polynomial only if it is `dense`."""
     weights = method.of_state + h * method.of_slopes
     carried = np.zeros((1 + method.count, before.ends.shape[1]))
     carried[0] = before.ends[0]
@@ -70,7 +70,7 @@ def explicit_step(f: Function, t: float, h: float, before: TimeStep, method: Met
     else:
         for i in stages:
             put(rows, 1 + i, f(t + h * method.times[i], combination(weights[i], rows)), size)
-    return TimeStep(rows, weights[method.count : -TERMS], 1 + method.last, weights[-TERMS:])
+    return TimeStep(rows, weights[method.count : -TERMS], 1 + method.last, weights[-TERMS:] if dense else None)
 
 
 def _by_entries(f: Function, t: float, h: float, rows: Any, method: Method, stages: range) -> None:

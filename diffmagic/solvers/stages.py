@@ -18,7 +18,7 @@ class TimeStep(NamedTuple):
     rows: Any
     ends: Any  # the new state, its estimated error, and a coarser estimate or zeros
     slope: int | None  # the row that has the slope at the new state
-    powers: Any  # the polynomial's coefficients
+    powers: Any  # the polynomial's coefficients, or None
 
     def state(self) -> Any:
         return combination(self.ends[0], self.rows)

@@ -100,7 +100,7 @@ class Trajectory:
     def _march(self, tangents: Tangents | None) -> None:
         self._begin()
         tape, end, stiff = open_tape(), self.span[1], None
-        h, reach = abs(end - self.span[0]), np.zeros(len(self.y0))
+        h, growth, reach = abs(end - self.span[0]), 5.0, np.zeros(len(self.y0))
         for attempt in range(2000 + 2 * len(self.tried)):
             t, y, start = self.times[-1], self.states[-1], tape.size
             if t == end:
@@ -140,7 +140,9 @@ class Trajectory:
                 self._cautions.append(caution)
                 if tangents is not None:
                     reach = np.maximum(reach, abs(moved[0]))
-            h *= min(max(0.8 * (error + 1e-12) ** -0.125, 0.2), 5) if math.isfinite(error) else 0.25
+            # At the limit of stability, the error gives no warning. So steps grow slowly after one has failed.
+            growth = min(growth**2, 5) if error <= 1 or shortest else 1.05
+            h *= min(max(0.8 * (error + 1e-12) ** -0.125, 0.2), growth) if math.isfinite(error) else 0.25
         raise Unsupported("following the solution's derivatives takes too many steps")
 
     def _polynomial(self, i: int) -> Any:
@@ -150,11 +152,10 @@ class Trajectory:
 
     def __call__(self, t: Any) -> Any:
         """The state at a time, or a column for each of several. They may be traced."""
-        flat, times = np.ravel(t), np.array([self.times[0] - self.sign, *self.times])
-        steps = np.searchsorted(self.sign * times[1:], self.sign * plain(flat))
-        steps = np.minimum(np.maximum(steps, 1), len(self.steps) - 1)
+        flat, times = np.ravel(t), np.array(self.times)
+        steps = np.minimum(np.maximum(np.searchsorted(self.sign * times, self.sign * plain(flat)), 1), len(times) - 1)
         used, which = np.unique(steps, return_inverse=True)
-        x = (flat - times[steps]) / np.diff(times)[steps]
+        x = (flat - times[steps - 1]) / np.append(1.0, np.diff(times))[steps]
         terms = asarray([self._polynomial(i) for i in used.tolist()])
         columns = np.transpose((x[:, None, None] ** np.arange(TERMS) @ terms[which])[:, 0])
         return columns if np.ndim(t) else columns[:, 0]

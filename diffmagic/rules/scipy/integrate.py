@@ -122,7 +122,7 @@ def _weighted(solve: Solve) -> Function:
 
     def integrand(x: Any) -> Any:
         value = func(x)
-        value = value if np.ndim(value) == 0 else np.ravel(value)[0]
+        value = value if np.ndim(plain(value)) == 0 else np.ravel(value)[0]
         if weight in ("cos", "sin"):
             return value * getattr(np, weight)(w * x)
         if weight == "alg":
