@@ -31,7 +31,7 @@ class _Factors:
     """Of the identity, less weights[i, j] times the Jacobian j in each block (i, j). One Jacobian may stand for all."""
 
     def __init__(self, weights: Any, jacobians: Blocks) -> None:
-        size = len(weights) * jacobians.size
+        self.size = size = len(weights) * jacobians.size
         corners = np.arange(0, size, jacobians.size)[:, None]
         rows, columns = corners[:, None] + jacobians.rows, corners + jacobians.columns
         entries = -weights[:, :, None] * jacobians.entries
@@ -56,10 +56,16 @@ class _Factors:
         return _LINEAR(r, factors=self, transposed=False)
 
 
+def _solved(r: Any, factors: _Factors, transposed: bool) -> Any:
+    """`r` is one right-hand side in any shape, or has a leading axis of them."""
+    return factors.solve(r.reshape(-1, factors.size).T, transposed).T.reshape(r.shape).copy()
+
+
 _LINEAR: Op = Op(
     "an implicit step",
-    lambda r, factors, transposed: factors.solve(r.ravel(), transposed).reshape(r.shape).copy(),
+    _solved,
     [lambda g, out, r, factors, transposed: _LINEAR(g, factors=factors, transposed=not transposed)],
+    push=lambda tangents, out, args, **options: _LINEAR(tangents[0], **options),
 )
 
 

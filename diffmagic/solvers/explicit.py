@@ -1,8 +1,5 @@
 """Traced steps of explicit Runge-Kutta methods."""
 
-import sys
-from itertools import compress
-from operator import mul
 from typing import Any
 
 import numpy as np
@@ -10,12 +7,8 @@ from numpy.polynomial import polynomial
 from scipy.integrate import DOP853, RK23, RK45
 
 from diffmagic.core.nests import plain
-from diffmagic.core.op import fresh
-from diffmagic.core.tape import open_tape
 from diffmagic.dispatch.effects import Function
 from diffmagic.solvers.stages import TERMS, TimeStep, combination, put
-
-_FEW = 6  # up to this many unknowns, bare rows on their entries cost less than steps on arrays
 
 
 class Method:
@@ -23,7 +16,6 @@ class Method:
 
     def __init__(self, stages: Any, times: Any, last: int, errors: Any, powers: Any) -> None:
         self.times, self.last, self.count = times.tolist(), last, len(times)
-        self.nonzero = [(row[row != 0].tolist(), (row != 0).tolist()) for row in stages]
         # A step's rows are its first state and its slopes, and its weights are `of_state + h * of_slopes`.
         self.of_slopes = np.pad(np.vstack([stages, stages[last], errors, powers]), ((0, 0), (1, 0)))
         self.of_state = np.zeros_like(self.of_slopes)
@@ -63,39 +55,7 @@ def explicit_step(f: Function, t: float, h: float, before: TimeStep, method: Met
     if before.slope is not None:
         carried[1, before.slope] = 1
     rows = combination(carried, before.rows)
-    stages = range(before.slope is not None, method.count if dense else method.last + 1)
-    size, dtype = plain(rows).shape[1], plain(rows).dtype
-    if size <= _FEW and dtype == float:
-        _by_entries(f, t, h, rows, method, stages)
-    else:
-        for i in stages:
-            put(rows, 1 + i, f(t + h * method.times[i], combination(weights[i], rows)), size)
+    size = plain(rows).shape[1]
+    for i in range(before.slope is not None, method.count if dense else method.last + 1):
+        put(rows, 1 + i, f(t + h * method.times[i], combination(weights[i], rows)), size)
     return TimeStep(rows, weights[method.count : -TERMS], 1 + method.last, weights[-TERMS:] if dense else None)
-
-
-def _by_entries(f: Function, t: float, h: float, rows: Any, method: Method, stages: range) -> None:
-    """Fill in the slopes with no step on an array.
-
-    Walking the frames for a row's position costs several times as much as the row. All of ours have the same one, so
-    the walk is cut short at this frame, and they are given it afterwards.
-    """
-    tape, size = open_tape(), plain(rows).shape[1]
-    start, locator, base = tape.size, tape.locator, tape.locator.base
-    states = fresh(np.zeros((method.count, size)))
-    try:
-        locator.base = sys._getframe()
-        entries = [(j, rows[0, j], [h * rows[1, j]] * stages.start) for j in range(size)]
-        for i in stages:
-            weights, used = method.nonzero[i]
-            for j, first, changes in entries:
-                states[i, j] = sum(map(mul, weights, compress(changes, used)), first)
-            locator.base = base
-            slope = f(t + h * method.times[i], states[i])
-            locator.base = sys._getframe()
-            put(rows, 1 + i, slope, size)
-            for j, _, changes in entries:
-                changes.append(h * rows[1 + i, j])
-    finally:
-        locator.base = base
-        positions = np.asarray(tape.positions[start : tape.size])
-        positions[positions == 0] = locator.position()

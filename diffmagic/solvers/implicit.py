@@ -7,14 +7,16 @@ import numpy as np
 
 from diffmagic.core.backward import Backward
 from diffmagic.core.buffers import Buffer
+from diffmagic.core.forward import Forward
 from diffmagic.core.graph import ancestors, demote
 from diffmagic.core.leaves import argument
 from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, Op, is_live, step_of
-from diffmagic.core.tape import Step, Tape, open_tape, using
+from diffmagic.core.tape import Step, open_tape, using
 from diffmagic.dispatch.bridge import boxes
 from diffmagic.dispatch.effects import Function, steps_in
 from diffmagic.dispatch.formulas import tie
+from diffmagic.solvers.stretches import inputs
 
 _FEW_ROWS = 8
 
@@ -80,31 +82,25 @@ class Tangents:
     """Carries one arbitrary direction of all the inputs forward, over one stretch of the tape after another."""
 
     def __init__(self) -> None:
-        self.known: dict[Step | None, Any] = {}
+        self._known: dict[Step, Any] = {}
         self._rng = np.random.default_rng(0)
 
-    def of(self, step: Step) -> Any:
-        if step not in self.known:
+    def _of(self, step: Step) -> Any:
+        if step not in self._known:
             shape = step.like[0]
-            self.known[step] = _typical(step) * self._rng.uniform(0.5, 1.5, shape) * self._rng.choice([-1, 1], shape)
-        return self.known[step]
+            self._known[step] = _typical(step) * self._rng.uniform(0.5, 1.5, shape) * self._rng.choice([-1, 1], shape)
+        return self._known[step]
 
     def push(self, start: int, value: Any) -> Any:
-        """The tangent of `value`. The backward pass is linear in its seed, so a pass over that pass goes forward."""
-        if not is_live(value):
+        """The tangent of `value`, which was computed by the steps from `start` on. Later stretches may read it."""
+        result = step_of(value)
+        if result is None or not result.live:
             return np.zeros(value.shape)
-        tape, linear, result = open_tape(), Tape(), step_of(value)
-        try:
-            with using(linear), boxes():
-                source, seed = argument("seed", np.ones(value.shape, value.dtype))
-                found = _Inputs(tape, start).run([(result, seed)])  # type: ignore[list-item]
-                seeds = [(step_of(g), self.of(step)) for step, g in found.items() if is_live(g)]
-            with using(None):
-                tangent = Backward(linear).run(seeds).get(source)  # type: ignore[arg-type]
-        finally:
-            linear.release()
-        self.known[result] = np.zeros(value.shape) if tangent is None else np.nan_to_num(tangent, posinf=0, neginf=0)
-        return self.known[result]
+        seeds = {step.index: self._of(step)[None] for step in inputs(start) if step.live and step.like is not None}
+        with using(None), boxes():
+            (found,) = Forward(result.tape, 1, start, finite=True).run(seeds, [result.index])
+        self._known[result] = np.zeros(value.shape) if found is None else found[0]
+        return self._known[result]
 
 
 def linearise(func: Function, x: Any, seeds: Any = None) -> tuple[Any, Any]:

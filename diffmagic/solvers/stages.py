@@ -25,12 +25,17 @@ class TimeStep(NamedTuple):
 
 
 def _spread(g: Any, out: Any, weights: Any, rows: Any) -> Any:
-    if weights.ndim == 1:
-        weights, g = weights[None], g[None]
-    return weights.T.dot(g) if type(g) is np.ndarray else weights.T @ g  # on short rows, `dot` is twice as quick
+    left, right = (weights[:, None], g[None]) if weights.ndim == 1 else (weights.T, g)
+    return left.dot(right) if type(g) is np.ndarray else left @ right  # on short rows, `dot` is twice as quick
 
 
-_COMBINATION = Op("a step of the solver", lambda weights, rows: weights.dot(rows), [None, _spread], replayable=True)
+_COMBINATION = Op(
+    "a step of the solver",
+    np.ndarray.dot,
+    [None, _spread],
+    push=lambda tangents, out, args: args[0] @ tangents[1],
+    replayable=True,
+)
 
 
 def combination(weights: Any, rows: Any) -> Any:
