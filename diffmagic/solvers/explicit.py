@@ -12,7 +12,7 @@ from diffmagic.solvers.stages import TERMS, TimeStep, combination, put
 
 
 class Method:
-    """A method, as weights of its slopes. Stage `last` is at the new state, and only the polynomial needs later ones."""
+    """Weights of a method's slopes. Stage `last` is at the new state, and only the polynomial needs later ones."""
 
     def __init__(self, stages: Any, times: Any, last: int, errors: Any, powers: Any) -> None:
         self.times, self.last, self.count = times.tolist(), last, len(times)

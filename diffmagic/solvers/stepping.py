@@ -81,16 +81,20 @@ class Trajectory:
 
     def _begin(self) -> None:
         """The first of the `steps` has no length. The `states` are plain."""
-        self.times, self.states = [self.span[0]], [plain(self.y0).copy()]
-        self.steps = [TimeStep(COPY(self.y0[None]), np.eye(3, 1), None, np.eye(TERMS, 1))]
-        self._terms: dict[int, Any] = {}
+        self.times: list[float] = []
+        self.states: list[Any] = []
+        self.steps: list[TimeStep] = []
+        self._polynomials: list[Any] = []
         self._scales: list[Any] = []  # each step's tolerance
         self._cautions: list[float] = []  # and the share of its finer estimate that counts as its error
+        first = TimeStep(COPY(self.y0[None]), np.eye(3, 1), None, np.eye(TERMS, 1))
+        self._accept(first, self.span[0], plain(self.y0).copy())
 
     def _accept(self, step: TimeStep, after: float, state: Any) -> None:
         self.steps.append(step)
         self.times.append(after)
         self.states.append(state)
+        self._polynomials.append(None if step.powers is None else combination(step.powers, step.rows))
 
     def _is_wanted(self, t: float, after: float) -> bool:
         if self._wanted is None or len(self.steps) == 1:
@@ -145,18 +149,13 @@ class Trajectory:
             h *= min(max(0.8 * (error + 1e-12) ** -0.125, 0.2), growth) if math.isfinite(error) else 0.25
         raise Unsupported("following the solution's derivatives takes too many steps")
 
-    def _polynomial(self, i: int) -> Any:
-        if i not in self._terms:
-            self._terms[i] = combination(self.steps[i].powers, self.steps[i].rows)
-        return self._terms[i]
-
     def __call__(self, t: Any) -> Any:
         """The state at a time, or a column for each of several. They may be traced."""
         flat, times = np.ravel(t), np.array(self.times)
         steps = np.minimum(np.maximum(np.searchsorted(self.sign * times, self.sign * plain(flat)), 1), len(times) - 1)
         used, which = np.unique(steps, return_inverse=True)
         x = (flat - times[steps - 1]) / np.append(1.0, np.diff(times))[steps]
-        terms = asarray([self._polynomial(i) for i in used.tolist()])
+        terms = asarray([self._polynomials[i] for i in used.tolist()])
         columns = np.transpose((x[:, None, None] ** np.arange(TERMS) @ terms[which])[:, 0])
         return columns if np.ndim(t) else columns[:, 0]
 

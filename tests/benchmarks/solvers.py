@@ -95,7 +95,9 @@ def main(words):
             with warnings.catch_warnings(record=True, action="always") as findings:
                 ours = best(diffmagic.grad(loss, tuple(range(len(parameters)))), parameters)
             theirs, note = best(loss, parameters), "with a finding" if findings else ""
-            print(f"{name:26} plain {theirs:7.2f} ms   gradient {ours:7.2f} ms {ours / theirs:7.1f}x  {note}", flush=True)
+            print(
+                f"{name:26} plain {theirs:7.2f} ms   gradient {ours:7.2f} ms {ours / theirs:7.1f}x  {note}", flush=True
+            )
 
 
 if __name__ == "__main__":

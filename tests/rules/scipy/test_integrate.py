@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from scipy import integrate, interpolate, special
+from scipy import integrate, interpolate, linalg, special
 
 import diffmagic
 from tests.rules.tester import check
@@ -153,6 +153,46 @@ def test_a_large_stiff_system_whose_couplings_appear_late():
     assert diffmagic.grad(loss)(0.7) == pytest.approx(-np.exp(-0.7 / 8) / 8, rel=1e-4)
 
 
+@pytest.mark.parametrize(("size", "speed", "method"), [(3, 1.0, "RK45"), (3, 1e4, "Radau"), (30, 1e4, "BDF")])
+def test_the_columns_of_a_linear_system(size, speed, method):
+    """The flow is lopsided, so that a transposed factorisation would show."""
+    flow = speed * (np.roll(np.eye(size), 1, 0) + 2 * np.roll(np.eye(size), -1, 0) - 3 * np.eye(size))
+    losses, start, times = np.diag(np.linspace(0, 1, size)), np.linspace(1, 2, size), [0.3, 1.0]
+
+    def states(a):
+        matrix = flow - a * losses
+        return integrate.solve_ivp(lambda t, y: matrix @ y, (0, 1), start, method, times, rtol=1e-6, atol=1e-9).y.T
+
+    exact = [linalg.expm_frechet(t * (flow - 0.7 * losses), -t * losses)[1] @ start for t in times]
+    assert diffmagic.jacobian(states)(0.7) == pytest.approx(np.array(exact), rel=1e-5)
+
+
+def into(buffer, a, y):
+    buffer[:] = -a * y
+    return buffer
+
+
+@pytest.mark.parametrize(
+    "slope",
+    [
+        lambda buffer, a, y: [-a * y[0], -a * y[1]],
+        lambda buffer, a, y: (-a * y[0], 0),
+        lambda buffer, a, y: [-a * y[0], np.float32(1)],
+        into,
+    ],
+)
+def test_a_slope_may_come_in_any_form(slope):
+    def loss(a):
+        buffer = np.zeros(2)
+        return integrate.odeint(lambda y, t: slope(buffer, a, y), [1, 2], [0, 2])[-1, 0]
+
+    assert diffmagic.grad(loss)(0.7) == pytest.approx(-2 * np.exp(-1.4))
+
+
+def test_a_span_of_no_length():
+    assert diffmagic.grad(lambda a: integrate.odeint(lambda y, t: -a * y, a * a, [3.0, 3.0])[-1, 0])(0.7) == 1.4
+
+
 def test_a_loose_tolerance_keeps_values_and_derivatives_in_phase():
     def loss(a, **options):
         times = np.linspace(0, 15, 500)
@@ -220,6 +260,7 @@ def test_a_constant_problem_is_solved_once():
         (lambda a: final(lambda t, y: t % a, 0.0), "jumps"),
         (lambda a: final(lambda t, y: 1.0 if t < a else 0.0, 0.0), "jumps"),
         (lambda a: final(lambda t, y: a if y[0] < 1 else 3.0, 0.0, rtol=1e-6), "jumps"),
+        (lambda a: final(lambda t, y: 1e5 * (1 + (t > a) - y), 1.0, method="LSODA", rtol=1e-6), "jumps"),
         (lambda a: quad(lambda x: a, -1, 1, weight="cauchy", wvar=0.2), "cauchy"),
         (lambda a: integrate.quad(lambda x: a * x, 0, 1)[1], "only its solution"),
         (lambda a: integrate.nquad(lambda x: a * x, [(0, 1)])[0], ""),
