@@ -80,13 +80,13 @@ class Collocation:
     def _jacobian(self, t: float, y: Any) -> Blocks:
         return self._jacobians(lambda states: slopes_at(self.f, [t], states), y[None])[1]
 
-    def fastest(self, t: float, y: Any) -> float:
-        """The rate of the fastest decay."""
+    def decay(self, t: float, y: Any, h: float) -> float:
+        """By how many factors of e the fastest mode decays in the time `h`, which may be negative."""
         _, rows, columns, (entries,) = self._jacobian(t, y)
         if self.size > 200:  # eigenvalues would cost more than the steps, and in diffusion the diagonal is near enough
-            return float(-2 * np.min(entries[rows == columns], initial=0))
+            return float(-2 * np.min(h * entries[rows == columns], initial=0))
         matrix = np.zeros((self.size, self.size))
-        matrix[rows, columns] = entries
+        matrix[rows, columns] = h * entries
         return float(-np.min(np.linalg.eigvals(matrix).real))
 
     def step(self, t: float, after: float, before: TimeStep, scale: Any) -> TimeStep | None:

@@ -12,6 +12,7 @@ from diffmagic.core.op import COPY, Unsupported, asarray
 from diffmagic.core.tape import Step, open_tape
 from diffmagic.dispatch.effects import Function
 from diffmagic.solvers.collocation import Collocation
+from diffmagic.solvers.corners import note_lookup
 from diffmagic.solvers.explicit import METHODS, explicit_step
 from diffmagic.solvers.implicit import Tangents, sensitivity
 from diffmagic.solvers.stages import TERMS, TimeStep, combination, slopes_at
@@ -117,7 +118,7 @@ class Trajectory:
             after = end if 1.001 * h >= abs(end - t) else t + self.sign * h
             h = abs(after - t)
             if self._collocation and not stiff and attempt % 25 == 24 and abs(end - t) > 150 * h:
-                stiff = self._collocation if h * self._collocation.fastest(t, y) > 1 else None
+                stiff = self._collocation if self._collocation.decay(t, y, after - t) > 1 else None
             try:
                 if stiff:
                     step = stiff.step(t, after, self.steps[-1], self.atol + self.rtol * abs(y))
@@ -152,6 +153,7 @@ class Trajectory:
     def __call__(self, t: Any) -> Any:
         """The state at a time, or a column for each of several. They may be traced."""
         flat, times = np.ravel(t), np.array(self.times)
+        note_lookup(times, t)
         steps = np.minimum(np.maximum(np.searchsorted(self.sign * times, self.sign * plain(flat)), 1), len(times) - 1)
         used, which = np.unique(steps, return_inverse=True)
         x = (flat - times[steps - 1]) / np.append(1.0, np.diff(times))[steps]

@@ -109,6 +109,7 @@ def tracking(a, method):
         (lambda a: final(lambda t, y: max(t - a, 0), 0.0, rtol=1e-9, atol=1e-9), lambda a: (2 - a) ** 2 / 2),
         (lambda a: tracking(a, "BDF"), lambda a: np.cos(2 * a)),
         (lambda a: final(lambda t, y: 1e6 * (a * a - y), 0.49, method="LSODA"), np.square),
+        (lambda a: final(lambda t, y: 1e6 * (y - a * a), 0.49, -2.0, method="LSODA"), np.square),
     ],
 )
 def test_closed_forms(found, exact):
@@ -136,6 +137,14 @@ def test_a_piecewise_integrand_is_cut_where_its_pieces_meet(make):
     own = len(calls)  # SciPy makes these again
     assert diffmagic.grad(area)(0.7, epsabs=1e-4) == pytest.approx(exact, rel=1e-7)
     assert len(calls) - 2 * own < 2000
+
+
+def test_the_integral_of_a_dense_solution():
+    def area(a):
+        path = integrate.solve_ivp(lambda t, y: -a * y, (0, 9), [1.0], dense_output=True, rtol=1e-8, atol=1e-10).sol
+        return quad(lambda t: path(t)[0], 0, 9)
+
+    assert diffmagic.grad(area)(0.7) == pytest.approx((7.3 * np.exp(-6.3) - 1) / 0.49)
 
 
 def test_second_derivatives_of_a_stiff_problem():
