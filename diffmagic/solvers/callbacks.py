@@ -169,8 +169,9 @@ def solver(func: Any, *callbacks: str, pack: Function = lambda extra: (extra,)) 
                     del solve.tried[count:]
 
             solve.again = again
-            result = func(*call.args, **call.kwargs)
-            return _followed(solve, rule, result) if solve.moving else nested_map(adopt, result)
+            with solve.tape.held():  # the rule sweeps over what the callbacks have recorded
+                result = func(*call.args, **call.kwargs)
+                return _followed(solve, rule, result) if solve.moving else nested_map(adopt, result)
 
         return rule
 

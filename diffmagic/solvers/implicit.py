@@ -12,7 +12,7 @@ from diffmagic.core.graph import ancestors, demote
 from diffmagic.core.leaves import argument
 from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, Op, is_live, step_of
-from diffmagic.core.tape import Step, open_tape, using
+from diffmagic.core.tape import READ_CODE, Step, open_tape, using
 from diffmagic.dispatch.bridge import boxes
 from diffmagic.dispatch.effects import Function, steps_in
 from diffmagic.dispatch.formulas import tie
@@ -58,9 +58,10 @@ def _typical(step: Step) -> Any:
 
 
 def history(values: Any) -> list[Step]:
-    """The steps that `values` were computed from, in order."""
-    steps = steps_in(values)
-    return list(ancestors(open_tape(), steps)) if steps else []
+    """The steps that `values` were computed from, in order. Of sealed ones, only arithmetic still has its operands."""
+    tape, steps = open_tape(), steps_in(values)
+    found = ancestors(tape, steps) if steps else ()
+    return [step for step in found if step.index >= tape.sealed or 0 < tape.codes[step.index] < READ_CODE]
 
 
 def sensitivity(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[Step] = ()) -> float:
@@ -177,9 +178,10 @@ def gradient_of(func: Function, x: Any) -> Any:
     """The traced gradient of the scalar `func` at `x`."""
     tape = open_tape()
     start = tape.size
-    leaf, point = argument("unknown", x)
-    result = step_of(np.sum(func(COPY(point))))
-    found = Backward(tape, start).run([(result, np.float64(1))] if result is not None and result.live else [])
+    with tape.held():
+        leaf, point = argument("unknown", plain(x))  # a leaf is a constant when a sealed tape is recorded again
+        result = step_of(np.sum(func(point + (x - plain(x)))))
+        found = Backward(tape, start).run([(result, np.float64(1))] if result is not None and result.live else [])
     demote(tape, start)
     return found.get(leaf, np.zeros(np.shape(x)))
 
