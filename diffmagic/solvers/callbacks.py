@@ -32,6 +32,7 @@ class Solve:
         self.start = self.tape.size
         self.sources = steps_in(given)
         self.moving = bool(self.sources)
+        self.plain_args: Any = ()  # the callbacks' further arguments, as SciPy has them
         self.exact = False  # whether the result takes its value from the formula too
         self.again: Function = lambda **changes: None  # SciPy's result with some arguments changed
         self.tried: list[float] = []  # of each of SciPy's own calls, the first number among the first two arguments
@@ -168,7 +169,7 @@ def solver(func: Any, *callbacks: str, pack: Function = lambda extra: (extra,)) 
                 finally:
                     del solve.tried[count:]
 
-            solve.again = again
+            solve.again, solve.plain_args = again, given.get("args") or ()
             with solve.tape.held():  # the rule sweeps over what the callbacks have recorded
                 result = func(*call.args, **call.kwargs)
                 return _followed(solve, rule, result) if solve.moving else nested_map(adopt, result)

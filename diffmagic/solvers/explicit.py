@@ -7,6 +7,7 @@ from numpy.polynomial import polynomial
 from scipy.integrate import DOP853, RK23, RK45
 
 from diffmagic.core.nests import plain
+from diffmagic.core.tape import using
 from diffmagic.dispatch.effects import Function
 from diffmagic.solvers.stages import TERMS, TimeStep, combination, put
 
@@ -59,3 +60,15 @@ def explicit_step(f: Function, t: float, h: float, before: TimeStep, method: Met
     for i in range(before.slope is not None, method.count if dense else method.last + 1):
         put(rows, 1 + i, f(t + h * method.times[i], combination(weights[i], rows)), size)
     return TimeStep(rows, weights[method.count : -TERMS], 1 + method.last, weights[-TERMS:] if dense else None)
+
+
+def plain_step(f: Function, t: float, h: float, before: TimeStep, method: Method) -> TimeStep:
+    """The same untraced, and always with a polynomial."""
+    weights = method.of_state + h * method.of_slopes
+    rows = np.zeros((1 + method.count, before.rows.shape[1]))
+    rows[0] = before.ends[0].dot(before.rows)
+    with using(None):
+        rows[1] = f(t, rows[0].copy()) if before.slope is None else before.rows[before.slope]
+        for i in range(1, method.count):
+            rows[1 + i] = f(t + h * method.times[i], weights[i].dot(rows))
+    return TimeStep(rows, weights[method.count : -TERMS], 1 + method.last, weights[-TERMS:])

@@ -64,18 +64,22 @@ def history(values: Any) -> list[Step]:
     return [step for step in found if step.index >= tape.sealed or 0 < tape.codes[step.index] < READ_CODE]
 
 
-def sensitivity(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[Step] = ()) -> float:
-    """How much the sum of `value * weights` moves when each thing that the steps from `start` on have read moves.
-
-    Where those things move together and cancel, give their `history` as `earlier`.
-    """
+def input_adjoints(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[Step] = ()) -> dict[Step, Any]:
+    """The plain gradient of the sum of `value * weights` for each thing that the steps from `start` on have read."""
     tape = open_tape()
     pairs = [(step_of(value), weights) for value, weights in seeds if is_live(value)]
     with using(None):
         sweep = _Inputs(tape, start)
         sweep.earlier = earlier
-        found = sweep.run(pairs)  # type: ignore[arg-type]
-    sizes = (abs(g) * _typical(step) for step, g in found.items())
+        return sweep.run(pairs)  # type: ignore[arg-type]
+
+
+def sensitivity(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[Step] = ()) -> float:
+    """How much the sum of `value * weights` moves when each thing that the steps from `start` on have read moves.
+
+    Where those things move together and cancel, give their `history` as `earlier`.
+    """
+    sizes = (abs(g) * _typical(step) for step, g in input_adjoints(start, seeds, earlier).items())
     return float(sum(np.sum(size, where=np.isfinite(size)) for size in sizes))
 
 

@@ -1,6 +1,7 @@
 """A traced solution of an ODE: Runge-Kutta steps whose error control covers the solution's derivatives too."""
 
 import bisect
+import contextlib
 import itertools
 import math
 from typing import Any
@@ -12,9 +13,11 @@ from diffmagic.core.op import COPY, Unsupported, asarray
 from diffmagic.core.tape import Step, open_tape
 from diffmagic.dispatch.effects import Function
 from diffmagic.solvers.collocation import Collocation
+from diffmagic.solvers.columns import may_broadcast
 from diffmagic.solvers.corners import note_lookup
-from diffmagic.solvers.explicit import METHODS, explicit_step
+from diffmagic.solvers.explicit import METHODS, Method, explicit_step, plain_step
 from diffmagic.solvers.implicit import Tangents, sensitivity
+from diffmagic.solvers.shooting import MOST_UNKNOWNS, traced_rows
 from diffmagic.solvers.stages import TERMS, TimeStep, combination, slopes_at
 from diffmagic.solvers.stretches import tests
 from diffmagic.solvers.switches import Switches
@@ -36,12 +39,21 @@ class Trajectory:
 
     Steps are first sized for the state alone. If a backward pass then shows that this was too coarse for the
     derivatives, as it is at an equilibrium, they are taken again while carrying a derivative along.
+
+    Where `f` broadcasts, the first steps are taken with `plain_f`, and then traced all at once.
     """
 
     def __init__(
-        self, f: Function, span: tuple[float, float], y0: Any, tried: Any, tolerances: Any, stiff: bool
+        self,
+        f: Function,
+        plain_f: Function,
+        span: tuple[float, float],
+        y0: Any,
+        tried: Any,
+        tolerances: Any,
+        stiff: bool,
     ) -> None:
-        self.f, self.span, self.y0 = f, span, y0
+        self.f, self._plain_f, self.span, self.y0 = f, plain_f, span, y0
         self.sign = 1.0 if span[1] >= span[0] else -1.0
         self.tried = np.unique(self.sign * np.asarray(tried, float)).tolist()
         rtol, atol = tolerances
@@ -57,52 +69,83 @@ class Trajectory:
         sizes = np.maximum(sizes, abs(plain(self.y0)))
         self.atol = np.minimum(self.atol, np.maximum(self.rtol * sizes, _ROUNDING * np.max(sizes) + 1e-100))
         self._wanted = None if wanted is None else np.sort(self.sign * wanted).tolist()
-        self._start = open_tape().size
-        self._march(None)
+        y0, (t, end) = plain(self.y0), self.span
+        suitable = t != end and type(y0) is np.ndarray and y0.dtype == float and len(y0) <= MOST_UNKNOWNS
+        self._at_once = suitable and may_broadcast(self.f, t, y0)
+        self._follow(self._march, METHODS["DOP853"])
         if not self._suits_derivatives():
-            self._march(Tangents())
+            self._at_once = False
+            self._follow(lambda: self._march(Tangents()), METHODS["DOP853"])
+
+    def _follow(self, take_steps: Function, method: Method) -> None:
+        """Take the steps, and give them their traced `terms`: the coefficients of a polynomial for each."""
+        self._start = open_tape().size
+        if self._at_once:
+            with contextlib.suppress(Unsupported):
+                take_steps()
+                rows = np.array([step.rows for step in self.steps[1:]])
+                self._rows = traced_rows(self.f, self.y0, self.times, rows, method)
+                self.terms = np.array([step.powers for step in self.steps[1:]]) @ self._rows
+                return
+        self._at_once, self._start = False, open_tape().size
+        take_steps()
+        unused, steps = np.zeros((TERMS, len(self.y0))), self.steps[1:] or self.steps
+        self.terms = asarray([unused if step.powers is None else combination(step.powers, step.rows) for step in steps])
 
     def _suits_derivatives(self) -> bool:
         """Compares the derivative of the steps' errors with what the states' derivatives allow, in tolerances."""
         signs = np.random.default_rng(0).choice([-1, 1], (len(self._scales), len(self.y0)))
-        steps = list(zip(self.steps[1:], self._cautions, signs / np.reshape(self._scales, signs.shape), strict=True))
-        errors = [(step.rows, step.ends[1, :, None].dot(caution * mix[None])) for step, caution, mix in steps]
-        error, allowed = sensitivity(self._start, errors) / _LEEWAY, math.sqrt(signs.size)
-        if not error > allowed:
-            return True
-        sizes = [(step.rows, step.ends[0, :, None].dot(self.rtol * mix[None])) for step, _, mix in steps]
-        return not error > allowed + sensitivity(self._start, sizes)
+        mixes, allowed = signs / np.reshape(self._scales, signs.shape), math.sqrt(signs.size)
+        error = self._sensitivity(1, np.array(self._cautions)[:, None] * mixes) / _LEEWAY
+        return not (error > allowed and error > allowed + self._sensitivity(0, self.rtol * mixes))
+
+    def _sensitivity(self, end: int, mixes: Any) -> float:
+        """That of one of each step's `ends`, with a row of `mixes` for the weights of its entries."""
+        steps = self.steps[1:]
+        if self._at_once:
+            ends = np.array([step.ends[end] for step in steps])
+            return sensitivity(self._start, [(self._rows, ends[:, :, None] * mixes[:, None])])
+        pairs = zip(steps, mixes, strict=True)
+        return sensitivity(self._start, [(step.rows, step.ends[end, :, None].dot(mix[None])) for step, mix in pairs])
 
     def repeat(self, mesh: list[float], method: str) -> None:
         """Replace the solution by the one that SciPy's own steps give."""
-        self._begin()
-        for t, after in itertools.pairwise(mesh):
-            step = explicit_step(self.f, t, after - t, self.steps[-1], METHODS[method], True)
-            self._accept(step, after, step.ends[0].dot(plain(step.rows)))
+
+        def take_steps() -> None:
+            self._begin()
+            for t, after in itertools.pairwise(mesh):
+                step = self._explicit(t, after, METHODS[method], True)
+                self._accept(step, after, step.ends[0].dot(plain(step.rows)))
+
+        self._follow(take_steps, METHODS[method])
+
+    def _explicit(self, t: float, after: float, method: Method, dense: bool) -> TimeStep:
+        if self._at_once:
+            return plain_step(self._plain_f, t, after - t, self.steps[-1], method)
+        return explicit_step(self.f, t, after - t, self.steps[-1], method, dense)
 
     def _begin(self) -> None:
         """The first of the `steps` has no length. The `states` are plain."""
         self.times: list[float] = []
         self.states: list[Any] = []
         self.steps: list[TimeStep] = []
-        self._polynomials: list[Any] = []
         self._scales: list[Any] = []  # each step's tolerance
         self._cautions: list[float] = []  # and the share of its finer estimate that counts as its error
-        first = TimeStep(COPY(self.y0[None]), np.eye(3, 1), None, np.eye(TERMS, 1))
+        rows = plain(self.y0)[None] if self._at_once else COPY(self.y0[None])
+        first = TimeStep(rows, np.eye(3, 1), None, np.eye(TERMS, 1))
         self._accept(first, self.span[0], plain(self.y0).copy())
 
     def _accept(self, step: TimeStep, after: float, state: Any) -> None:
         self.steps.append(step)
         self.times.append(after)
         self.states.append(state)
-        self._polynomials.append(None if step.powers is None else combination(step.powers, step.rows))
 
     def _is_wanted(self, t: float, after: float) -> bool:
         if self._wanted is None or len(self.steps) == 1:
             return True
         return bisect.bisect(self._wanted, self.sign * after) > bisect.bisect(self._wanted, self.sign * t)
 
-    def _march(self, tangents: Tangents | None) -> None:
+    def _march(self, tangents: Tangents | None = None) -> None:
         self._begin()
         tape, end, stiff = open_tape(), self.span[1], None
         h, growth, reach = abs(end - self.span[0]), 5.0, np.zeros(len(self.y0))
@@ -119,12 +162,13 @@ class Trajectory:
             h = abs(after - t)
             if self._collocation and not stiff and attempt % 25 == 24 and abs(end - t) > 150 * h:
                 stiff = self._collocation if self._collocation.decay(t, y, after - t) > 1 else None
+                if stiff and self._at_once:
+                    raise Unsupported("implicit steps are traced one by one")
             try:
                 if stiff:
                     step = stiff.step(t, after, self.steps[-1], self.atol + self.rtol * abs(y))
                 else:
-                    dense = self._is_wanted(t, after)
-                    step = explicit_step(self.f, t, after - t, self.steps[-1], METHODS["DOP853"], dense)
+                    step = self._explicit(t, after, METHODS["DOP853"], self._is_wanted(t, after))
             except _OFF_DOMAIN:
                 step = None
             if step is None:
@@ -155,15 +199,13 @@ class Trajectory:
         flat, times = np.ravel(t), np.array(self.times)
         note_lookup(times, t)
         steps = np.minimum(np.maximum(np.searchsorted(self.sign * times, self.sign * plain(flat)), 1), len(times) - 1)
-        used, which = np.unique(steps, return_inverse=True)
         x = (flat - times[steps - 1]) / np.append(1.0, np.diff(times))[steps]
-        terms = asarray([self._polynomials[i] for i in used.tolist()])
-        columns = np.transpose((x[:, None, None] ** np.arange(TERMS) @ terms[which])[:, 0])
+        columns = np.transpose((x[:, None, None] ** np.arange(TERMS) @ self.terms[steps - 1])[:, 0])
         return columns if np.ndim(t) else columns[:, 0]
 
     def jumps(self) -> list[Step]:
         """The moving values that place a jump of `f`."""
-        if not tests(self._start):
+        if self._at_once or not tests(self._start):
             return []
         states = [step.state() for step in self.steps]
 

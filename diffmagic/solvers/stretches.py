@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from diffmagic.core.forms import Kind
 from diffmagic.core.tape import Step, open_tape
 
 _WRAPPING = (np.remainder, np.fmod)
@@ -24,6 +25,14 @@ def inputs(start: int) -> list[Step]:
     further = [step.parent(k) for step in _general(start) if step.count > 2 for k in range(2, step.count)]
     rows = np.concatenate([tape.column("lefts")[start:], tape.column("rights")[start:], np.array(further, np.intc)])
     return [tape.step(row) for row in sorted(set(rows[rows < start].tolist())) if row >= 0]
+
+
+def is_formula(start: int) -> bool:
+    """Whether the steps from `start` on are all smooth, with rules that choose nothing by plain values."""
+    kinds = open_tape().column("kinds")[start:]
+    ops = {step.op for step in _general(start)}
+    steady = all(op.structural or (op.replayable and not op.numeric and op.forward not in _WRAPPING) for op in ops)
+    return steady and bool(np.all((kinds == Kind.SMOOTH) | (kinds == Kind.LEAF)))
 
 
 def tests(start: int) -> list[Step]:

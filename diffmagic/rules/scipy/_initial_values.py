@@ -30,7 +30,11 @@ _SHIFT = 0.02  # the share of a gradient that an error between those two may cha
 class _Solution:
     """The traced solution of an initial value problem, whose start and initial state may move too."""
 
-    def __init__(self, solve: Solve, f: Function, t0: Any, y0: Any, end: float, tolerances: Any, stiff: bool) -> None:
+    def __init__(
+        self, solve: Solve, bind: Function, t0: Any, y0: Any, end: float, tolerances: Any, stiff: bool
+    ) -> None:
+        """`bind` makes f(t, y) from the further arguments."""
+        f, plain_f = bind(solve["args"] or ()), bind(solve.plain_args)
         y0 = np.ravel(asarray(y0))
         y0 = y0 * np.ones(1, np.result_type(y0.dtype, float))
         self.solve, self.atol, start = solve, tolerances[1], float(plain(t0))
@@ -38,7 +42,7 @@ class _Solution:
             h = start - t0
             middle = y0 + h / 2 * slopes_at(f, [t0], COPY(y0)[None])
             y0 = right_to_order(y0 + h * slopes_at(f, [t0 + h / 2], middle)[0], 2)
-        self.path = Trajectory(f, (start, float(end)), y0, solve.tried, tolerances, stiff)
+        self.path = Trajectory(f, plain_f, (start, float(end)), y0, solve.tried, tolerances, stiff)
 
     def march(self, wanted: Any | None, t: Any, found: Any, own_steps: Function | None = None) -> None:
         """Solve for the times `wanted`, and report it if SciPy's columns `found` at times `t` are far from the result.
@@ -79,7 +83,7 @@ class _Dense(Proxy):
         self._solution, self._original = solution, original
 
     def _parts(self) -> Any:
-        return self._solution.path.steps[-1].rows, self._solution.missing
+        return self._solution.path.terms, self._solution.missing
 
     def __call__(self, t: Any) -> Any:
         value, solve = self._original(plain(t)), self._solution.solve
@@ -92,10 +96,13 @@ class _Dense(Proxy):
 
 @solver(integrate.odeint, "func", pack=lambda extra: extra)
 def odeint(solve: Solve, result: Any) -> Any:
-    func, extra, t = callback(solve["func"]), solve["args"] or (), asarray(solve["t"])
-    f = (lambda t, y: func(t, y, *extra)) if solve["tfirst"] else lambda t, y: func(y, t, *extra)
+    func, t = callback(solve["func"]), asarray(solve["t"])
+
+    def bind(extra: Any) -> Function:
+        return (lambda t, y: func(t, y, *extra)) if solve["tfirst"] else lambda t, y: func(y, t, *extra)
+
     tolerances = [1.49012e-8 if solve[name] is None else np.asarray(constant(solve[name])) for name in ("rtol", "atol")]
-    solution = _Solution(solve, f, t[0], solve["y0"], plain(t)[-1], tolerances, True)
+    solution = _Solution(solve, bind, t[0], solve["y0"], plain(t)[-1], tolerances, True)
     several = isinstance(result, tuple)
     solution.march(plain(t), plain(t), (result[0] if several else result).T)
     rows = np.transpose(solution(t))
@@ -104,8 +111,13 @@ def odeint(solve: Solve, result: Any) -> Any:
 
 @solver(integrate.solve_ivp, "fun", "events", pack=spread)
 def solve_ivp(solve: Solve, result: Any) -> Any:
-    func, extra = callback(solve["fun"]), solve["args"] or ()
-    f = (lambda t, y: func(t, y[:, None], *extra)) if solve["vectorized"] else lambda t, y: func(t, y, *extra)
+    func = callback(solve["fun"])
+
+    def bind(extra: Any) -> Function:
+        if solve["vectorized"]:
+            return lambda t, y: np.reshape(asarray(func(t, np.reshape(y, (len(y), -1)), *extra)), np.shape(y))
+        return lambda t, y: func(t, y, *extra)
+
     options, (t0, t1) = solve["options"] or {}, solve["t_span"]
     events = solve["events"]
     events = [] if events is None else [events] if callable(events) else events
@@ -113,7 +125,7 @@ def solve_ivp(solve: Solve, result: Any) -> Any:
     end = plain(t1) if result.status == 0 else max([*found, *result.t, plain(t0)], key=lambda t: abs(t - plain(t0)))
     tolerances = [np.asarray(constant(options.get(name, usual))) for name, usual in (("rtol", 1e-3), ("atol", 1e-6))]
     method = next((name for name in METHODS if solve["method"] in (name, getattr(integrate, name))), "")
-    solution = _Solution(solve, f, t0, solve["y0"], end, tolerances, method not in METHODS)
+    solution = _Solution(solve, bind, t0, solve["y0"], end, tolerances, method not in METHODS)
 
     def own_steps() -> tuple[list[float], str]:
         pieces = (result.sol or solve.again(dense_output=True).sol).interpolants
