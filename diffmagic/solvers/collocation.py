@@ -12,7 +12,8 @@ from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, Op, fresh
 from diffmagic.core.tape import using
 from diffmagic.dispatch.effects import Function
-from diffmagic.solvers.implicit import Blocks, SparseJacobians, corrected
+from diffmagic.solvers.implicit import corrected
+from diffmagic.solvers.jacobians import Blocks, SparseJacobians
 from diffmagic.solvers.stages import TERMS, TimeStep, combination, slopes_at
 
 # The unknowns are the changes of state at the points.
@@ -72,8 +73,8 @@ _LINEAR: Op = Op(
 class Collocation:
     """The steps of one solution of y' = f(t, y), for `size` unknowns."""
 
-    def __init__(self, f: Function, size: int) -> None:
-        self.f, self.size = f, size
+    def __init__(self, f: Function, plain_f: Function, size: int) -> None:
+        self.f, self._plain_f, self.size = f, plain_f, size
         self._jacobians = SparseJacobians(size)
         self._known: dict[float, Blocks] = {}  # the Jacobians at the two ends of the latest step
 
@@ -115,7 +116,7 @@ class Collocation:
     def _newton(self, times: list[float], y: Any, weights: Any, factors: _Factors, scale: Any) -> Any:
         z, before = np.zeros((6, self.size)), np.inf
         for _ in range(25):
-            change = factors.solve((z - weights.dot(slopes_at(self.f, times, y + z))).ravel()).reshape(z.shape)
+            change = factors.solve((z - weights.dot(slopes_at(self._plain_f, times, y + z))).ravel()).reshape(z.shape)
             z, size = z - change, (abs(change) / (scale + 1e-12 * abs(z))).max()
             if not 1e-3 < size < before:
                 break

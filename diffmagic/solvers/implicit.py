@@ -1,7 +1,7 @@
 """Derivatives that a rule takes for its own use, and the implicit function theorem."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,13 +12,11 @@ from diffmagic.core.graph import ancestors, demote
 from diffmagic.core.leaves import argument
 from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, Op, is_live, step_of
-from diffmagic.core.tape import READ_CODE, Step, open_tape, using
+from diffmagic.core.tape import READ_CODE, Step, current_tape, open_tape, using
 from diffmagic.dispatch.bridge import boxes
 from diffmagic.dispatch.effects import Function, steps_in
 from diffmagic.dispatch.formulas import tie
 from diffmagic.solvers.stretches import inputs
-
-_FEW_ROWS = 8
 
 
 def _unknown_after(order: int) -> Op:
@@ -125,59 +123,6 @@ def linearise(func: Function, x: Any, seeds: Any = None) -> tuple[Any, Any]:
     return value, rows
 
 
-class Blocks(NamedTuple):
-    """Square matrices with one pattern: the places that may be nonzero, and a row of entries for each matrix."""
-
-    size: int
-    rows: Any
-    columns: Any
-    entries: Any
-
-
-class SparseJacobians:
-    """Jacobians of one function at many points. Rows that have shared no column so far share a backward pass."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._pattern = np.full((size, size), size <= _FEW_ROWS)
-        self._places = np.nonzero(self._pattern)
-        self._probe = np.random.default_rng(0).uniform(1, 2, size)
-        self._seeds: Any = None
-
-    def __call__(self, func: Function, points: Any) -> tuple[Any, Blocks]:
-        """`func` at constant `points`, traced, and its Jacobian at each. It maps a row of `points` to a row."""
-        if self._seeds is not None:
-            value, found = self._products(func, points, self._seeds)
-            rows, columns = self._places
-            entries = found[:, self._groups[rows], columns]
-            terms = self._probe[rows] * entries
-            gaps, sizes = -found[:, -1], np.zeros(points.shape)
-            np.add.at(gaps.T, columns, terms.T)
-            np.add.at(sizes.T, columns, abs(terms.T))
-            if np.all(abs(gaps) <= 1e-9 * sizes):
-                return value, Blocks(self._size, rows, columns, entries)
-        value, full = self._products(func, points, np.eye(self._size))
-        if self._size > _FEW_ROWS:
-            self._regroup(full.any(axis=0))
-        rows, columns = self._places
-        return value, Blocks(self._size, rows, columns, full[:, rows, columns])
-
-    def _products(self, func: Function, points: Any, seeds: Any) -> tuple[Any, Any]:
-        """For each point, `seeds` times the Jacobian there. The points don't interact, so they share the passes."""
-        value, found = linearise(func, points, np.hstack([seeds] * len(points)))
-        found[~np.isfinite(found)] = 0
-        return value, found.reshape(len(seeds), *points.shape).swapaxes(0, 1)
-
-    def _regroup(self, pattern: Any) -> None:
-        self._pattern = pattern | self._pattern
-        self._places, self._groups = np.nonzero(self._pattern), np.zeros(len(pattern), int)
-        taken = np.zeros_like(pattern)  # the columns of each group
-        for i, row in enumerate(self._pattern):
-            group = self._groups[i] = np.argmin(taken[: i + 1, row].any(axis=1))
-            taken[group] |= row
-        self._seeds = np.vstack([np.arange(self._groups.max() + 1)[:, None] == self._groups, self._probe])
-
-
 def gradient_of(func: Function, x: Any) -> Any:
     """The traced gradient of the scalar `func` at `x`."""
     tape = open_tape()
@@ -190,6 +135,10 @@ def gradient_of(func: Function, x: Any) -> Any:
     return found.get(leaf, np.zeros(np.shape(x)))
 
 
+# For a value whose first derivatives add up to zero. Only a sweep that is itself recorded needs to look inside it.
+_LEVEL = Op("a Newton step", np.positive, [lambda g, out, x: None if current_tape() is None else g], elementwise=True)
+
+
 def corrected(residual: Function, x: Any, first: Any, solve: Function) -> Any:
     """The root `x` of `residual`, moving as the root does. `first` is `residual(x)`, and `solve` inverts the Jacobian.
 
@@ -198,4 +147,4 @@ def corrected(residual: Function, x: Any, first: Any, solve: Function) -> Any:
     moving = tie(x - solve(first), x)
     if not is_live(moving):
         return x
-    return right_to_order(tie(moving - solve(residual(COPY(moving))), x), 2)
+    return right_to_order(tie(moving - _LEVEL(solve(residual(COPY(moving)))), x), 2)

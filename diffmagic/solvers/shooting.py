@@ -5,80 +5,41 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.op import Op, Unsupported
+from diffmagic.core.op import Op
 from diffmagic.dispatch.effects import Function
 from diffmagic.solvers.columns import column_slopes, linearise_columns
 from diffmagic.solvers.explicit import Method
 from diffmagic.solvers.implicit import corrected
+from diffmagic.solvers.substitution import dense_back, dense_onward, responses, sparse_back, sparse_onward
 
-MOST_UNKNOWNS = 24  # beyond this, dense Jacobians cost more than tracing each stage
-_MOST_ENTRIES = 2**22
-
-
-def _within(x: Any, weights: Any, jacobians: Any) -> Any:
-    """Carry changes of the rows to the later stages of their own step, in place.
-
-    The axes of `x` are the step, the row, the unknown and the direction.
-    """
-    flat, shape = x.reshape(*x.shape[:2], -1), x[:, 0].shape
-    for i in range(jacobians.shape[1]):
-        x[:, 1 + i] += jacobians[:, i] @ (weights[:, i, None] @ flat).reshape(shape)
-    return x
+_TRANSPOSES: dict[Function, Function] = {dense_onward: dense_back, sparse_onward: sparse_back}
+_TRANSPOSES |= {back: onward for onward, back in _TRANSPOSES.items()}
 
 
-def _onward(x: Any, weights: Any, jacobians: Any, responses: Any) -> Any:
-    x = _within(x, weights, jacobians)
-    ends, flows = np.einsum("kr,krnd->knd", weights[:, -1], x), responses[:, -1]
-    starts = np.zeros(ends.shape)
-    for k in range(len(x) - 1):
-        starts[k + 1] = ends[k] + flows[k].dot(starts[k])
-    return x + responses[:, :-1] @ starts[:, None]
-
-
-def _back(x: Any, weights: Any, jacobians: Any, responses: Any) -> Any:
-    starts, flows = np.einsum("krnm,krnd->kmd", responses[:, :-1], x), responses[:, -1].swapaxes(1, 2)
-    ends = np.zeros(starts.shape)
-    for k in range(len(x) - 1, 0, -1):
-        ends[k - 1] = starts[k] + flows[k].dot(ends[k])
-    pulled = np.zeros((*weights.shape[:2], *x.shape[2:]))  # the adjoints of the stages' states, and of the new state
-    pulled[:, -1] = ends
-    flat, sums = pulled.reshape(*pulled.shape[:2], -1), weights.swapaxes(1, 2)
-    for row in reversed(range(x.shape[1])):
-        x[:, row] += (sums[:, row, None] @ flat).reshape(ends.shape)
-        if row:
-            pulled[:, row - 1] = jacobians[:, row - 1].swapaxes(1, 2) @ x[:, row]
-    return x
-
-
-def _solved(r: Any, weights: Any, jacobians: Any, responses: Any, transposed: bool) -> Any:
+def _solved(r: Any, *system: Any, by: Function) -> Any:
     """`r` has the shape of the rows, or a leading axis of directions too."""
     x = np.array(r.reshape(-1, *r.shape[-3:]).transpose(1, 2, 3, 0), float, order="C")
-    x = (_back if transposed else _onward)(x, weights, jacobians, responses)
-    return x.transpose(3, 0, 1, 2).reshape(r.shape).copy()
+    return by(x, *system).transpose(3, 0, 1, 2).reshape(r.shape).copy()
 
 
-def _transpose(g: Any, out: Any, r: Any, weights: Any, jacobians: Any, responses: Any, transposed: bool) -> Any:
-    return _LINEAR(g, weights, jacobians, responses, transposed=not transposed)
+def _transposed(g: Any, out: Any, r: Any, weights: Any, jacobians: Any, more: Any, by: Function) -> Any:
+    return _LINEAR(g, weights, jacobians, more, by=_TRANSPOSES[by])
 
 
 _LINEAR: Op = Op(
     "the steps of the solver",
     _solved,
-    [_transpose, None, None, None],
-    push=lambda tangents, out, args, transposed: _LINEAR(tangents[0], *args[1:], transposed=transposed),
+    [_transposed, None, None, None],
+    push=lambda tangents, out, args, by: _LINEAR(tangents[0], *args[1:], by=by),
 )
 
 
 def traced_rows(f: Function, y0: Any, mesh: Sequence[float], rows: Any, method: Method) -> Any:
     """The plain `rows` of the steps over `mesh`, moving as they do with `y0` and with what `f` reads."""
     count, height, size = rows.shape
-    if rows.size * size > _MOST_ENTRIES:
-        raise Unsupported("the Jacobians are too large")
     lengths = np.diff(mesh)[:, None]
     times = np.ravel(np.array(mesh[:-1])[:, None] + lengths * method.times)
-    weights = (
-        method.of_state[:height] + lengths[:, :, None] * method.of_slopes[:height]
-    )  # the stages, and the new state
+    weights = method.of_state[:height] + lengths[:, :, None] * method.of_slopes[:height]
 
     def columns(stages: Any) -> Any:
         return np.transpose(np.reshape(stages, (-1, size)))
@@ -92,14 +53,15 @@ def traced_rows(f: Function, y0: Any, mesh: Sequence[float], rows: Any, method: 
         return mismatch(x, states, column_slopes(f, times, columns(states[:, :-1])))
 
     states = weights @ rows
-    slopes, jacobians = linearise_columns(f, times, columns(states[:, :-1]).copy(), columns(rows[:, 1:]))
-    jacobians = jacobians.transpose(2, 0, 1).reshape(count, -1, size, size).copy()
-    responses = np.zeros(
-        (count, height + 1, size, size)
-    )  # of each row, and of the new state, to the step's first state
-    units = np.zeros((count, height, size, size))
-    units[:, 0] = np.eye(size)
-    responses[:, :-1] = _within(units, weights, jacobians)
-    responses[:, -1] = np.einsum("kr,krnm->knm", weights[:, -1], units)
-    first = mismatch(rows, states, slopes)
-    return corrected(residual, rows, first, lambda r: _LINEAR(r, weights, jacobians, responses, transposed=False))
+    slopes, blocks = linearise_columns(f, times, columns(states[:, :-1]).copy(), columns(rows[:, 1:]))
+    entries = np.ascontiguousarray(blocks.entries).reshape(count, height - 1, -1)
+    if entries.shape[2] == size * size:
+        jacobians = entries.reshape(count, -1, size, size)
+        by, system = dense_onward, (weights, jacobians, responses(weights, jacobians))
+    else:
+        by, system = sparse_onward, (weights, entries, np.array([blocks.rows, blocks.columns]))
+
+    def solve(r: Any) -> Any:  # the rows solve the equations, so `r` is zero but for rounding
+        return _LINEAR.run(lambda *_, **__: np.zeros(rows.shape), (r, *system), {"by": by})
+
+    return corrected(residual, rows, mismatch(rows, states, slopes), solve)

@@ -17,7 +17,7 @@ from diffmagic.solvers.columns import may_broadcast
 from diffmagic.solvers.corners import note_lookup
 from diffmagic.solvers.explicit import METHODS, Method, explicit_step, plain_step
 from diffmagic.solvers.implicit import Tangents, sensitivity
-from diffmagic.solvers.shooting import MOST_UNKNOWNS, traced_rows
+from diffmagic.solvers.shooting import traced_rows
 from diffmagic.solvers.stages import TERMS, TimeStep, combination, slopes_at
 from diffmagic.solvers.stretches import tests
 from diffmagic.solvers.switches import Switches
@@ -59,7 +59,7 @@ class Trajectory:
         rtol, atol = tolerances
         self.rtol = np.clip(rtol, 1e-11, 1e-6)
         self.atol = np.maximum(atol * self.rtol / np.maximum(rtol, 1e-14), 1e-300)
-        self._collocation = Collocation(f, len(y0)) if stiff and y0.dtype.kind != "c" else None
+        self._collocation = Collocation(f, plain_f, len(y0)) if stiff and y0.dtype.kind != "c" else None
 
     def solve(self, wanted: Any | None, sizes: Any) -> None:
         """Take the steps. The solution is then known at the times `wanted`, or with None, at any time.
@@ -69,9 +69,7 @@ class Trajectory:
         sizes = np.maximum(sizes, abs(plain(self.y0)))
         self.atol = np.minimum(self.atol, np.maximum(self.rtol * sizes, _ROUNDING * np.max(sizes) + 1e-100))
         self._wanted = None if wanted is None else np.sort(self.sign * wanted).tolist()
-        y0, (t, end) = plain(self.y0), self.span
-        suitable = t != end and type(y0) is np.ndarray and y0.dtype == float and len(y0) <= MOST_UNKNOWNS
-        self._at_once = suitable and may_broadcast(self.f, t, y0)
+        self._at_once = self.span[0] != self.span[1] and may_broadcast(self.f, self.span[0], self.y0)
         self._follow(self._march, METHODS["DOP853"])
         if not self._suits_derivatives():
             self._at_once = False
