@@ -49,6 +49,7 @@ class Solve:
             return type(func)(map(self.watched, func))
         if not callable(func):
             return plain(func)
+        call = functools.cache(lambda: callback(func))
 
         @functools.wraps(func, updated=())
         def watcher(*args: Any, **kwargs: Any) -> Any:
@@ -61,13 +62,12 @@ class Solve:
                     return plain(func(*args, **kwargs))
             before = self.tape.size
             copies = [fresh(arg.copy()) if is_array(arg) else arg for arg in args]  # SciPy may free its own
-            result = callback(func)(*copies, **kwargs)
+            result = call()(*copies, **kwargs)
             for arg, copy in zip(args, copies, strict=True):
                 if copy is not arg and arg.flags.writeable:
                     arg[...] = plain(copy)
-            self.moving = any_active(result) or any(
-                step.live or step.op.kind is not Kind.SMOOTH for step in self.tape.steps(before)
-            )
+            steps = self.tape.steps(before)
+            self.moving = any_active(result) or any(step.live or step.op.kind is not Kind.SMOOTH for step in steps)
             return plain(result)
 
         vars(watcher).update({name: getattr(func, name) for name in ("terminal", "direction") if hasattr(func, name)})

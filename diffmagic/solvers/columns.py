@@ -102,7 +102,7 @@ def linearise_columns(f: Function, times: Any, states: Any, known: Any) -> tuple
 
 
 def _traced(f: Function, times: Any, states: Any, seeds: Any) -> tuple[Any, Any]:
-    """The slopes, and `seeds` times their Jacobians. The times are traced too, so that all that is done to them shows."""
+    """The slopes, and `seeds` times their Jacobians. The times are traced too, to show what is done to them."""
     start, count = open_tape().size, len(times)
     stain = np.zeros(states.shape)
     stain[:, count // 2] = np.nan  # it reaches whatever this column depends on, even through a factor of zero

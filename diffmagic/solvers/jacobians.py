@@ -57,7 +57,8 @@ def full_jacobians(func: Function, points: Any) -> tuple[Any, Any]:
     start, batch = tape.size, max(_MOST_TANGENTS // points.size, 1)
     leaf, point = argument("unknown", points)
     value = COPY(func(COPY(point)))
-    result, found = step_of(value), np.zeros((size, *points.shape))
+    result: Any = step_of(value)
+    found = np.zeros((size, *points.shape))
     with using(None), boxes():
         for first in range(0, size if result is not None else 0, batch):
             units = np.repeat(np.eye(min(batch, size - first), size, first)[:, None], len(points), 1)

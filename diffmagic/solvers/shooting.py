@@ -55,6 +55,8 @@ def traced_rows(f: Function, y0: Any, mesh: Sequence[float], rows: Any, method: 
     states = weights @ rows
     slopes, blocks = linearise_columns(f, times, columns(states[:, :-1]).copy(), columns(rows[:, 1:]))
     entries = np.ascontiguousarray(blocks.entries).reshape(count, height - 1, -1)
+    by: Function
+    system: tuple[Any, ...]
     if entries.shape[2] == size * size:
         jacobians = entries.reshape(count, -1, size, size)
         by, system = dense_onward, (weights, jacobians, responses(weights, jacobians))

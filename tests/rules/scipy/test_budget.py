@@ -26,11 +26,12 @@ def later(sol):
     return stirred(sol(0.5)) + sol(0.9)
 """
 SOLVES = [
-    "solve_ivp(swing, (0, 2), q[:2], args=(q,), t_eval=[1, 2], **TIGHT).y",
-    "solve_ivp(lambda t, y: -q * y / np.sum(y), (0, q[0]), q, **TIGHT).y[:, -1]",
-    "solve_ivp(swing, (0, 3), q[:2], args=(q,), events=lowest, **TIGHT).t_events[0]",
+    "solve_ivp(swing, (0, 2), q[:2], 'DOP853', args=(q,), t_eval=[1, 2], **TIGHT).y",
+    "solve_ivp(lambda t, y: -q * y / np.sum(y), (0, q[0]), q, 'DOP853', **TIGHT).y[:, -1]",
+    "odeint(lambda y, t: q[0] * np.roll(y, 1, 0) - y * y, q[1] * np.linspace(0, 1, 26), [0, 0.3], **TIGHT)",
+    "solve_ivp(swing, (0, 3), q[:2], 'DOP853', args=(q,), events=lowest, **TIGHT).t_events[0]",
     "later(solve_ivp(swing, (0, 1), q[:2], 'DOP853', args=(q,), dense_output=True, **TIGHT).sol)",
-    "odeint(lambda y, t: 9 * (q - y), stirred(p * 0 + [0.7, 1.3, 0.4]), [0, 0.3], **TIGHT)",
+    "odeint(lambda y, t: 9 * (q - y), stirred(p), [0, 0.3], **TIGHT)",
     "odeint(lambda y, t: 1e4 * (q[0] * np.cos(t) - y), q[1], [0, 1], **TIGHT)[1]",
     "quad(lambda x: np.sum(np.exp(-q * x * x)), 0, q[1])[0]",
     "(lambda a: quad(lambda x: np.sqrt(a * a - x * x), 0, a, epsabs=1e-12, epsrel=1e-12)[0])(q[0])",
