@@ -136,7 +136,7 @@ def gradient_of(func: Function, x: Any) -> Any:
 
 
 # For a value whose first derivatives add up to zero. Only a sweep that is itself recorded needs to look inside it.
-_LEVEL = Op("a Newton step", np.positive, [lambda g, out, x: None if current_tape() is None else g], elementwise=True)
+_LEVEL = Op("the solver", np.positive, [lambda g, out, x: None if current_tape() is None else g], elementwise=True)
 
 
 def corrected(residual: Function, x: Any, first: Any, solve: Function) -> Any:
@@ -147,4 +147,4 @@ def corrected(residual: Function, x: Any, first: Any, solve: Function) -> Any:
     moving = tie(x - solve(first), x)
     if not is_live(moving):
         return x
-    return right_to_order(tie(moving - _LEVEL(solve(residual(COPY(moving)))), x), 2)
+    return tie(moving - _LEVEL(solve(residual(COPY(moving))) + _UNKNOWN_AFTER[2](moving)), x)

@@ -83,6 +83,11 @@ def test_an_infinite_slope_is_reported_at_its_line():
         diffmagic.grad(lambda a: final(f, [1.0], a)[0])(0.0)
 
 
+def test_a_zero_gradient_is_blamed_on_the_solver():
+    with pytest.warns(diffmagic.GradientWarning, match="the solver has zero slope"):
+        diffmagic.grad(lambda a: final(lambda t, y: a * y, [0.0])[0])(0.7)
+
+
 def test_what_the_function_stores_comes_from_scipys_calls():
     def loss(a):
         shapes = set()
