@@ -20,6 +20,7 @@ from diffmagic.core.nests import ATOMS
 from diffmagic.core.positions import is_user_class, is_user_module
 from diffmagic.core.randomness import is_generator, shared_generators
 from diffmagic.core.values import is_array
+from diffmagic.dispatch.routing import RECORDABLE
 from diffmagic.dispatch.whole import NotReplayable
 from diffmagic.model import tree
 
@@ -76,6 +77,9 @@ class Surroundings(Walk):
         super()._names(namespace, names)
 
     def convert(self, value: Any) -> Any:
+        if type(value) in RECORDABLE and (parts := RECORDABLE[type(value)](value)) is not None:
+            self.facts.append(self._fact(self._visit(parts)))
+            return value
         if not is_array(value):
             raise NotReplayable(f"it reads a {type(value).__name__}", ())
         base = self._blocks.get(id(device.owner(value)))

@@ -40,6 +40,8 @@ from diffmagic.dispatch.traits import is_pure, is_repeatable
 from diffmagic.dispatch.whole import call_whole, refuse
 
 _MODULES, _SCALAR_LIKES, _ufunc = MODULES, SCALAR_LIKES, np.ufunc
+# Types whose adapter itself refuses what a replay can't repeat. Each gives an instance's atoms and arrays, or None.
+RECORDABLE: dict[type, Callable[[Any], tuple[Any, ...] | None]] = {}
 
 
 def traced(func: Function) -> Callable[..., Any]:
@@ -107,7 +109,7 @@ def _route(tape: Tape, func: Function, args: Sequence[Value], kwargs: dict[str, 
         if isinstance(item, Box):  # one of autograd's own, from a gradient that is being taken inside this one
             return _for_autograd(func)(*args, **kwargs)
         if (intercept := ADAPTERS[type(item)].intercept) is not None:
-            if tape.policy.compiling:
+            if tape.policy.compiling and type(item) not in RECORDABLE:
                 raise refuse(f"a {type(item).__name__} can't be recorded")
             result = intercept(func, tuple(args), kwargs)
             if result is not NotImplemented:

@@ -6,14 +6,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from diffmagic import compat
 from diffmagic.adapters.pandas.calls import TABLE_RULES, Call
-from diffmagic.adapters.pandas.holders import TABLES, labelled, same_labels, shadow_of
-from diffmagic.adapters.pandas.numbering import columns, precision, resolve
-from diffmagic.core.forms import like
+from diffmagic.adapters.pandas.choices import missing
+from diffmagic.adapters.pandas.holders import TABLES, hold, labelled, same_labels, shadow_of, traced_entries
+from diffmagic.adapters.pandas.numbering import columns, entries, is_doubles, precision, resolve
+from diffmagic.core.forms import SCALAR_LIKES, like
 from diffmagic.core.nests import nested_items, plain
-from diffmagic.core.op import Unsupported, asarray, constant
+from diffmagic.core.op import Op, Unsupported, asarray, constant, is_live
+from diffmagic.core.tape import open_tape
+from diffmagic.core.values import is_active, is_array, is_traced
 from diffmagic.dispatch.formulas import agree, tie
 from diffmagic.dispatch.protocols import OPERATORS
+from diffmagic.dispatch.registry import RULES
 from diffmagic.dispatch.routing import dispatch
 
 _SYNONYMS = {"div": "truediv", "divide": "truediv", "multiply": "mul", "subtract": "sub"}
@@ -38,22 +43,56 @@ def _meeting(operand: Any, result: Any, axis: Any, level: Any = None) -> Any:
     if not isinstance(operand, TABLES):
         operand = asarray(operand)
         return operand[:, None] if along_rows and np.ndim(operand) == 1 else operand
+    if same_labels(plain(operand), result):
+        return traced_entries(operand)
     shadow = shadow_of(operand)
     if shadow.ndim < result.ndim and shadow.index.equals(result.axes[not along_rows]):
         return _meeting(resolve(shadow), result, axis)
-    if not same_labels(shadow, result):
-        zeros = type(result)(0.0, *result.axes)
-        shadow = zeros.add(shadow, axis=int(result.ndim == 2 and not along_rows), level=level)
-        shadow = shadow if same_labels(shadow, result) else shadow.reindex_like(zeros)
-    return resolve(shadow)
+    zeros = type(result)(0.0, *result.axes)
+    shadow = zeros.add(shadow, axis=int(result.ndim == 2 and not along_rows), level=level)
+    return resolve(shadow if same_labels(shadow, result) else shadow.reindex_like(zeros))
 
 
 def elementwise(call: Call, /, *operands: Any) -> Any:
     """An operator or a ufunc."""
-    if isinstance(call.value, pd.Index) and call.value.dtype.kind == "f":
+    value, ufunc = call.value, OPERATORS.get(call.func, call.func)
+    if isinstance(value, pd.Index) and value.dtype.kind == "f":
         raise Unsupported("an Index can't hold traced values: compute with its .values")
-    arrays = [aligned(operand, call.value) for operand in operands]
-    return labelled(call.value, dispatch(OPERATORS.get(call.func, call.func), arrays, {}))
+    op = RULES[ufunc].op if ufunc in RULES else None
+    usual = op is not None and op.elementwise and None not in op.rules and open_tape().policy.device is None
+    if op is not None and usual and type(value) in TABLES and is_doubles(value):
+        arrays = [_in_place(operand, value) for operand in operands]
+        if not any(array is None for array in arrays):
+            return _one_step(op, arrays, value)
+    return labelled(value, dispatch(ufunc, [aligned(operand, value) for operand in operands], {}))
+
+
+def _in_place(operand: Any, result: Any) -> Any:
+    """The entries of an operand, if pandas has handed them to NumPy as they are. Otherwise None."""
+    if is_traced(operand) or type(operand) in SCALAR_LIKES or is_array(operand):
+        return operand
+    real = plain(operand)
+    if type(real) not in TABLES or not same_labels(real, result):
+        return None
+    if real is operand and real.ndim == 1:
+        return stored if is_array(stored := compat.stored(real)) else None
+    if not is_doubles(real):
+        return None
+    array, now = traced_entries(operand), entries(real)
+    # Code that isn't followed may have written to the table.
+    return array if (plain(array) == now).all() or np.array_equal(plain(array), now, equal_nan=True) else None
+
+
+def _one_step(op: Op, arrays: list[Any], value: Any) -> Any:
+    """`value` as the result of `op`, which needn't be computed again."""
+    found = entries(value)
+    array = op.run(lambda *_: found.copy(), arrays)
+    if not is_active(array):
+        return value
+    if np.isnan(found).any():  # masking the operands keeps the gaps' 0 * NaN out of their adjoints
+        gaps = missing(array)
+        array = op.run(lambda *_: found.copy(), [np.where(gaps, np.nan, x) if is_live(x) else x for x in arrays])
+    return hold(value, array=array)
 
 
 @TABLE_RULES(f"add sub mul truediv pow mod floordiv lt le gt ge eq ne {_REFLECTED} {' '.join(_SYNONYMS)}")
@@ -63,7 +102,7 @@ def named(call: Call, table: Any, other: Any, *args: Any, **options: Any) -> Any
     fill = options.pop("fill_value", None)
     operands = [aligned(operand, call.value, **options) for operand in (table, other)]
     if fill is not None:
-        operands = [np.where(np.isnan(plain(x)), fill, x) for x in operands]
+        operands = [np.where(missing(x), fill, x) for x in operands]
     name = call.name
     if name in _REFLECTED.split():
         name, operands = name[1:], operands[::-1]
@@ -83,11 +122,13 @@ def rounded(call: Call, table: Any, decimals: Any = 0, out: None = None) -> Any:
 @TABLE_RULES("clip")
 def clip(call: Call, table: Any, lower: Any = None, upper: Any = None, *, axis: Any = None, out: None = None) -> Any:
     x = aligned(table, call.value)
+    if all(bound is not None and np.ndim(plain(bound)) == 0 for bound in (lower, upper)) and lower > upper:
+        lower, upper = upper, lower  # as pandas does
     for bound, choose, absent in ((lower, np.maximum, -np.inf), (upper, np.minimum, np.inf)):
         if bound is not None:
             bound = aligned(bound, call.value, axis)
-            missing = np.isnan(plain(bound))
-            x = choose(x, np.where(missing, absent, bound) if missing.any() else bound)
+            gaps = missing(bound)
+            x = choose(x, np.where(gaps, absent, bound) if gaps.any() else bound)
     return labelled(call.value, x)
 
 
@@ -95,7 +136,7 @@ def clip(call: Call, table: Any, lower: Any = None, upper: Any = None, *, axis: 
 def dot(call: Call, a: Any, other: Any) -> Any:
     if isinstance(a, TABLES) and isinstance(other, TABLES) and not a.axes[-1].equals(other.index):
         other = resolve(shadow_of(other).reindex(a.axes[-1]))
-    a, other = (resolve(shadow_of(x)) if isinstance(x, TABLES) else asarray(x) for x in (a, other))
+    a, other = (traced_entries(x) if isinstance(x, TABLES) else asarray(x) for x in (a, other))
     return labelled(call.value, a @ other)
 
 

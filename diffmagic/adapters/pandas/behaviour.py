@@ -10,11 +10,12 @@ import pandas as pd
 
 from diffmagic import compat
 from diffmagic.adapters.common import invoker
-from diffmagic.adapters.pandas import holders, loops, sharing, writes
-from diffmagic.adapters.pandas.holders import GROUPS, PAIRS, TABLES, WINDOWS, Grouped, Table
+from diffmagic.adapters.pandas import holders, loops, replay, sharing, writes
+from diffmagic.adapters.pandas.choices import missing
+from diffmagic.adapters.pandas.holders import GROUPS, PAIRS, TABLES, WINDOWS, Grouped, Table, is_held
 from diffmagic.adapters.pandas.numbering import columns, is_moving, number, with_column
 from diffmagic.adapters.pandas.routing import INDEXERS, Indexer, intercept, method, operate, update
-from diffmagic.core.adoption import Adapter, adapt, adopt
+from diffmagic.core.adoption import ADAPTERS, Adapter, adapt, adopt
 from diffmagic.core.op import step_of
 from diffmagic.core.tape import current_tape, open_tape
 from diffmagic.core.values import is_traced
@@ -22,7 +23,7 @@ from diffmagic.dispatch.effects import at_end, once_a_run
 from diffmagic.dispatch.escapes import as_text, leak, show
 from diffmagic.dispatch.protocols import OPERATORS
 from diffmagic.dispatch.registry import words
-from diffmagic.dispatch.routing import dispatch
+from diffmagic.dispatch.routing import RECORDABLE, dispatch
 
 # Attributes that don't depend on the values, or only show them.
 _FACTS = words("""
@@ -46,6 +47,8 @@ def _attribute(self: Any, name: str) -> Any:
         return Indexer(self, name)
     if name in ("boxplot", "hist", "plot") and current_tape() is not None:
         show(open_tape(), list(map(step_of, self._parts())))
+    if name == "hasnans" and is_held(self):
+        missing(holders.traced_entries(self))
     if (name in _FACTS and not (name == "size" and callable(declared))) or name.startswith(("_repr_", "_ipython_")):
         return getattr(real, name)
     if name.startswith("_"):  # code that didn't pass the hook is reading the entries
@@ -127,7 +130,7 @@ def _patch() -> None:
         original = getattr(cls, name)
 
         def yielding(self: Any, *args: Any) -> Any:
-            if is_traced(args[at]) or isinstance(args[at], Table):
+            if is_traced(args[at]) or issubclass(type(args[at]), Table):
                 return traced(self, *args)
             return original(self, *args)
 
@@ -182,6 +185,7 @@ def _install() -> None:
     adapt([holders.Series, holders.DataFrame], Adapter(intercept, labelled=True))
     adapt(grouped, Adapter(intercept, _adopt))
     adapt([*INDEXERS, *labels], Adapter(intercept))
+    RECORDABLE.update({kind: replay.contents for kind, adapter in ADAPTERS.items() if adapter.intercept is intercept})
 
 
 _install()

@@ -17,6 +17,7 @@ from diffmagic.adapters.common import invoker
 from diffmagic.adapters.pandas import groups, moves
 from diffmagic.adapters.pandas.calls import Call, quietly
 from diffmagic.adapters.pandas.holders import TABLES, WINDOWS, hold, is_held, paired, realised, shadow_of
+from diffmagic.adapters.pandas.numbering import dtypes
 from diffmagic.adapters.pandas.reductions import REDUCERS
 from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported
@@ -157,8 +158,7 @@ def with_function(call: Call, receiver: Any, /, *args: Any, **kwargs: Any) -> An
 
 
 def _dtypes(value: Any) -> list[Any]:
-    table = value if isinstance(value, TABLES) else value.obj
-    return [table.dtype] if table.ndim == 1 else list(table.dtypes)
+    return dtypes(value if isinstance(value, TABLES) else value.obj)
 
 
 def assign(table: Any, /, **columns: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from diffmagic.adapters.common import Rules
+from diffmagic.adapters.pandas.choices import unrecordable
 from diffmagic.adapters.pandas.holders import TABLES, hold, promote
 from diffmagic.adapters.pandas.numbering import entries, kinds, number, shadow_with
 from diffmagic.core.nests import nested_items, nested_map, plain
@@ -56,7 +57,7 @@ class Call:
         self._value = value
 
     def on(self, convert: Callable[[Any], Any]) -> Any:
-        return self.func(*convert(self.args), **convert(self.kwargs))
+        return self.func(*convert(self.args), **(self.kwargs and convert(self.kwargs)))
 
     def run(self, function: Callable[..., Any] | None, eager: bool = True) -> Any:
         """Apply a rule. If `eager`, the real call comes first, and the rule only traces its value."""
@@ -73,6 +74,7 @@ class Call:
 
     def _escaped(self, why: str) -> Any:
         """The real result. A table in it stays followed, so that it is reported only if it reaches the loss."""
+        unrecordable(f"pandas's {self.name.strip('_')} can't be recorded")
         tables: list[Any] = []
 
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from diffmagic import compat
 from diffmagic.adapters.pandas import holders
 from diffmagic.adapters.pandas.calls import GROUP_RULES, TABLE_RULES, Call
 from diffmagic.adapters.pandas.holders import WINDOWS, labelled, paired, same_labels, settled, shadow_of, steering
-from diffmagic.adapters.pandas.numbering import all_entries, entries, is_number, number, resolve, shadow_with
+from diffmagic.adapters.pandas.numbering import entries, is_number, number, numbers_in, resolve, shadow_with
 from diffmagic.adapters.pandas.reductions import REDUCERS
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, is_live
@@ -34,7 +34,7 @@ def group(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
         args = args[len(_DECAYS) :]
         decay = next((_DECAYS[name](kwargs.pop(name)) for name in _DECAYS if is_live(kwargs.get(name))), None)
     keys = [shadow[key] for key in compat.key_columns(value) if key in shadow]
-    if is_live((args, kwargs)) or any(is_number(all_entries(key)).any() for key in keys):
+    if is_live((args, kwargs)) or any(numbers_in(key).size for key in keys):
         raise Unsupported("the groups depend on traced values")
     if not same_labels(value.obj, shadow):
         raise Unsupported("sort the rows by time first")

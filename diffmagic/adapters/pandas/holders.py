@@ -2,12 +2,15 @@
 
 A Series or a DataFrame changes class for the rest of the run when it comes to hold a traced value, so that every
 reference to it sees that. Their behaviour is in `behaviour`.
+
+A computed table of doubles starts with the traced array of its entries instead, and gets a shadow only if pandas has
+to move them.
 """
 
 import functools
+import math
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,10 +19,11 @@ from pandas.api import typing as kinds_of
 
 from diffmagic import compat
 from diffmagic.adapters.pandas import numbering, sharing
-from diffmagic.adapters.pandas.numbering import all_entries, is_moving, is_number, number, resolve
+from diffmagic.adapters.pandas.choices import is_recording, missing, unrecordable
+from diffmagic.adapters.pandas.numbering import all_entries, dtypes, is_moving, number, numbers_in, resolve
 from diffmagic.core.adoption import adopt
 from diffmagic.core.forms import SCALAR_LIKES
-from diffmagic.core.nests import Counterpart, nested_map, plain, rebuild
+from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain, rebuild
 from diffmagic.core.op import Unsupported, decide, fresh
 from diffmagic.core.tape import Tape, current_tape, open_tape
 from diffmagic.core.values import is_active, is_array, is_traced
@@ -33,12 +37,24 @@ GROUPS = (kinds_of.SeriesGroupBy, kinds_of.DataFrameGroupBy, kinds_of.Resampler)
 _set_class = vars(object)["__class__"].__set__
 
 
-@dataclass
 class Pair:
-    tape: Tape
-    real: Any
-    shadow: Any
-    holder: weakref.ref[Any]
+    """What a holder stands for. `array` is its traced entries, for as long as it has no shadow."""
+
+    def __init__(self, holder: weakref.ref[Any], real: Any, shadow: Any, array: Any) -> None:
+        self.tape, self.holder, self.real, self.array, self._shadow = open_tape(), holder, real, array, shadow
+        self._sources = None if array is None else [array]
+
+    @property
+    def shadow(self) -> Any:
+        if self.array is not None:  # a write to the shadow, or to a view of it, would leave the array behind
+            self._shadow, self.array = numbering.shadow_with(self.real, number(self.array, own=True)), None
+        return self._shadow
+
+    def sources(self) -> list[Any]:
+        """The traced values in a table. One that is given others gets a new pair."""
+        if self._sources is None:
+            self._sources = numbering.sources(self._shadow)
+        return self._sources
 
 
 PAIRS: dict[int, Pair] = {}  # by the holder's id, as its attributes are the real object's
@@ -54,7 +70,7 @@ class Holder(Counterpart):
         if pair.tape is not current_tape():
             return []
         if isinstance(self, Table):
-            return numbering.sources(pair.shadow)
+            return pair.sources()
         decay = vars(pair.shadow).get("traced_decay")
         return numbering.sources(pair.shadow.obj) + ([] if decay is None else [decay])
 
@@ -82,9 +98,11 @@ def _tables() -> weakref.WeakValueDictionary[int, Any]:
     return tables
 
 
-def _register(holder: Any, real: Any, shadow: Any) -> Any:
+def _register(holder: Any, real: Any, shadow: Any, array: Any = None) -> Any:
+    if is_recording() and type(shadow) in TABLES and dtypes(real) != dtypes(shadow):
+        unrecordable("traced columns that aren't float64 can't be recorded")  # pandas may choose a dtype by the values
     key = id(holder)
-    PAIRS[key] = Pair(open_tape(), real, shadow, weakref.ref(holder, lambda _: PAIRS.pop(key, None)))
+    PAIRS[key] = Pair(weakref.ref(holder, lambda _: PAIRS.pop(key, None)), real, shadow, array)
     _tables()[key] = holder
     return holder
 
@@ -102,13 +120,16 @@ def alias(value: Any, cls: type | None = None) -> Any:
     return other
 
 
-def hold(real: Any, shadow: Any) -> Any:
-    """A new holder. With the real object as its own shadow, it holds only constants."""
+def hold(real: Any, shadow: Any = None, array: Any = None) -> Any:
+    """A new holder. With the real object as its own shadow, it holds only constants.
+
+    In place of a shadow it may have an array that nothing else can write to, whose NaNs pass no gradient on.
+    """
     if not isinstance(real, TABLES):
         return _register(Grouped(), real, shadow)
     if type(real) not in TABLES:
         raise Unsupported("subclasses of Series and DataFrame can't hold traced values")
-    return _register(alias(real, Series if real.ndim == 1 else DataFrame), real, shadow)
+    return _register(alias(real, Series if real.ndim == 1 else DataFrame), real, shadow, array)
 
 
 def promote(table: Any, shadow: Any) -> None:
@@ -122,7 +143,22 @@ def promote(table: Any, shadow: Any) -> None:
 
 def is_held(value: Any) -> bool:
     """Whether `value` is a holder on the present tape."""
-    return isinstance(value, Holder) and PAIRS[id(value)].tape is current_tape()
+    return issubclass(type(value), Holder) and PAIRS[id(value)].tape is current_tape()
+
+
+def moves_in(values: Any) -> bool:
+    """Whether anything in a nest needs a shadow. Most calls show it without a search of any holder's entries."""
+    if type(values) is tuple and any(map(is_held, values)):
+        return True
+    return any(is_held(item) or is_moving(item) for item in nested_items(values))
+
+
+def traced_entries(table: Any) -> Any:
+    """The entries of a Series or a DataFrame as a plain or traced array, which must not be written to."""
+    if not is_held(table):
+        return numbering.entries(plain(table))
+    pair = PAIRS[id(table)]
+    return resolve(pair.shadow) if pair.array is None else pair.array
 
 
 def shadow_of(value: Any) -> Any:
@@ -150,7 +186,7 @@ def _steering_item(value: Any) -> Any:
 
 
 def same_labels(a: Any, b: Any) -> bool:
-    return a.ndim == b.ndim and all(x.equals(y) for x, y in zip(a.axes, b.axes, strict=True))
+    return a.ndim == b.ndim and all(x is y or x.equals(y) for x, y in zip(a.axes, b.axes, strict=True))
 
 
 def paired(real: Any, shadow: Any) -> Any:
@@ -160,7 +196,7 @@ def paired(real: Any, shadow: Any) -> Any:
             raise Unsupported("its labels depend on traced values")
         return hold(real, shadow) if _has_numbers(real, shadow) else real
     if isinstance(real, GROUPS + WINDOWS):
-        return hold(real, shadow) if is_number(all_entries(shadow.obj)).any() else real
+        return hold(real, shadow) if numbers_in(shadow.obj).size else real
     if type(real) in SCALAR_LIKES:
         if type(shadow) not in SCALAR_LIKES:
             raise Unsupported
@@ -172,6 +208,8 @@ def paired(real: Any, shadow: Any) -> Any:
             return adopt(real, foreign=real.base is not None)
         if is_array(real):
             return sharing.lent(real, settled(resolve(shadow), real))
+        if real.dtype != object:
+            unrecordable(f"a conversion of traced entries to {real.dtype} can't be recorded")
         cells = np.empty(real.shape, object)
         for place in np.ndindex(real.shape):
             cells[place] = paired(real[place], shadow[place])
@@ -185,10 +223,7 @@ def paired(real: Any, shadow: Any) -> Any:
         return items if isinstance(real, list) else rebuild(real, items)
     if isinstance(real, Iterator):
         return map(functools.partial(paired_item, open_tape()), real, shadow)
-    if (
-        isinstance(real, pd.api.extensions.ExtensionArray | pd.Index)
-        and is_number(all_entries(np.asarray(shadow))).any()
-    ):
+    if isinstance(real, pd.api.extensions.ExtensionArray | pd.Index) and numbers_in(np.asarray(shadow)).size:
         raise Unsupported
     return real
 
@@ -204,11 +239,10 @@ def paired_item(tape: Tape, real: Any, shadow: Any) -> Any:
 
 
 def _has_numbers(real: Any, shadow: Any) -> bool:
-    found = all_entries(shadow)
-    if is_number(found).any():
+    if numbers_in(shadow).size:
         return True
-    if real is not shadow and not agree(found, all_entries(real)):  # the numbers were computed with, and are gone
-        raise Unsupported
+    if real is not shadow and not agree(all_entries(shadow), all_entries(real)):
+        raise Unsupported  # the numbers were computed with, and are gone
     return False
 
 
@@ -231,12 +265,22 @@ def _narrowed(value: Any, precision: Any) -> Any:
 def labelled(value: Any, formula: Any) -> Any:
     """A result of any type, traced by a formula for its entries."""
     if not isinstance(value, TABLES):
+        if isinstance(value, float) and math.isnan(value):  # the formula needn't say so
+            unrecordable("a reduction that gives NaN can't be recorded")
         return settled(formula, value)
     if is_active(formula) and not is_moving(formula):
         decide(formula)
         return value
-    formula = settled(formula, numbering.entries(value), numbering.precision(value))
-    return hold(value, numbering.shadow_with(value, number(formula, own=True))) if is_active(formula) else value
+    found = numbering.entries(value)
+    array = settled(formula, found.view(), numbering.precision(value))  # a view is copied, so pandas keeps its own
+    if not is_active(array):
+        return value
+    if (gaps := np.isnan(found)).any():
+        missing(formula)
+        array = np.where(gaps, np.nan, array)
+    if numbering.is_doubles(value):
+        return hold(value, array=array)
+    return hold(value, numbering.shadow_with(value, number(array, own=True)))
 
 
 def realised(shadow: Any) -> Any:
@@ -250,7 +294,7 @@ def realised(shadow: Any) -> Any:
         return shadow
     real = shadow.copy()  # pandas uses one object for every row
     for i, column in enumerate(numbering.columns(shadow)):
-        if is_number(numbering.entries(column)).any():
+        if numbering.is_number(numbering.entries(column)).any():
             real = numbering.with_column(real, i, numbering.present(column.to_numpy()))
     if "name" in vars(shadow):  # the key of a group
         vars(real)["name"] = vars(shadow)["name"]
@@ -262,4 +306,10 @@ def array_of(value: Any) -> Any:
     if not isinstance(value, (*TABLES, pd.Index, pd.api.extensions.ExtensionArray)):
         return value
     real = np.asarray(plain(value))
-    return paired(real, np.asarray(shadow_of(value))) if is_held(value) else real
+    if not is_held(value):
+        return real
+    if (array := PAIRS[id(value)].array) is None:
+        return paired(real, np.asarray(shadow_of(value)))
+    if is_recording():
+        missing(array)  # a function may skip the NaNs of a table, and not those of an array
+    return sharing.lent(real, settled(array, real))

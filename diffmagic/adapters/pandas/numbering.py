@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from diffmagic import compat
+from diffmagic.adapters.pandas.choices import missing
 from diffmagic.core.forms import Value
 from diffmagic.core.nests import plain
 from diffmagic.core.op import asarray, is_live
-from diffmagic.core.values import is_active
+from diffmagic.core.values import is_active, is_array
 from diffmagic.dispatch.effects import once_a_run
 
 # A number is _FIRST + (source * _SPAN + place) * _UNIT: exact in a float, and far beyond any measured quantity.
@@ -32,12 +34,12 @@ def number(value: Any, own: bool = False) -> Any:
     first = _FIRST + len(_sources()) * _SPAN * _UNIT
     if np.ndim(raw) == 0:
         _sources().append(value[()] if isinstance(raw, np.ndarray) else value)
-        return first if raw == raw else np.nan
+        return np.nan if missing(value) else first
     _sources().append(np.ravel(value if own else np.copy(value)))
     numbers = np.arange(raw.size, dtype=float).reshape(raw.shape)
     numbers *= _UNIT
     numbers += first
-    numbers[raw != raw] = np.nan
+    numbers[missing(value)] = np.nan
     return numbers
 
 
@@ -51,9 +53,22 @@ def _places(numbers: Any) -> tuple[Any, Any]:
 
 def sources(shadow: Any) -> list[Any]:
     """The traced values that a shadow refers to."""
-    found = all_entries(shadow)
-    which = ((found[is_number(found)].real - _FIRST) / (_UNIT * _SPAN)).astype(np.int64)
-    return [_sources()[k] for k in np.sort(pd.unique(which))]
+    which = ((numbers_in(shadow) - _FIRST) / (_UNIT * _SPAN)).astype(np.int64)
+    changes = which[1:][which[1:] != which[:-1]]  # neighbours mostly have the same source
+    return [_sources()[k] for k in sorted({*which[:1].tolist(), *changes.tolist()})]
+
+
+def numbers_in(shadow: Any) -> Any:
+    """All the numbers in a shadow or an array, in any order."""
+    found = [np.empty(0)]
+    for block in [shadow] if isinstance(shadow, np.ndarray) else compat.blocks(shadow):
+        if not is_array(block):
+            if not _may_hold_numbers(block) and block.dtype.kind not in "fc":
+                continue
+            block = all_entries(block if isinstance(block, np.ndarray) else pd.Series(block))
+        if block.dtype.char in "dgDG":  # narrower floats have no room for a number
+            found.append(block.real[is_number(block)])
+    return np.concatenate(found)
 
 
 def resolve(shadow: Any) -> Any:
@@ -118,13 +133,25 @@ def columns(table: Any) -> list[Any]:
     return [table] if table.ndim == 1 else [column for _, column in table.items()]
 
 
+def dtypes(table: Any) -> list[Any]:
+    return [table.dtype] if table.ndim == 1 else list(table.dtypes)
+
+
 def kinds(table: Any) -> list[str]:
-    return [dtype.kind for dtype in ([table.dtype] if table.ndim == 1 else table.dtypes)]
+    return [dtype.kind for dtype in dtypes(table)]
+
+
+def is_doubles(table: Any) -> bool:
+    """Whether all the columns of a plain table are NumPy's float64."""
+    blocks = compat.blocks(table)
+    return bool(blocks) and all(type(block) is np.ndarray and block.dtype == np.float64 for block in blocks)
 
 
 def entries(value: Any) -> Any:
     """A Series, a DataFrame or an array as an array of floats, with NaN for whatever isn't a number."""
-    if isinstance(value, pd.Series | pd.DataFrame):
+    if type(value) is pd.Series and is_array(stored := compat.stored(value)):
+        value = stored.view()
+    elif isinstance(value, pd.Series | pd.DataFrame):
         found = set(kinds(value))
         if found <= set("fciub"):
             dtype = complex if "c" in found else float
@@ -145,7 +172,8 @@ def entries(value: Any) -> Any:
 def _may_hold_numbers(column: Any) -> bool:
     if isinstance(column.dtype, pd.CategoricalDtype):  # mapping categories to traced values gives new categories
         return column.dtype.categories.dtype.kind in "fc" or _may_hold_numbers(column.dtype.categories)
-    return column.dtype == object and pd.api.types.infer_dtype(column) != "string"
+    cells = column.ravel() if isinstance(column, np.ndarray) else column
+    return column.dtype == object and pd.api.types.infer_dtype(cells) != "string"
 
 
 def all_entries(value: Any) -> Any:
@@ -165,15 +193,15 @@ def all_entries(value: Any) -> Any:
 
 def precision(table: Any) -> Any:
     """The dtype of the narrowest real or complex column, or float64."""
-    dtypes = [table.dtype] if table.ndim == 1 else set(table.dtypes)
-    found = [np.finfo(getattr(dtype, "numpy_dtype", dtype.type)).dtype for dtype in dtypes if dtype.kind in "fc"]
+    others = {block.dtype for block in compat.blocks(table) if block.dtype != np.float64}
+    found = [np.finfo(getattr(dtype, "numpy_dtype", dtype.type)).dtype for dtype in others if dtype.kind in "fc"]
     return min([np.dtype(float), *found])
 
 
 def widened(table: Any) -> Any:
     """A copy whose real columns can take numbers."""
     copy = table.copy()
-    for i, dtype in enumerate([table.dtype] if table.ndim == 1 else table.dtypes):
+    for i, dtype in enumerate(dtypes(table)):
         if dtype.kind == "f" and dtype != np.float64:
             copy = with_column(copy, i, entries(columns(table)[i]))
     return copy

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from diffmagic.adapters.pandas.calls import TABLE_RULES, Call
-from diffmagic.adapters.pandas.holders import labelled, shadow_of
+from diffmagic.adapters.pandas.choices import missing
+from diffmagic.adapters.pandas.holders import labelled, shadow_of, traced_entries
 from diffmagic.adapters.pandas.numbering import resolve
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, constant
@@ -63,20 +64,21 @@ def reduce(call: Call, table: Any, /, *args: Any, **options: Any) -> Any:
         raise Unsupported
     options = dict(zip(names, args, strict=False)) | options
     options = {name: option for name, option in options.items() if option is not None}
-    axis, skipna, shadow = options.pop("axis", 0), options.pop("skipna", True), shadow_of(table)
-    if options.pop("numeric_only", False) and shadow.ndim == 2:
-        shadow = shadow.select_dtypes(["number", "bool"])
-    x = resolve(shadow)
-    x = np.ravel(x) if np.ndim(call.value) == 0 else x.T if axis in (1, "columns") else x
-    valid = ~np.isnan(plain(x)) | (not skipna)
+    axis, skipna = options.pop("axis", 0), options.pop("skipna", True)
+    if options.pop("numeric_only", False) and table.ndim == 2:
+        x = resolve(shadow_of(table).select_dtypes(["number", "bool"]))
+    else:
+        x = traced_entries(table)
+    x = x if x.ndim == 1 else np.ravel(x) if np.ndim(call.value) == 0 else x.T if axis in (1, "columns") else x
+    valid = ~missing(x) | (not skipna)
     return labelled(call.value, REDUCERS[call.name](x, valid, **options))
 
 
 @TABLE_RULES(" ".join(_RUNNING))
 def running(call: Call, table: Any, axis: Any = 0, skipna: bool = True, dtype: None = None, out: None = None) -> Any:
     ufunc, neutral = _RUNNING[call.name]
-    x = resolve(shadow_of(table))
-    return labelled(call.value, ufunc.accumulate(_filled(x, ~np.isnan(plain(x)), neutral), int(axis in (1, "columns"))))
+    x = traced_entries(table)
+    return labelled(call.value, ufunc.accumulate(_filled(x, ~missing(x), neutral), int(axis in (1, "columns"))))
 
 
 @TABLE_RULES("cov corr")

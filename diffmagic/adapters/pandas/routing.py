@@ -11,10 +11,10 @@ import pandas as pd
 
 from diffmagic import compat
 from diffmagic.adapters.common import invoker
-from diffmagic.adapters.pandas import arithmetic, callbacks, holders, loops, moves, sharing, writes
+from diffmagic.adapters.pandas import arithmetic, callbacks, holders, loops, moves, replay, sharing, writes
 from diffmagic.adapters.pandas.calls import GROUP_RULES, TABLE_RULES, Call
-from diffmagic.adapters.pandas.holders import GROUPS, TABLES, WINDOWS, Table, is_held, steering
-from diffmagic.adapters.pandas.numbering import is_moving
+from diffmagic.adapters.pandas.choices import is_recording
+from diffmagic.adapters.pandas.holders import GROUPS, TABLES, WINDOWS, Table, is_held, moves_in, steering
 from diffmagic.core.adoption import adopt, expose
 from diffmagic.core.nests import Counterpart, nested_items, plain
 from diffmagic.core.op import Unsupported
@@ -42,15 +42,12 @@ _FUNCTIONS |= {pd.concat, pd.melt, pd.merge, pd.merge_asof, pd.pivot, pd.to_nume
 _FLAT = {pd.isna, pd.notna, pd.cut, pd.qcut}
 
 
-def _moving(values: Any) -> bool:
-    """Whether anything in a nest needs a shadow. A holder is the answer itself, so its entries aren't searched."""
-    return any(is_held(item) or is_moving(item) for item in nested_items(values))
-
-
 def method(name: str, func: Callable[..., Any], receiver: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`func(receiver, *args, **kwargs)`, which is the method `name`."""
     if current_tape() is None:
         return func(plain(receiver), *plain(args), **plain(kwargs))
+    if is_recording():
+        replay.check_method(name, receiver, args, kwargs)
     if name == "sample" and (weights := kwargs.get("weights")) is not None:
         draw("sample draw", int, receiver[weights] if isinstance(weights, str) else weights)  # its odds may move
     table = isinstance(receiver, TABLES)
@@ -66,7 +63,7 @@ def method(name: str, func: Callable[..., Any], receiver: Any, args: tuple[Any, 
     call = Call(name, func, (receiver, *args), kwargs)
     if name in callbacks.FUNCTION_AT and any(map(callbacks.is_users, nested_items((args, kwargs)))):
         return call.run(callbacks.with_function, eager=False)
-    if not _moving(call.args) and not _moving(kwargs):
+    if not moves_in(call.args) and not moves_in(kwargs):
         return _on_constants(call)
     if kwargs.get("inplace"):
         result = method(name, func, receiver, args, {key: kwargs[key] for key in kwargs if key != "inplace"})
@@ -120,7 +117,7 @@ def _eval(*args: Any, **kwargs: Any) -> Any:
 def operate(func: Any, *operands: Any) -> Any:
     """An operator or a ufunc."""
     call = Call(name_of(func).strip("_"), func, operands, {})
-    if current_tape() is None or not _moving(operands):
+    if current_tape() is None or not moves_in(operands):
         return adopt(call.on(steering))
     if func is operator.matmul or func is np.matmul:
         return call.run(arithmetic.dot)
@@ -130,9 +127,11 @@ def operate(func: Any, *operands: Any) -> Any:
 def update(table: Any, name: str, other: Any) -> Any:
     """`table += other` and its like."""
     call = Call(name, getattr(operator, f"__i{name}__"), (table, other), {})
-    if current_tape() is None or not _moving(call.args):
+    if current_tape() is None or not moves_in(call.args):
         call.on(steering)
     else:
+        if is_recording():
+            replay.check_update(table)
         call.run(writes.overwrite(operate(getattr(operator, f"__{name}__"), table, other)), eager=False)
     return table
 
@@ -140,8 +139,10 @@ def update(table: Any, name: str, other: Any) -> Any:
 def _function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """One of pandas's own functions or constructors."""
     args, kwargs = tuple(map(moves.as_nest, args)), {key: moves.as_nest(arg) for key, arg in kwargs.items()}
+    if is_recording():
+        replay.check_function(func, args, kwargs)
     call = Call(name_of(func), func, args, kwargs)
-    if _moving((args, kwargs)):
+    if moves_in((args, kwargs)):
         result = call.run(moves.flat if func in _FLAT else moves.construct)
     else:
         result = call_foreign(func, *steering((args, kwargs)))
@@ -163,7 +164,7 @@ def _numerical(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return result
     handler = resolve(key)
     always = handler is not None and handler.always and key not in _SHUFFLES
-    if not always and not _moving((receiver, args, kwargs)):
+    if not always and not moves_in((receiver, args, kwargs)):
         if any_active((args, kwargs)):
             return dispatch(func, *steering((args, kwargs)))
         if func in (np.asarray, np.asanyarray) and args and isinstance(args[0], TABLES):
@@ -196,6 +197,8 @@ def _numerical(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Any call that passes the hook with a pandas object in it."""
+    if type(func) is np.ufunc and len(args) == func.nin and not kwargs and moves_in(args):
+        return operate(func, *args)
     receiver = identify(func)[1]
     if type(receiver) in INDEXERS:
         indexer = Indexer(receiver.obj, INDEXERS[type(receiver)], getattr(receiver, "axis", None))
@@ -208,6 +211,8 @@ def intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             )
         if getattr(getattr(type(plain(receiver)), func.__name__, None), "__name__", None) == func.__name__:
             return method(func.__name__, invoker(func.__name__, "pandas"), receiver, args, kwargs)
+    if is_recording() and isinstance(receiver, pd.Index) and not moves_in((args, kwargs)):
+        return method(func.__name__, invoker(func.__name__, "pandas"), receiver, args, kwargs)
     if not isinstance(func, Hashable):
         return NotImplemented
     if func is pd.pivot_table and args:
@@ -248,4 +253,4 @@ class Indexer(Counterpart):
 
 
 for _func in _FUNCTIONS | _FLAT:
-    implements(_func, always=True)(lambda *args, _func=_func, **kwargs: _function(_func, args, kwargs))
+    implements(_func, always=True, replayable=True)(lambda *args, _func=_func, **kwargs: _function(_func, args, kwargs))

@@ -52,11 +52,16 @@ def lent(real: Any, copy: Any) -> Any:
     return subview(copy, shown)
 
 
+def watchers(table: Any) -> list[tuple[Memory, Any]]:
+    """Each traced memory that a write to a plain table may change, and where the table has its entries."""
+    copies = [pair for pair in _lent.items() if shares(table, pair[1])]
+    return [(memory, memory.root) for memory in known(table)] + copies
+
+
 @contextlib.contextmanager
 def writing(table: Any, value: Any, sources: Any) -> Iterator[None]:
     """While pandas writes `value` into a plain table: show the tape what that does to the arrays that share it."""
-    watched = [(memory, memory.root) for memory in known(table)]
-    watched += [pair for pair in _lent.items() if shares(table, pair[1])]
+    watched = watchers(table)
     before = [seen.copy() for _, seen in watched]
     yield
     for (memory, seen), old in zip(watched, before, strict=True):

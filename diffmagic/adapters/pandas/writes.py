@@ -16,12 +16,13 @@ from diffmagic.core.nests import plain
 from diffmagic.dispatch.effects import escaped, steps_in
 
 NAMES = frozenset(["__delitem__", "__setattr__", "__setitem__", "insert", "isetitem", "pop", "update"])
+_BEFORE_3 = int(pd.__version__.partition(".")[0]) < 3
 # Without copy-on-write, tables may be views of each other. These are the ones that the run has seen.
 SEEN: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def has_views() -> bool:
-    return int(pd.__version__.partition(".")[0]) < 3 and pd.options.mode.copy_on_write is not True
+    return _BEFORE_3 and pd.options.mode.copy_on_write is not True
 
 
 def write(call: Call, table: Any, /, *args: Any, **kwargs: Any) -> Any:
