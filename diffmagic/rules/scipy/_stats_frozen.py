@@ -83,7 +83,7 @@ def _keywords(dist: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(parameter_names(dist), args, strict=False)) | kwargs
 
 
-@implements(stats.rv_continuous.__call__, stats.rv_continuous.freeze, always=True)
+@implements(stats.rv_continuous.__call__, stats.rv_continuous.freeze, always=True, replayable=True)
 def freeze(dist: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Arrays that are still constant count too: a frozen distribution sees later writes to them."""
     if not is_known(dist) or not any(map(is_traced, nested_items((args, kwargs)))):
@@ -105,7 +105,7 @@ def _of_plain(method: str, frozen: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 for _cls in (type(stats.norm()), type(stats.poisson(1))):
     for _method in _METHODS:
-        implements(getattr(_cls, _method, None), always=True)(functools.partial(_of_plain, _method))
+        implements(getattr(_cls, _method, None), always=True, replayable=True)(functools.partial(_of_plain, _method))
 
 
 def _multivariate(name: str, names: str, copied: str = "") -> None:

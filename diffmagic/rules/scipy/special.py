@@ -8,7 +8,8 @@ import scipy.special as sp
 
 from diffmagic.core.device import either_special
 from diffmagic.core.forms import Kind
-from diffmagic.core.op import STOP, Op, Unsupported, asarray, constant
+from diffmagic.core.nests import plain
+from diffmagic.core.op import STOP, Op, Unsupported, asarray, constant, is_live
 from diffmagic.dispatch.registry import defines, elementwise, expands, flat, implements, op_of, words
 from diffmagic.rules.numpy.elementwise import DEGREE, LOG2, LOG10
 from diffmagic.rules.numpy.reductions import unreduce
@@ -99,7 +100,7 @@ def voigt_profile(x: Any, sigma: Any, gamma: Any) -> Any:
 # The gamma function and its relatives
 
 _ZETA: Op = Op("zeta", either_special("zeta"), [None, lambda g, out, s, q: -g * s * _ZETA(s + 1, q)], elementwise=True)
-_DIGAMMA = Op("digamma", sp.psi, [lambda g, out, x: g * _ZETA(2, x)], elementwise=True)
+_DIGAMMA = Op("digamma", sp.psi, [lambda g, out, x: g * _ZETA(2, x)], elementwise=True, replayable=True)
 _POLYGAMMA: Op = Op(
     "polygamma", either_special("polygamma"), [None, lambda g, out, n, x: g * _POLYGAMMA(n + 1, x)], elementwise=True
 )
@@ -107,7 +108,7 @@ implements(sp.polygamma)(lambda n, x: _POLYGAMMA(asarray(n), asarray(x)))
 implements(sp.zeta)(lambda x, q=None: _ZETA(asarray(x), q))
 
 
-@implements(sp.psi)
+@implements(sp.psi, replayable=True)
 def digamma(x: Any) -> Any:
     x = asarray(x)
     if np.iscomplexobj(x):
@@ -123,7 +124,7 @@ def _rgamma_rule(g: Any, out: Any, x: Any) -> Any:
 
 
 elementwise(sp.gamma, lambda g, out, x: g * out * sp.psi(x))
-elementwise(sp.gammaln, lambda g, out, x: g * sp.psi(x))
+elementwise(sp.gammaln, lambda g, out, x: g * sp.psi(x), replayable=True)
 elementwise(sp.loggamma, lambda g, out, x: g * sp.psi(x))
 elementwise(sp.rgamma, _rgamma_rule)
 elementwise(
@@ -135,6 +136,7 @@ elementwise(
     sp.betaln,
     lambda g, out, a, b: g * (sp.psi(a) - sp.psi(a + b)),
     lambda g, out, a, b: g * (sp.psi(b) - sp.psi(a + b)),
+    replayable=True,
 )
 elementwise(
     sp.binom,
@@ -220,7 +222,7 @@ for _sign, _chi2, _poisson, _binomial in (
 # Logistic, information and loss functions
 
 
-def _ratio(x: Any, y: Any) -> Any:
+def ratio(x: Any, y: Any) -> Any:
     """x / y as the slope of x log(y), which is zero for every y if x is."""
     return np.divide(x, np.where(np.equal(x, 0) & np.equal(y, 0), 1, y))
 
@@ -229,11 +231,9 @@ elementwise(sp.expit, lambda g, out, x: g * out * sp.expit(-x), replayable=True)
 elementwise(sp.log_expit, lambda g, out, x: g * sp.expit(-x), replayable=True)
 elementwise(sp.logit, lambda g, out, p: g / (p * (1 - p)))
 defines(getattr(sp, "softplus", None))(lambda x: np.logaddexp(0, x))
-elementwise(sp.xlogy, lambda g, out, x, y: g * np.log(y), lambda g, out, x, y: g * _ratio(x, y))
-elementwise(sp.xlog1py, lambda g, out, x, y: g * np.log1p(y), lambda g, out, x, y: g * _ratio(x, 1 + y))
 elementwise(sp.entr, lambda g, out, x: -g * (np.log(x) + 1))
-elementwise(sp.rel_entr, lambda g, out, x, y: g * (np.log(x) - np.log(y) + 1), lambda g, out, x, y: -g * _ratio(x, y))
-elementwise(sp.kl_div, lambda g, out, x, y: g * (np.log(x) - np.log(y)), lambda g, out, x, y: g * (1 - _ratio(x, y)))
+elementwise(sp.rel_entr, lambda g, out, x, y: g * (np.log(x) - np.log(y) + 1), lambda g, out, x, y: -g * ratio(x, y))
+elementwise(sp.kl_div, lambda g, out, x, y: g * (np.log(x) - np.log(y)), lambda g, out, x, y: g * (1 - ratio(x, y)))
 elementwise(
     sp.huber,
     lambda g, out, delta, r: g * np.where(np.abs(r) > delta, np.abs(r) - delta, 0),
@@ -244,6 +244,27 @@ elementwise(
     lambda g, out, delta, r: g * (out / delta) ** 2 / np.hypot(delta, r),
     lambda g, out, delta, r: g * delta * r / np.hypot(delta, r),
 )
+
+
+def _times_log(ufunc: Any, log: Any, root: int) -> None:
+    """x log(y), which is zero if x is, unless y is NaN. `log` is zero at `root`."""
+    rules = [lambda g, out, x, y: g * log(y), lambda g, out, x, y: g * ratio(x, y if root else 1 + y)]
+    implements(ufunc)(Op(ufunc.__name__, ufunc, rules, elementwise=True))
+
+    @expands(ufunc)
+    def formula(x: Any, y: Any) -> Any:
+        x, y = asarray(x), asarray(y)
+        if np.result_type(plain(y)) != np.float64 or np.result_type(plain(x), plain(y)) != np.float64:
+            raise Unsupported
+        void = np.abs(x) <= np.minimum(np.abs(y), 0)  # x == 0, for each entry, so that a single x takes no guard
+        if not is_live(x):
+            return (x * log(np.where(void, root, y)))[()]
+        term = log(y)
+        return np.where(void & np.logical_not(np.isfinite(term)), 0, x * term)[()]
+
+
+_times_log(sp.xlogy, np.log, 1)
+_times_log(sp.xlog1py, np.log1p, 0)
 
 
 def _box_cox(forward: Any, inverse: Any, log: Any) -> None:

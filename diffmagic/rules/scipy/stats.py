@@ -1,6 +1,8 @@
 """scipy.stats' distributions of one variable: `loc`, `scale` and the support around a standard form, and draws."""
 
+import functools
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,14 @@ from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, is_live
 from diffmagic.core.positions import USER_FILES
 from diffmagic.core.values import is_active
-from diffmagic.dispatch.effects import draw, noise, untraced
+from diffmagic.dispatch.effects import draw, noise, silenced, untraced
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.numeric import numeric_op
-from diffmagic.dispatch.registry import defines, flat, implements
-from diffmagic.dispatch.routing import callback, traced
+from diffmagic.dispatch.registry import defines, expands, flat, implements
+from diffmagic.dispatch.routing import callback, dispatch, traced
+from diffmagic.rules.scipy import _stats_likelihoods as likelihoods
 from diffmagic.rules.scipy import _stats_multivariate, _stats_samples  # noqa: F401  (they register their rules)
+from diffmagic.rules.scipy._formulas import checked
 from diffmagic.rules.scipy._special_pieces import Formula, only
 from diffmagic.rules.scipy._stats_frozen import is_builtin, is_known, parameter_names
 from diffmagic.rules.scipy._stats_tables import FORMULAS, LOG_DENSITIES, MOMENTS, WARPS
@@ -175,10 +179,50 @@ def _stats(dist: Any, /, *args: Any, moments: str = "mv", **kwargs: Any) -> Any:
     return found if len(found) > 1 else found[0]
 
 
-for _method in ("pdf", "logpdf", *_TAILS):
-    defines(getattr(stats.rv_continuous, _method))(partial(_continuous, _method))
-for _method in ("pmf", "logpmf", *_TAILS):
-    defines(getattr(stats.rv_discrete, _method))(partial(_discrete, _method))
+def _twin(function: Any) -> Any:
+    """Another function that does the same, and can have a rule of its own."""
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+@functools.cache
+def _usual(name: str, method: str, formula: Formula) -> Any:
+    """A density of one of the usual families, as a function with a rule and an expansion."""
+    dist = getattr(stats, name)
+    density = _twin(getattr(dist, method))
+
+    def operands(*args: Any, **kwargs: Any) -> list[Any]:
+        x = args[0] if args else kwargs.pop("k" if isinstance(dist, stats.rv_discrete) else "x")
+        loc, scale, shapes = _bind(dist, args[1:], kwargs)
+        return [_real(x), loc, scale, *shapes]
+
+    @implements(density)
+    def rule(*args: Any, **kwargs: Any) -> Any:
+        value = untraced(density, *args, **kwargs)
+        with silenced():
+            try:
+                return likelihoods.in_one_step(name, method, value, *operands(*args, **kwargs))
+            except Unsupported:
+                return checked(formula(method, dist, *args, **kwargs), value)
+
+    expands(density)(lambda *args, **kwargs: likelihoods.without_branches(name, method, *operands(*args, **kwargs)))
+    return density
+
+
+def _densities(family: Any, method: str, formula: Formula) -> None:
+    general = _twin(getattr(family, method))
+    defines(general)(partial(formula, method))
+
+    @implements(getattr(family, method), always=True, replayable=True)  # a subclass's methods may read a parameter
+    def density(dist: Any, /, *args: Any, **kwargs: Any) -> Any:
+        usual = is_builtin(dist) and likelihoods.is_usual(dist)
+        return dispatch(_usual(dist.name, method, formula) if usual else MethodType(general, dist), args, kwargs)
+
+
+for _family, _formula, _density in ((stats.rv_continuous, _continuous, "pdf"), (stats.rv_discrete, _discrete, "pmf")):
+    _densities(_family, _density, _formula)
+    _densities(_family, f"log{_density}", _formula)
+    for _method in _TAILS:
+        defines(getattr(_family, _method))(partial(_formula, _method))
 for _method in _QUANTILES:
     defines(getattr(stats.rv_continuous, _method))(partial(_quantile, _method))
     flat(getattr(stats.rv_discrete, _method))
