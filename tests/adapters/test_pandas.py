@@ -203,6 +203,8 @@ GROUPS = """
     L(x).groupby(df['n'] > 0).quantile(0.3)
     L(x).groupby(pd.cut(df['a'], [-2, 0, 0.1, 5]), observed=False).sum()
     H(x).groupby('g')[['p', 'q']].transform('sum')
+    [H(x).groupby(df['n'].where(df['a'] > 0), dropna=drop, sort=False).p.sum() for drop in (True, False)]
+    H(x).p.where(df['a'] > 0, 2.0).groupby(df['g'].where(df['n'] > 0)).transform('mean').dropna()
     H(x).groupby('g')[['p', 'a']].transform(lambda e: e - e.mean())
     df.groupby('g')['a'].transform(lambda e: e * s)
     H(x).groupby('g').agg(total=('p', 'sum'), size=('p', 'size'), rms=('q', lambda e: np.sqrt(np.mean(e ** 2))))

@@ -50,10 +50,15 @@ def test_a_replay_with_missing_data(nb, body):
 
 
 def test_every_change_to_a_table_is_noticed(nb):
-    cell = Compiled(nb, "return ((table.t * w[0] + w[1]).groupby(table.who).sum() ** 2 * weights).sum()")
+    cell = Compiled(nb, "return ((table.t * w[0] + w[1]).groupby(table.who, observed=True).sum() ** 2 * weights).sum()")
     for change in (
         "table.loc[2, 't'] = 9.0",
         "table.loc[0, 'who'] = 'w'",
+        "table['t'] = table.t.astype(int)",
+        "table['t'] = table.t.to_numpy().view(float)",
+        "table['t'] = np.arange(6.0)",
+        "table['who'] = table.who.astype('category')",
+        "table['who'] = table.who.cat.rename_categories(list('vwu'))",
         "weights.index = list('wvu')",
         "table.columns = ['y', 't', 'who']",
     ):

@@ -22,6 +22,7 @@ from diffmagic.dispatch.registry import RULES
 from diffmagic.dispatch.routing import dispatch
 
 _SYNONYMS = {"div": "truediv", "divide": "truediv", "multiply": "mul", "subtract": "sub"}
+_OWN_ZERO_DIVISION = (np.floor_divide, np.remainder)  # pandas gives floats where NumPy gives whole numbers
 _REFLECTED = "radd rsub rmul rdiv rtruediv rpow rmod rfloordiv"
 
 
@@ -58,7 +59,7 @@ def elementwise(call: Call, /, *operands: Any) -> Any:
     value, ufunc = call.value, OPERATORS.get(call.func, call.func)
     if isinstance(value, pd.Index) and value.dtype.kind == "f":
         raise Unsupported("an Index can't hold traced values: compute with its .values")
-    op = RULES[ufunc].op if ufunc in RULES else None
+    op = RULES[ufunc].op if ufunc in RULES and ufunc not in _OWN_ZERO_DIVISION else None
     usual = op is not None and op.elementwise and None not in op.rules and open_tape().policy.device is None
     if op is not None and usual and type(value) in TABLES and is_doubles(value):
         arrays = [_in_place(operand, value) for operand in operands]

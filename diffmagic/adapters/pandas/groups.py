@@ -9,7 +9,16 @@ from diffmagic import compat
 from diffmagic.adapters.pandas import holders
 from diffmagic.adapters.pandas.calls import GROUP_RULES, TABLE_RULES, Call
 from diffmagic.adapters.pandas.holders import WINDOWS, labelled, paired, same_labels, settled, shadow_of, steering
-from diffmagic.adapters.pandas.numbering import entries, is_number, number, numbers_in, resolve, shadow_with
+from diffmagic.adapters.pandas.numbering import (
+    columns,
+    entries,
+    is_number,
+    number,
+    numbers_in,
+    resolve,
+    shadow_with,
+    with_column,
+)
 from diffmagic.adapters.pandas.reductions import REDUCERS
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, is_live
@@ -75,8 +84,46 @@ def reduce(call: Call, grouped: Any, /, *args: Any, **options: Any) -> Any:
 
 
 def reduce_groups(value: Any, shadow: Any, how: str, name: str, /, *args: Any, **options: Any) -> Any:
-    """Have pandas hand over the shadow's groups and place a ticket for each; then reduce them all at once."""
-    groups: list[Any] = []
+    """Have pandas place a ticket for each of the shadow's groups; then reduce them all at once."""
+    options.pop("numeric_only", None)
+    partitioned = isinstance(shadow, pd.api.typing.SeriesGroupBy | pd.api.typing.DataFrameGroupBy)
+    tickets, members, lengths = _by_labels(value, shadow, how) if partitioned else _one_by_one(shadow, how)
+    tickets = tickets if value.ndim == 1 or tickets.columns.equals(value.columns) else tickets[value.columns]
+    if not same_labels(tickets, value):
+        raise Unsupported
+    tickets, numbers = entries(tickets), entries(value).copy()
+    ticketed = (tickets <= _TICKET) & np.isfinite(tickets) & ~np.isnan(numbers)
+    if ticketed.any():
+        results = _reduce_each(
+            np.concatenate(members), np.array(lengths), lambda x, valid: REDUCERS[name](x, valid, *args, **options)
+        )
+        formula = results[(tickets[ticketed] / _TICKET).astype(np.intp) - 1]
+        numbers[ticketed] = number(settled(formula, numbers[ticketed]), own=True)
+    return paired(value, shadow_with(value, numbers, "fO"))
+
+
+def _by_labels(value: Any, shadow: Any, how: str) -> tuple[Any, list[Any], list[int]]:
+    """The tickets, the groups' entries and their lengths. Each row is in one group, and carries its ticket."""
+    labels, table = shadow.ngroup().to_numpy(float), shadow.obj.copy()
+    order = np.argsort(labels, kind="stable")
+    members: list[Any] = []
+    lengths: list[int] = []
+    for i, column in enumerate(columns(shadow.obj)):
+        found = entries(column)
+        if (table.ndim == 1 or value.ndim == 1 or column.name in value.columns) and is_number(found).any():
+            rows = order[np.isin(labels[order], labels[is_number(found) & (labels >= 0)])]
+            counts = np.unique(labels[rows], return_counts=True)[1]
+            tickets = np.full(len(found), np.nan)
+            tickets[rows] = _TICKET * np.repeat(np.arange(len(counts)) + len(lengths) + 1, counts)
+            table = with_column(table, i, tickets)
+            members.append(found[rows])
+            lengths += counts.tolist()
+    return getattr(compat.over(shadow, table), how)("first"), members, lengths
+
+
+def _one_by_one(shadow: Any, how: str) -> tuple[Any, list[Any], list[int]]:
+    """The same for windows, which may overlap, so that pandas has to hand each over."""
+    members: list[Any] = []
     size = 0
 
     def collect(part: Any) -> float:
@@ -89,32 +136,21 @@ def reduce_groups(value: Any, shadow: Any, how: str, name: str, /, *args: Any, *
         size += found.size
         if size > _MOST_ENTRIES:
             raise Unsupported("its windows are too large")
-        groups.append(found)
-        return _TICKET * len(groups)
+        members.append(found)
+        return _TICKET * len(members)
 
-    options.pop("numeric_only", None)
     tickets = shadow.apply(collect, raw=True) if how == "apply" else getattr(shadow, how)(collect)
-    tickets = tickets if value.ndim == 1 or tickets.columns.equals(value.columns) else tickets[value.columns]
-    if not same_labels(tickets, value):
-        raise Unsupported
-    tickets, numbers = entries(tickets), entries(value).copy()
-    ticketed = (tickets <= _TICKET) & ~np.isnan(numbers)
-    if ticketed.any():
-        results = _reduce_each(groups, lambda x, valid: REDUCERS[name](x, valid, *args, **options))
-        formula = results[(tickets[ticketed] / _TICKET).astype(np.intp) - 1]
-        numbers[ticketed] = number(settled(formula, numbers[ticketed]), own=True)
-    return paired(value, shadow_with(value, numbers, "fO"))
+    return tickets, members, list(map(len, members))
 
 
-def _reduce_each(groups: list[Any], reducer: Any) -> Any:
+def _reduce_each(members: Any, lengths: Any, reducer: Any) -> Any:
     """Groups of about the same length are padded with NaN into the columns of one matrix."""
-    lengths = np.array([len(each) for each in groups])
     classes = np.ceil(np.log2(lengths))
     results = []
     for size in np.unique(classes):
-        members = np.flatnonzero(classes == size)
-        padded = np.full((len(members), lengths[members].max()), np.nan)
-        padded[np.arange(padded.shape[1]) < lengths[members, None]] = np.concatenate([groups[i] for i in members])
+        own = lengths[classes == size]
+        padded = np.full((len(own), own.max()), np.nan)
+        padded[np.arange(padded.shape[1]) < own[:, None]] = members[np.repeat(classes == size, lengths)]
         results.append(reducer(resolve(padded.T), ~np.isnan(padded.T)))
     return np.concatenate(results)[np.argsort(np.argsort(classes, kind="stable"))]
 

@@ -19,7 +19,8 @@ from diffmagic.core.values import is_active, is_array
 from diffmagic.dispatch.effects import once_a_run
 
 # A number is _FIRST + (source * _SPAN + place) * _UNIT: exact in a float, and far beyond any measured quantity.
-_FIRST, _UNIT, _SPAN = 2.0**900, 2.0**848, 2**28
+_BITS = 28
+_FIRST, _UNIT, _SPAN = 2.0**900, 2.0**848, 2**_BITS
 _sources = once_a_run(list[Value])
 
 
@@ -48,12 +49,13 @@ def is_number(entries: Any) -> Any:
 
 
 def _places(numbers: Any) -> tuple[Any, Any]:
-    return np.divmod(((numbers.real - _FIRST) / _UNIT).astype(np.int64), _SPAN)
+    counts = ((numbers.real - _FIRST) / _UNIT).astype(np.int64)
+    return counts >> _BITS, counts & (_SPAN - 1)
 
 
 def sources(shadow: Any) -> list[Any]:
     """The traced values that a shadow refers to."""
-    which = ((numbers_in(shadow) - _FIRST) / (_UNIT * _SPAN)).astype(np.int64)
+    which = _places(numbers_in(shadow))[0]
     changes = which[1:][which[1:] != which[:-1]]  # neighbours mostly have the same source
     return [_sources()[k] for k in sorted({*which[:1].tolist(), *changes.tolist()})]
 
@@ -81,15 +83,13 @@ def resolve(shadow: Any) -> Any:
         return source[place] if isinstance(source, np.ndarray) else source
     found = entries(shadow)
     flat = found.ravel()
-    if flat.size > 1 and is_number(flat[0]) and (np.diff(flat) == _UNIT).all():  # the usual case: one unbroken run
-        k, place = _places(flat[0])
-        source = _sources()[k]
-        source = source if flat.size == source.size else source[place : place + flat.size]
-        return source if found.ndim == 1 else source.reshape(found.shape)
     numbered = is_number(flat)
     if not numbered.any():
         return found
     which, places = _places(flat[numbered])
+    source = _sources()[which[0]]
+    if len(which) == flat.size and isinstance(source, np.ndarray) and (which == which[0]).all():  # the usual case
+        return _take(source, places) if found.ndim == 1 else _take(source, places).reshape(found.shape)
     order = np.argsort(which, kind="stable")
     edges = np.flatnonzero(np.diff(which[order])) + 1
     parts, scalars = [], []
@@ -123,7 +123,7 @@ def present(shadow: Any) -> Any:
 
 
 def _take(source: Any, places: Any) -> Any:
-    if np.any(np.diff(places) != 1):
+    if (places[1:] - places[:-1] != 1).any():
         return source[places]
     return source if len(places) == len(source) else source[places[0] : places[-1] + 1]
 
