@@ -73,9 +73,9 @@ elementwise(sp.erfcinv, lambda g, out, y: g * np.exp(out * out) * (-ROOT_PI / 2)
 elementwise(sp.erfcx, lambda g, out, x: g * _erfcx_slope(x, out))
 elementwise(sp.wofz, lambda g, out, z: -1j * g * _erfcx_slope(-1j * z, out))
 elementwise(sp.dawsn, _dawson_rule)
-elementwise(sp.ndtr, lambda g, out, x: g * np.exp(-x * x / 2) / ROOT_2PI)
+elementwise(sp.ndtr, lambda g, out, x: g * np.exp(-x * x / 2) / ROOT_2PI, replayable=True)
 elementwise(sp.ndtri, lambda g, out, y: g * np.exp(out * out / 2) * ROOT_2PI)
-elementwise(sp.log_ndtr, lambda g, out, x: g * _log_ndtr_slope(x, out))
+elementwise(sp.log_ndtr, lambda g, out, x: g * _log_ndtr_slope(x, out), replayable=True)
 elementwise(sp.ndtri_exp, lambda g, out, y: g / _log_ndtr_slope(out, y))
 elementwise(
     sp.owens_t,

@@ -1,5 +1,6 @@
 """scipy.stats' distributions of one variable: `loc`, `scale` and the support around a standard form, and draws."""
 
+import contextlib
 import functools
 from functools import partial
 from types import MethodType
@@ -32,8 +33,11 @@ _QUANTILES = ("ppf", "isf")
 
 def _real(value: Any) -> Any:
     """`value` in NumPy's floats, which neither wrap around nor raise at a division by zero."""
+    if type(value) is float:
+        return np.float64(value)
     value = asarray(value)
-    return value if getattr(plain(value), "dtype", np.dtype(int)).kind == "f" else np.add(value, 0.0)
+    dtype = getattr(plain(value), "dtype", None)
+    return value if dtype is not None and dtype.kind == "f" else np.add(value, 0.0)
 
 
 def _bind(dist: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, list[Any]]:
@@ -51,6 +55,12 @@ def _integral_rule(g: Any, out: Any, args: Any, wanted: Any, *, dist: Any, metho
     log_density = traced(dist.logpdf)(out if method in _QUANTILES else args[0], *args[1:])
     slope = np.exp(-log_density if method in _QUANTILES else log_density - out if method in _LOGS else log_density)
     return [-g * slope if method in ("sf", "logsf", "isf") else g * slope]
+
+
+@functools.lru_cache(256)
+def _integral(dist: Any, method: str) -> Op:
+    rule = partial(_integral_rule, dist=dist, method=method)
+    return Op(f"{dist.name}.{method}", getattr(dist, method), joint=rule, elementwise=True, replayable=True)
 
 
 def _standard(dist: Any, method: str, z: Any, *shapes: Any) -> Any:
@@ -72,9 +82,8 @@ def _standard(dist: Any, method: str, z: Any, *shapes: Any) -> Any:
             return back(_standard(base, method, z), *shapes)
         return _standard(base, method, there(z, *shapes))
     elif method not in _DENSITIES and not is_live(shapes):
-        rule = partial(_integral_rule, dist=dist, method=method)
-        return Op(f"{name}.{method}", getattr(dist, method), joint=rule, elementwise=True)(z, *shapes)
-    return _by_differences(dist, method, z, *shapes)
+        return _integral(dist, method)(z, *shapes)
+    return _by_differences(dist, method)(z, *shapes)
 
 
 def _overridden(dist: Any, method: str, z: Any, *shapes: Any) -> Any:
@@ -100,16 +109,21 @@ def _untraced(method: Any, *args: Any) -> Any:
     return plain(untraced(method, *args))
 
 
-def _by_differences(dist: Any, method: str, *args: Any) -> Any:
-    return numeric_op(f"{dist.name}.{method}", getattr(dist, method), True)(*args)
+@functools.lru_cache(256)
+def _by_differences(dist: Any, method: str) -> Op:
+    return numeric_op(f"{dist.name}.{method}", getattr(dist, method), True)
+
+
+@functools.cache
+def _filling(name: str) -> Op:
+    """A sum with the distribution's name, which takes the blame for an infinity in the option `rest`."""
+    return Op(name, lambda inside, rest: inside + rest, [lambda g, out, inside, rest: g], elementwise=True)
 
 
 def _within(outside: Any, dist: Any, method: str, formula: Formula, args: Any, standard_args: Any) -> Any:
     """`formula(*args)`, but for the entries outside the support, whose values are constant."""
     rest = np.where(outside, _untraced(getattr(dist, method), *map(decide, standard_args)), 0)
-    # The step has the distribution's name, so that it takes the blame for an infinity.
-    fill = Op(f"{dist.name}.{method}", lambda inside: inside + rest, [lambda g, out, inside: g], elementwise=True)
-    return fill(only(~outside, formula, *args))
+    return _filling(f"{dist.name}.{method}")(only(~outside, formula, *args), rest=rest)
 
 
 def _continuous(method: str, dist: Any, /, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +180,7 @@ def _summary(method: str, dist: Any, /, *args: Any, **kwargs: Any) -> Any:
     elif dist.name in MOMENTS and method != "entropy":
         standard = MOMENTS[dist.name][method == "var"](*shapes)
     else:
-        standard = _by_differences(dist, method, *shapes)
+        standard = _by_differences(dist, method)(*shapes)
     if method == "mean":
         return loc + scale * standard
     return (standard * scale**2 if method == "var" else standard + np.log(scale)) + 0 * loc
@@ -186,43 +200,47 @@ def _twin(function: Any) -> Any:
 
 @functools.cache
 def _usual(name: str, method: str, formula: Formula) -> Any:
-    """A density of one of the usual families, as a function with a rule and an expansion."""
+    """A method of one of the usual families, as a function with a rule and an expansion."""
     dist = getattr(stats, name)
-    density = _twin(getattr(dist, method))
+    function = _twin(getattr(dist, method))
 
     def operands(*args: Any, **kwargs: Any) -> list[Any]:
         x = args[0] if args else kwargs.pop("k" if isinstance(dist, stats.rv_discrete) else "x")
         loc, scale, shapes = _bind(dist, args[1:], kwargs)
         return [_real(x), loc, scale, *shapes]
 
-    @implements(density)
+    @implements(function)
     def rule(*args: Any, **kwargs: Any) -> Any:
-        value = untraced(density, *args, **kwargs)
-        with silenced():
-            try:
+        value = untraced(function, *args, **kwargs)
+        if method in _DENSITIES:
+            with contextlib.suppress(Unsupported):
                 return likelihoods.in_one_step(name, method, value, *operands(*args, **kwargs))
-            except Unsupported:
-                return checked(formula(method, dist, *args, **kwargs), value)
+        with silenced():
+            return checked(formula(method, dist, *args, **kwargs), value)
 
-    expands(density)(lambda *args, **kwargs: likelihoods.without_branches(name, method, *operands(*args, **kwargs)))
-    return density
+    @expands(function)
+    def expansion(*args: Any, **kwargs: Any) -> Any:
+        given = operands(*args, **kwargs)
+        if method in _DENSITIES:
+            return likelihoods.without_branches(name, method, *given)
+        return likelihoods.tail_without_branches(name, method, partial(_standard, dist, method), *given)
+
+    return function
 
 
-def _densities(family: Any, method: str, formula: Formula) -> None:
+def _of_variate(family: Any, method: str, formula: Formula) -> None:
     general = _twin(getattr(family, method))
     defines(general)(partial(formula, method))
 
     @implements(getattr(family, method), always=True, replayable=True)  # a subclass's methods may read a parameter
-    def density(dist: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def route(dist: Any, /, *args: Any, **kwargs: Any) -> Any:
         usual = is_builtin(dist) and likelihoods.is_usual(dist)
         return dispatch(_usual(dist.name, method, formula) if usual else MethodType(general, dist), args, kwargs)
 
 
 for _family, _formula, _density in ((stats.rv_continuous, _continuous, "pdf"), (stats.rv_discrete, _discrete, "pmf")):
-    _densities(_family, _density, _formula)
-    _densities(_family, f"log{_density}", _formula)
-    for _method in _TAILS:
-        defines(getattr(_family, _method))(partial(_formula, _method))
+    for _method in (_density, f"log{_density}", *_TAILS):
+        _of_variate(_family, _method, _formula)
 for _method in _QUANTILES:
     defines(getattr(stats.rv_continuous, _method))(partial(_quantile, _method))
     flat(getattr(stats.rv_discrete, _method))
