@@ -9,20 +9,38 @@ import numpy as np
 from scipy import special
 
 from diffmagic.core.nests import plain
-from diffmagic.core.op import Unsupported, asarray, is_live
+from diffmagic.core.op import Op, Unsupported, asarray, is_live
 
 
 class Distribution(NamedTuple):
-    """`size` is the number of outcomes, or infinite. `outcomes` gives them in any shape with the value's size."""
+    """Only `--estimator exact` asks for more than the first. `outcomes` come in any shape with the value's size."""
 
-    log_probability: Callable[[Any], Any]
-    size: float = math.inf
+    log_probability: Callable[[Any], Any]  # it may leave out terms that no parameter moves
+    size: Callable[[], float] = lambda: math.inf  # the number of outcomes
     outcomes: Callable[[], Iterable[Any]] = tuple
+    rest: Callable[[Any], Any] = lambda value: 0.0  # the terms left out, if the size is finite
 
 
-def _weighted_log(count: Any, p: Any) -> Any:
-    """The sum of count * log(p), in which 0 * log(0) is 0."""
-    return np.sum(count * np.log(np.where(np.equal(plain(count), 0), 1.0, p)))
+def _times_log(count: Any, p: Any) -> Any:
+    """count * log(p), in which 0 * log(0) is 0."""
+    return count * np.log(p + (count == 0))
+
+
+def _over(count: Any, p: Any) -> Any:
+    """The slope of that."""
+    return count / (p + (count == 0))
+
+
+def _summed(name: str, terms: Callable[..., Any], slope: Callable[..., Any], counts: int) -> Op:
+    """The sum of `terms(*counts, p)` as one step, which a loop of single draws takes once for each."""
+    return Op(name, lambda *args: terms(*args).sum(), [*[None] * counts, lambda g, out, *args: g * slope(*args)])
+
+
+_weighted_log = _summed("log", _times_log, _over, 1)
+_trials = _summed(
+    "log", lambda k, m, p: _times_log(k, p) + _times_log(m, 1 - p), lambda k, m, p: _over(k, p) - _over(m, 1 - p), 2
+)
+_arrivals = _summed("log", lambda k, lam: _times_log(k, lam) - lam, lambda k, lam: _over(k, lam) - 1, 1)
 
 
 def _log_choose(n: Any, k: Any) -> Any:
@@ -31,15 +49,21 @@ def _log_choose(n: Any, k: Any) -> Any:
 
 def _independent(log_probability: Any, lows: Any, highs: Any, value: Any) -> Distribution:
     """Entries that each range over whole numbers from a low to a high."""
-    lows, highs = (np.broadcast_to(plain(end), np.shape(value)).ravel().astype(object) for end in (lows, highs))
-    count = math.exp(min(700.0, float(np.sum(np.log((highs - lows + 1).astype(float))))))
-    return Distribution(log_probability, round(count), lambda: itertools.product(*map(range, lows, highs + 1)))
+
+    def ranges() -> list[range]:
+        ends = (np.broadcast_to(end, np.shape(value)).ravel().tolist() for end in (lows, highs))
+        return [range(int(low), int(high) + 1) for low, high in zip(*ends, strict=True)]
+
+    def size() -> float:
+        return round(math.exp(min(700.0, sum(math.log(each.stop - each.start) for each in ranges()))))
+
+    return Distribution(log_probability, size, lambda: itertools.product(*ranges()))
 
 
 def _fixed(value: Any) -> Any:
     if is_live(value):
         raise Unsupported("its count or range depends on a parameter")
-    return np.asarray(plain(value))
+    return np.array(plain(value))[()]  # a copy, since the outcomes are listed after the run
 
 
 def choice(value: Any, count: int, p: Any, size: Any, replace: bool) -> Distribution:
@@ -55,8 +79,11 @@ def choice(value: Any, count: int, p: Any, size: Any, replace: bool) -> Distribu
 
     if replace and drawn > 1:
         return _independent(log_probability, 0, count - 1, value)
-    total = math.perm(count, drawn) if drawn < 100 else math.inf
-    return Distribution(log_probability, total, lambda: itertools.permutations(range(count), drawn))
+    return Distribution(
+        log_probability,
+        lambda: math.perm(count, drawn) if drawn < 100 else math.inf,
+        lambda: itertools.permutations(range(count), drawn),
+    )
 
 
 def permutation(value: Any, count: int) -> Distribution:
@@ -71,7 +98,7 @@ def integers(value: Any, low: Any, high: Any, size: Any, dtype: Any = None, endp
 
 def binomial(value: Any, n: Any, p: Any, size: Any = None) -> Distribution:
     n, p = _fixed(n), asarray(p)
-    return _independent(lambda k: _log_choose(n, k) + _weighted_log(k, p) + _weighted_log(n - k, 1 - p), 0, n, value)
+    return _independent(lambda k: _trials(k, n - k, p), 0, n, value)._replace(rest=lambda k: _log_choose(n, k))
 
 
 def multinomial(value: Any, n: Any, pvals: Any, size: Any = None) -> Distribution:
@@ -80,27 +107,29 @@ def multinomial(value: Any, n: Any, pvals: Any, size: Any = None) -> Distributio
     p = np.concatenate([p[..., :-1], 1 - np.sum(p[..., :-1], -1, keepdims=True)], -1)  # as NumPy reads the last one
     totals = np.broadcast_to(n, np.shape(value)[:-1]).ravel().tolist()
 
-    def log_probability(k: Any) -> Any:
-        return np.sum(special.gammaln(np.sum(k, -1) + 1.0)) - np.sum(special.gammaln(k + 1.0)) + _weighted_log(k, p)
+    def rest(k: Any) -> Any:
+        return np.sum(special.gammaln(np.sum(k, -1) + 1.0)) - np.sum(special.gammaln(k + 1.0))
 
     def splits(total: int) -> list[Any]:
         picks = itertools.combinations_with_replacement(range(kinds), total)
         return [np.bincount(np.array(pick, int), minlength=kinds) for pick in picks]
 
-    count = math.prod(math.comb(total + kinds - 1, total) for total in totals) if len(totals) < 100 else math.inf
-    return Distribution(log_probability, count, lambda: itertools.product(*map(splits, totals)))
+    def count() -> float:
+        return math.prod(math.comb(total + kinds - 1, total) for total in totals) if len(totals) < 100 else math.inf
+
+    return Distribution(lambda k: _weighted_log(k, p), count, lambda: itertools.product(*map(splits, totals)), rest)
 
 
-# The rest have no finite set of outcomes, so their formulas leave out the terms that no parameter moves.
+# The rest have no finite set of outcomes.
 
 
 def poisson(value: Any, lam: Any, size: Any = None) -> Distribution:
     lam = asarray(1.0 if lam is None else lam)
-    return Distribution(lambda k: _weighted_log(k, lam) - np.sum(np.broadcast_to(lam, np.shape(k))))
+    return Distribution(lambda k: _arrivals(k, lam))
 
 
 def geometric(value: Any, p: Any, size: Any = None) -> Distribution:
-    return Distribution(lambda k: _weighted_log(np.ones_like(k), asarray(p)) + _weighted_log(k - 1, 1 - asarray(p)))
+    return Distribution(lambda k: _trials(1, k - 1, asarray(p)))
 
 
 def negative_binomial(value: Any, n: Any, p: Any, size: Any = None) -> Distribution:

@@ -43,8 +43,10 @@ class Exact(Estimator):
 
 
 def _require_listable(one: Sample, sampler: Sampler, known: int) -> None:
-    counts = [sampler.discrete[step][0].size if step in sampler.discrete else 1 for step in one.events]
-    compared = {(cut.noise, cut.entry) for cuts in one.thresholds.cuts.values() for cut in cuts if 0 < cut.quantile < 1}
+    counts = [sampler.discrete[step][0].size() if step in sampler.discrete else 1 for step in one.events]
+    compared = {
+        (cuts.noise, entry) for cuts in one.thresholds.cuts.values() for entry, _, q, _ in cuts.each() if 0 < q < 1
+    }
     endless = [*one.unlisted, *(step for step, count in zip(one.events, counts, strict=True) if count == math.inf)]
     if endless:
         raise _refusal("this draw has no finite list of outcomes", one.spans[endless[0]])
@@ -72,13 +74,14 @@ def _alternatives(one: Sample, sampler: Sampler) -> Iterator[Sampler]:
                         yield Sampler(True, outcomes | {number: other}, dict(intervals))
                 outcomes[number] = value
             continue
-        for cut in one.thresholds.cuts[step]:
-            key = sampler.numbers[cut.noise], cut.entry
+        cuts = one.thresholds.cuts[step]
+        for entry, _, quantile, _ in cuts.each():
+            key = sampler.numbers[cuts.noise], entry
             low, high = intervals.get(key, (0.0, 1.0))
-            if low < cut.quantile < high:
-                sides = (low, cut.quantile), (cut.quantile, high)
-                yield Sampler(True, dict(outcomes), intervals | {key: sides[cut.below]})
-                intervals[key] = sides[not cut.below]
+            if low < quantile < high:
+                sides, below = ((low, quantile), (quantile, high)), sampler.quantiles[cuts.noise].item(entry) < quantile
+                yield Sampler(True, dict(outcomes), intervals | {key: sides[below]})
+                intervals[key] = sides[not below]
 
 
 def _edge(spans: tuple[Span, ...], parameters: Parameters) -> list[Finding]:

@@ -44,7 +44,7 @@ class Sampler:
     numbers: dict[Step, int] = field(default_factory=dict)
     discrete: dict[Step, tuple[Distribution, Any, Step | None]] = field(default_factory=dict)
     quantiles: dict[Step, Any] = field(default_factory=dict)
-    log_probability: float = 0.0
+    log_probability: float = 0.0  # of the discrete draws, if forcing
 
     def attach(self, tape: Tape) -> None:
         tape.policy.sampler = self
@@ -69,12 +69,14 @@ class Sampler:
         if number in self.outcomes:
             forced = np.reshape(self.outcomes[number], np.shape(value))
             value = forced.astype(value.dtype) if is_array(value) else type(value)(forced)
+        outcome = np.array(value)[()]  # a copy, since the cell may write to its own
         with np.errstate(all="ignore"):
-            log_probability = distribution.log_probability(np.array(value))
-        if self.forcing and not plain(log_probability) > -np.inf:
-            raise Impossible(step.spans(), is_live(log_probability))
-        self.discrete[step] = distribution, np.array(value), step_of(log_probability)
-        self.log_probability += float(plain(log_probability))
+            log_probability = distribution.log_probability(outcome)
+        self.discrete[step] = distribution, outcome, step_of(log_probability)
+        if self.forcing:
+            if not plain(log_probability) > -np.inf:
+                raise Impossible(step.spans(), is_live(log_probability))
+            self.log_probability += float(plain(log_probability) + distribution.rest(outcome))
         return value
 
     def noise(self, step: Step) -> Any:
@@ -115,21 +117,18 @@ def sample(objective: Objective, sampler: Sampler) -> Sample:
         require_scalar(plain(run.result), "since an estimator needs a scalar")
         analysis, thresholds = run.analysis(), Thresholds(sampler.quantiles)
         graph, report = analysis.graph, analysis.report
-        if sampler.quantiles:
+        flat = [step for step in graph.events if step.op.kind is Kind.FLAT]
+        if sampler.quantiles and (sampler.forcing or flat):
             revisit(run.tape, thresholds.visit)
-        thresholds.cuts = {
-            s: cuts for s, cuts in thresholds.cuts.items() if cuts and cuts[0].noise not in thresholds.used
-        }
-        seeds, log_probability = _threshold_seeds(thresholds)
-        seeds += [
-            (step, np.ones((), step.like[1])[()]) for _, _, step in sampler.discrete.values() if step and step.live
-        ]
+        thresholds.settle()
+        seeds, log_probability = thresholds.score()
+        seeds += [(step, step.like[1].type(1)) for _, _, step in sampler.discrete.values() if step and step.live]
         score = {name: np.conj(g) for name, g in analysis.pull_from(seeds).items()}
         edge = _edge(thresholds, analysis) if sampler.forcing else None
         graph.others = [step for step, _ in seeds]
         path = pull_all(analysis, False)
         accounted = {*sampler.discrete, *thresholds.cuts}
-        for step in set(random_decisions(graph)) - accounted:
+        for step in () if accounted.issuperset(flat) else set(random_decisions(graph)) - accounted:
             report.add(_UNHANDLED, graph.moving(step.parents), step)
         for step in graph.events:
             if step.op.kind is Kind.DRAW and step not in accounted and step in graph.steering:
@@ -159,26 +158,12 @@ def sample(objective: Objective, sampler: Sampler) -> Sample:
         )
 
 
-def _threshold_seeds(thresholds: Thresholds) -> tuple[list[tuple[Step, Any]], float]:
-    """The gradient of the log-probability at each threshold's step, and that log-probability."""
-    seeds: dict[Step, Any] = {}
-    total = 0.0
-    for low, high in thresholds.bounds():
-        width = (high.quantile if high else 1.0) - (low.quantile if low else 0.0)
-        total += math.log(width)
-        for cut, sign in ((low, -1), (high, 1)):
-            if cut is not None and cut.threshold is not None and cut.threshold.live:
-                seed = seeds.setdefault(cut.threshold, np.zeros(*cut.threshold.like[:2]))
-                seed[cut.index] += sign * cut.slope / width
-    return [(step, seed[()]) for step, seed in seeds.items()], total
-
-
 def _edge(thresholds: Thresholds, analysis: Analysis) -> Step | None:
     for step, cuts in thresholds.cuts.items():
-        for cut in cuts:
-            if cut.quantile in (0, 1) and abs(cut.slope) > 1e-9 and cut.threshold and cut.threshold.live:
-                seed = np.zeros(*cut.threshold.like[:2])
-                seed[cut.index] = 1
-                if any(np.any(abs(g) > 1e-9) for g in analysis.pull_from([(cut.threshold, seed[()])]).values()):
+        for _, place, quantile, slope in cuts.each():
+            if quantile in (0, 1) and abs(slope) > 1e-9 and cuts.threshold and cuts.threshold.live:
+                seed = np.zeros(*cuts.threshold.like[:2])
+                seed.flat[place] = 1
+                if any(np.any(abs(g) > 1e-9) for g in analysis.pull_from([(cuts.threshold, seed[()])]).values()):
                     return step
     return None

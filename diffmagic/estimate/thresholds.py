@@ -5,9 +5,9 @@ the widths that are left, and its gradient comes from the thresholds that bound 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -22,12 +22,16 @@ _SIDES = {np.less: True, np.less_equal: True, np.greater: False, np.greater_equa
 _SEARCHES = ("searchsorted", "digitize")
 # Of a family: its distribution function, its density and the inverse of the first.
 FAMILIES: dict[str, tuple[Callable[[Any], Any], ...]] = {
-    "uniform": (lambda t: np.clip(t, 0, 1), lambda t: 1.0 * ((t >= 0) & (t <= 1)), lambda u: u),
+    "uniform": (
+        lambda t: np.minimum(np.maximum(t, 0.0), 1.0),
+        lambda t: ((t >= 0) & (t <= 1)).astype(float),
+        lambda u: u,
+    ),
     "normal": (special.ndtr, lambda t: np.exp(-t * t / 2) / math.sqrt(2 * math.pi), special.ndtri),
 }
 
 
-@dataclass
+@dataclass(slots=True)
 class Image:
     """A value that is `scale * draw + shift`, or the logarithm of that. `entries` numbers the draw's entries."""
 
@@ -38,17 +42,18 @@ class Image:
     logarithm: bool = False
 
 
-@dataclass
-class Cut:
-    """One entry of a draw, found on one side of a threshold. `slope` is that of the quantile by the threshold."""
+class Cuts(NamedTuple):
+    """What one comparison does to a draw. The last four are all numbers, or all flat arrays of one length."""
 
     noise: Step
-    entry: int
-    quantile: float
-    below: bool
     threshold: Step | None
-    index: tuple[int, ...]
-    slope: float
+    entries: Any  # of the draw
+    places: Any  # in the threshold
+    quantiles: Any  # of the threshold
+    slopes: Any  # of the quantile by the threshold
+
+    def each(self) -> Iterator[tuple[int, int, float, float]]:
+        return zip(*(np.ravel(column).tolist() for column in self[2:]), strict=True)
 
 
 @dataclass
@@ -57,16 +62,19 @@ class Thresholds:
 
     quantiles: dict[Step, Any]  # of each draw that can be followed
     images: dict[Step, Image] = field(default_factory=dict)
-    cuts: dict[Step, list[Cut]] = field(default_factory=dict)  # by comparison
+    cuts: dict[Step, Cuts] = field(default_factory=dict)  # by comparison
     used: set[Step] = field(default_factory=set)  # draws whose value went on to anything but a comparison
 
     def visit(self, step: Step) -> None:
         if step in self.quantiles:
-            self.images[step] = Image(step, np.arange(math.prod(step.like[0])).reshape(step.like[0]))
+            shape = step.like[0]
+            self.images[step] = Image(step, np.arange(math.prod(shape)).reshape(shape) if shape else 0)
             return
-        found = [(i, self.images[p]) for i, p in enumerate(step.parents) if p is not None and p in self.images]
-        if not found or step.op.kind is Kind.MARK or step.op.name == "text":
+        if self.images.keys().isdisjoint(parents := step.parents):
             return
+        if step.op.kind is Kind.MARK or step.op.name == "text":
+            return
+        found = [(i, self.images[p]) for i, p in enumerate(parents) if p is not None and p in self.images]
         side, image = found[0]
         if len(found) == 1 and step.op.kind is Kind.FLAT and self._compare(step, side, image):
             return
@@ -81,33 +89,71 @@ class Thresholds:
         if len(step.args) != 2 or not (step.op.forward in _SIDES or step.op.name in _SEARCHES):
             return False
         parent, threshold = step.parents[1 - side], step.args[1 - side]
-        threshold = np.asarray(parent.out if threshold is None and parent else threshold, float)
-        extra = (..., None) if step.op.name in _SEARCHES else ...
-        entries, scale, shift = (np.asarray(part)[extra] for part in (image.entries, image.scale, image.shift))
+        threshold = np.asarray(parent.out if threshold is None and parent else threshold, float)[()]
+        entries, scale, shift = image.entries, image.scale, image.shift
+        if step.op.name in _SEARCHES:
+            entries, scale, shift = (np.asarray(part)[..., None] for part in (entries, scale, shift))
         level = np.exp(threshold) if image.logarithm else threshold
         cdf, density, _ = FAMILIES[image.noise.op.name]
         point = (level - shift) / scale
         slope = density(point) * (level if image.logarithm else 1) / scale
-        places = np.arange(threshold.size).reshape(threshold.shape)
-        own = np.ravel(self.quantiles[image.noise])
-        self.cuts[step] = [
-            Cut(
-                image.noise, int(e), float(q), bool(own[e] < q), parent, np.unravel_index(at, threshold.shape), float(s)
-            )
-            for e, q, s, at in np.broadcast(entries, cdf(point), slope, places)
-        ]
+        if not isinstance(point, np.ndarray) and not isinstance(entries, np.ndarray):
+            self.cuts[step] = Cuts(image.noise, parent, entries, 0, cdf(point), slope)
+        else:
+            places = np.arange(threshold.size).reshape(threshold.shape)
+            columns = np.broadcast_arrays(entries, places, cdf(point), slope)
+            self.cuts[step] = Cuts(image.noise, parent, *map(np.ravel, columns))
         return True
 
-    def bounds(self) -> Iterator[tuple[Cut | None, Cut | None]]:
-        """For each entry that was compared, the nearest cut below it and the nearest above."""
-        nearest: dict[tuple[Step, int], list[Cut | None]] = {}
-        for cuts in self.cuts.values():
-            for cut in cuts:
-                pair = nearest.setdefault((cut.noise, cut.entry), [None, None])
-                old = pair[cut.below]
-                if old is None or (cut.quantile < old.quantile if cut.below else cut.quantile > old.quantile):
-                    pair[cut.below] = cut
-        return ((low, high) for low, high in nearest.values())
+    def settle(self) -> None:
+        """After the last step: forget the comparisons that are empty, or whose draw was used in other ways."""
+        self.cuts = {s: cuts for s, cuts in self.cuts.items() if cuts.noise not in self.used and cuts.quantiles.size}
+
+    def score(self) -> tuple[list[tuple[Step, Any]], float]:
+        """The gradient of the log-probability at each threshold's step, and that log-probability."""
+        if not self.cuts:
+            return [], 0.0
+        draws, thresholds, *columns = zip(*self.cuts.values(), strict=True)
+        entries, places, quantiles, slopes = (np.concatenate(column, axis=None) for column in columns)
+        counts = [each.size for each in columns[2]]
+        first_entry, _ = _end_to_end(draws)
+        first_place, room = _end_to_end(step for step in thresholds if step is not None and step.live)
+        entries += np.repeat([first_entry[step] for step in draws], counts)
+        places += np.repeat([first_place.get(step, room) for step in thresholds], counts)
+        own = np.concatenate([self.quantiles[step] for step in first_entry], axis=None)
+        below = own[entries] < quantiles
+        nearest = _least_of_each(2 * entries + below, np.where(below, quantiles, -quantiles))
+        entries, places, quantiles, slopes, below = (x[nearest] for x in (entries, places, quantiles, slopes, below))
+        widths = np.ones(own.size)
+        widths[entries[below]] = quantiles[below]
+        widths[entries[~below]] -= quantiles[~below]
+        with np.errstate(all="ignore"):
+            pulled = np.bincount(places, np.where(below, slopes, -slopes) / widths[entries], room)
+            log_probability = float(np.log(widths).sum())
+        bounding = np.bincount(places, minlength=room)
+        seeds = []
+        for step, first in first_place.items():
+            shape, dtype, _ = step.like
+            span = slice(first, first + math.prod(shape))
+            if not shape and bounding[first]:
+                seeds.append((step, dtype.type(pulled[first])))
+            elif shape and bounding[span].any():
+                seeds.append((step, pulled[span].reshape(shape).astype(dtype)))
+        return seeds, log_probability
+
+
+def _end_to_end(steps: Iterable[Step]) -> tuple[dict[Step, int], int]:
+    """Where the entries of each step start if all are in one array, and its length."""
+    starts, length = {}, 0
+    for step in dict.fromkeys(steps):
+        starts[step], length = length, length + math.prod(step.like[0])
+    return starts, length
+
+
+def _least_of_each(groups: Any, values: Any) -> Any:
+    """The position of the least value in each group. Of equal ones, that is the first."""
+    order = np.lexsort((values, groups))
+    return order[np.diff(groups[order], prepend=-1) != 0]
 
 
 def _transformed(step: Step, side: int, image: Image) -> Image | None:

@@ -19,10 +19,15 @@ FINITE = [
     ("1.0 * (rng.uniform(-1, 1) > p) * rng.integers(1, 4)", -1),
     ("1.0 * (rng.normal() < p)", stats.norm.pdf(0.3)),
     ("np.searchsorted(np.cumsum([p, p, 1 - 2 * p]), rng.random())", -3),
+    ("u = rng.random(2)\n(u < [p, 2 * p]) @ [1, 3] + np.sum(u < p / 2) + (u[1] > 0.9)", 8),
+    ("np.sum(rng.random((2, 1)) < p * np.arange(1, 3))", 6),
+    ("n = np.array([1, 2])\nk = rng.binomial(n, p)\nn += 1\nk += 1\nk.sum()", 3),
     ("p * p if rng.random() < p else rng.binomial(1, p)", 3 * 0.09 + 0.4),
 ]
 ENDLESS = [
     ("rng.poisson(p * 10)", 10),
+    ("np.sum(rng.poisson(p * np.array([0, 10]), (2, 2)))", 20),
+    ("rng.negative_binomial(2, p)", -2 / 0.09),
     ("rng.geometric(p)", -1 / 0.09),
     ("rng.gamma(10 * p, 2.0)", 20),
     ("rng.beta(p, 1)", 1 / 1.69),
