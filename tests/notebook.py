@@ -5,6 +5,7 @@ import io
 import re
 import sys
 import textwrap
+from unittest import mock
 
 import numpy as np
 from IPython.core.interactiveshell import InteractiveShell
@@ -16,7 +17,8 @@ class Notebook:
         self._main = sys.modules["__main__"]
         self.shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
         sys.modules["__main__"] = self.shell.user_module
-        self.shell.reset()
+        with mock.patch("gc.collect"):  # it would take longer than most tests
+            self.shell.reset()
         self.shell.user_module.__spec__ = None  # as in a kernel; starting a process looks it up
         self.printed = ""
         self.run("%reload_ext diffmagic\n%params --clear\nimport math\nimport numpy as np")

@@ -81,7 +81,8 @@ def _matched(wanted: Parameters, root: str, given: Any, name: str, other: str) -
     """For each leaf, its counterpart in `given`, as a copy in the form of the leaf's gradient."""
     found = {}
     for leaf in wanted.leaves:
-        value, (shape, dtype, module) = {root: given}, like(plain(leaf.value))
+        value: Any = {root: given}
+        shape, dtype, module = like(plain(leaf.value))
         here, there = (paths.spell((top, *leaf.path[1:])) for top in (name, other))
         try:
             for key in leaf.path:
@@ -130,7 +131,7 @@ def _by_transposing(call: Call, directions: dict[str, Any]) -> dict[str, Any]:
     ends = {name: end for name, (_, end) in call.ends.items() if end is not None and end.live}
     seeds = {name: argument("seed", _ones(call.ends[name][0], end.like[1])) for name, end in ends.items()}
     gradients = call.analysis(0.0, None).pull_from([(ends[name], seed) for name, (_, seed) in seeds.items()])
-    steps = ((step_of(g), directions[name]) for name, g in gradients.items())
+    steps = [(step_of(g), directions[name]) for name, g in gradients.items()]  # reading a view adds a row to sweep
     found = Backward(tape, start).run([(step, v) for step, v in steps if step is not None and step.live])
     return {name: found.get(leaf) for name, (leaf, _) in seeds.items()}
 

@@ -40,6 +40,8 @@ class Checkpoints:
         self._states: dict[int, State] = {0: {}}  # by the piece that they start
         self._ending: dict[int, list[Value]] = {0: []}  # of each, what the next one doesn't hold
         self._largest = self._changing = 0  # bytes: of one step's arrays, and of the state that a piece replaces
+        self._carried = 0  # the most bytes that the run has replaced, since a state whose sizes `_earlier` has
+        self._earlier: tuple[int, dict[int, int]] = 0, {}
         self._last: Any = None
         self._loaded: tuple[int, int] | None = None  # a piece, and which values it has
         self._replaced: tuple[int, list[Any], int, Any] | None = (
@@ -89,18 +91,24 @@ class Checkpoints:
             elif memory.row >= 0 and not self.tape.step(memory.row).kept:
                 followed = not memory.foreign and same_entries(device.owner(root), root)
                 state[memory.row] = Version(self.sealer.history(root), root, row) if followed else root.copy("K")
-        new = [
-            (value.view if type(value) is Version else value).nbytes
-            for at, value in state.items()
-            if at >= self.cuts[-2]
-        ]
-        self._changing = sum(new) + 10 * _ENTRY_BYTES * len(state)
-        if 3 * sum(new) > limits.LIMITS.tape_bytes:
-            self._refuse(sum(new))
+        size = self._turnover(state)
+        self._changing = size + 10 * _ENTRY_BYTES * len(state)
+        if 3 * size > limits.LIMITS.tape_bytes:
+            self._refuse(size)
         self._add(len(self.cuts) - 1, state)
         while len(self._states) > 2 and self._spare() < self._reserve():
             pieces = sorted(self._states)
             self._remove(min(zip(pieces, pieces[1:], pieces[2:], strict=False), key=lambda at: at[2] - at[0])[1])
+
+    def _turnover(self, state: State) -> int:
+        """The bytes that one more checkpoint costs. A turn of a loop may take many pieces to replace its arrays."""
+        sizes = {row: (value.view if type(value) is Version else value).nbytes for row, value in state.items()}
+        cuts, earlier = self._earlier
+        gone = sum(size for row, size in earlier.items() if row not in sizes)
+        self._carried = max(self._carried, min(gone, sum(size for row, size in sizes.items() if row not in earlier)))
+        if len(self.cuts) >= 2 * cuts:
+            self._earlier = len(self.cuts), sizes
+        return max(self._carried, sum(size for row, size in sizes.items() if row >= self.cuts[-2]))
 
     def _reserve(self) -> int:
         """How many checkpoints the backward sweep should be able to add between two of the present ones."""

@@ -201,7 +201,7 @@ class Recomputation:
             self.owned.discard(step.parent(1))
         else:
             if record.whole:
-                self.values[index] = blank(step.form)
+                self.values[index] = blank(step.form)  # type: ignore[arg-type]
                 self.owned.add(index)
             else:
                 self.writable(index, step.parent(0), False)

@@ -44,4 +44,5 @@ class Workspace:
     cleanups: list[Callable[[], object]] = field(default_factory=list)  # called when the run ends
     capture: Capture = None  # type: ignore[assignment]  # a tape of a rule's own has none
     ready: dict[int, Any] = field(default_factory=dict)  # the user's callable objects that it has reached
+    afresh: set[int] = field(default_factory=set)  # tests that are the first of their kind in one call of a callback
     refusal: DiffmagicError | None = None  # it ends the run, even if the cell catches it

@@ -14,7 +14,7 @@ from diffmagic.core.forward import Forward
 from diffmagic.core.indexing import setitem
 from diffmagic.core.interrupts import deliver
 from diffmagic.core.nests import nested_map
-from diffmagic.core.op import DECIDE, PICK, READ, WRITE, fresh
+from diffmagic.core.op import COPY, DECIDE, LEAF, PICK, READ, WRITE, fresh
 from diffmagic.core.recomputation import Recomputation, drawn_again
 from diffmagic.core.tape import Step, Tape
 from diffmagic.core.values import copied
@@ -53,7 +53,9 @@ class Retracing(Recomputation):
             before = step.out.copy("K") if step.parent(0) < 0 else self.value(step.parent(0)).copy("K")
             self.values[index] = fresh(before)
             return setitem(self.at(index, step.args[0]), ..., self.value(step.parent(1)))
-        if known is not None and not (step.live and op.kind is Kind.SMOOTH):
+        if op is LEAF and self.tape.is_live(step.parent(0)):  # the argument of an inner gradient
+            out = COPY(self.value(step.parent(0)))
+        elif known is not None and not (step.live and op.kind is Kind.SMOOTH):
             out = nested_map(adopt, known)
         elif op is READ:
             step.args = step.args[0], self.key(step.args[1], index)

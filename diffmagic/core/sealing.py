@@ -128,7 +128,7 @@ class Sealer:
 
     def _writes(self) -> dict[int, tuple[Value, tuple[list[Overwrite], list[tuple[int, Value]]]]]:
         """For each block of memory: its new writes; and those that need the constants around them, with the root."""
-        tape, logs, flats = self.tape, {}, {}
+        tape, logs, flats = self.tape, dict[int, Any](), {}
         for index in range(tape.sealed, tape.size):
             if tape.is_write(index):
                 root = tape.table[tape.slots[index]]
@@ -154,10 +154,10 @@ class Sealer:
     def _shared(self, step: Step) -> Step:
         """What takes the step's place in the table."""
         tape, op, index, args, options = self.tape, step.op, step.index, step.args, step.options
-        if type(step.out) not in _MODULES and step.like is not None and not tape.has_number(index) and op is not WRITE:
-            if step.out is not None:
-                self.numbers[index] = step.out
-                self.bytes += 100
+        is_number = step.out is not None and step.like is not None and type(step.out) not in _MODULES
+        if is_number and not tape.has_number(index) and op is not WRITE:
+            self.numbers[index] = step.out
+            self.bytes += 100
         if op is WRITE and options is not None:
             won = options.won if options.won is None or not _has_decided(args[1]) else ...
             described: Any = options.add, options.whole, key_of(won)
@@ -176,7 +176,7 @@ class Sealer:
         if shared is None:
             if len(variants) >= _MOST_VARIANTS:
                 variants.clear()
-            self._keep(args, index)
+            self._keep(args, index)  # type: ignore[arg-type]
             shared = variants[key] = step.sealed(first.op, first.options, args, first.pattern)
         if op.kind is not Kind.SMOOTH or op.numeric:  # `events` still has the step itself
             step.op, step.root, step.args = shared.op, None, shared.args[:-1]
@@ -245,4 +245,4 @@ def key_of(value: Any) -> Any:
 
 def digest(array: np.ndarray) -> int:
     """128 bits that stand for a host array's entries."""
-    return xxhash.xxh3_128_intdigest(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    return xxhash.xxh3_128_intdigest(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

@@ -387,7 +387,7 @@ class Tape:
             if code == _WRITE:
                 step.options, step.out, step.like, step.count = Write(root, key, step.out), root, self.like_at(index), 2
             return step
-        step.count = step.op.forward.nin
+        step.count = step.op.forward.nin  # type: ignore[attr-defined]
         step.args = [self._argument(index, step.parent(k)) for k in range(step.count)]
         if scalars.is_comparison(code):
             step.out = step.out != 0

@@ -80,6 +80,7 @@ class Graph:
         with np.errstate(all="ignore"):
             x, y, equality = self._sides(rows)
             close = ~equality & (x != y) & (abs(x - y) < _CLOSE * abs(x))
+        close[close] = ~np.isin(rows[close], list(self.tape.workspace.afresh))
         found: list[Step] = []
         places = column("positions")[rows]
         for place in np.flatnonzero(np.bincount(places[close]) >= count):

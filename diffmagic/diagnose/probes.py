@@ -25,7 +25,7 @@ class Probes:
     def __call__(self, mark: Step, gradient: Any) -> None:
         if gradient is not None:
             self._norms[mark] = np.sqrt(np.sum(abs(gradient) ** 2))
-            if self._last[mark.args[1]] is mark:
+            if self._last[mark.args[1]] == mark:
                 self._gradients[mark] = gradient
 
     def collected(self) -> dict[Any, Probe]:

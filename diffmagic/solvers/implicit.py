@@ -128,8 +128,8 @@ def gradient_of(func: Function, x: Any) -> Any:
     tape = open_tape()
     start = tape.size
     with tape.held():
-        leaf, point = argument("unknown", plain(x))  # a leaf is a constant when a sealed tape is recorded again
-        result = step_of(np.sum(func(point + (x - plain(x)))))
+        leaf, point = argument("unknown", x)
+        result = step_of(np.sum(func(COPY(point))))
         found = Backward(tape, start).run([(result, np.float64(1))] if result is not None and result.live else [])
     demote(tape, start)
     return found.get(leaf, np.zeros(np.shape(x)))

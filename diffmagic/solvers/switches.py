@@ -42,9 +42,13 @@ class Switches:
 
     def __call__(self, place: float, *args: Any) -> Any:
         """Call the function, noting its comparisons under `place`."""
-        start = open_tape().size
+        tape = open_tape()
+        start = tape.size
         result = self.func(*args)
-        self.seen[place] = [(step, _answer(step)) for step in tests(start)], np.array(plain(result), complex)
+        made = tests(start)
+        self.seen[place] = [(step, _answer(step)) for step in made], np.array(plain(result), complex)
+        # Calls at points that lie close together are no search, though one call may hold one.
+        tape.workspace.afresh.update({tape.positions[step.index]: step.index for step in reversed(made)}.values())
         return result
 
     def jumps(self, places: Sequence[float], arguments: Function) -> list[Step]:

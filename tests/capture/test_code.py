@@ -200,7 +200,8 @@ def test_limits(nb):
     error = nb.error("%%grad a\nx = a\nwhile True:\n    x = x + a\nx")
     assert (error.finding.line, "max_steps" in error.finding.hint) == (4, True)
     nb.run("%config DiffMagics.max_tape_bytes = 1_000_000")
-    assert "max_tape_bytes" in str(nb.error("%%grad w\nx = w\nwhile True:\n    x = np.sin(x)\nx"))
+    assert "max_steps" in str(nb.error("%%grad w\nx = w\nwhile True:\n    x = np.sin(x)\nx"))  # it is recomputed
+    assert "max_tape_bytes" in str(nb.error("%%grad w\nx = w\nwhile True:\n    x = np.append(x, x)\nx"))
     nb.run("%config DiffMagics.max_jacobian = 1000")
     assert "max_jacobian" in str(nb.error("%%grad w --jacobian\nw[:2]"))
 

@@ -5,22 +5,31 @@ import pytest
 
 import diffmagic
 from diffmagic.core import limits
+from tests.budget import with_peak
 
 
 @pytest.mark.parametrize(
-    "term",
+    ("term", "slope"),
     [
-        "np.dot(np.full(50_000, 1.0 * i), w)",  # a constant that a rule reads
-        "(w + np.full(50_000, 1.0 * i)).sum()",  # one that only a diagnosis would
-        "np.sum(w[np.arange(50_000) % 7])",  # an index
-        "np.sum((w * i)[:3] ** 2)",  # the base of a view
-        "np.sum(np.full(50_000, 1.0 * i)[:3] * w[:3])",
+        ("np.dot(np.full(50_000, 1.0 * i), w)", 4950),  # a constant that a rule reads
+        ("(w + np.full(50_000, 1.0 * i)).sum()", 100),  # one that only a diagnosis would
+        ("np.sum(w[np.arange(50_000) % 7])", 714_300),  # an index
+        ("np.sum((w * i)[:3] ** 2)", 656_700),  # the base of a view
+        ("np.sum(np.full(50_000, 1.0 * i)[:3] * w[:3])", 4950),
     ],
 )
-def test_all_that_is_kept_counts(nb, term):
+def test_all_that_is_kept_counts(nb, term, slope):
+    """Keeping each turn's array would take 40 MB."""
     nb.run("w = np.ones(50_000)\n%config DiffMagics.max_tape_bytes = 10_000_000")
-    assert nb.error(f"%%grad w\ntotal = 0\nfor i in range(100):\n    total += {term}\ntotal").finding.kind == "limit"
-    assert nb["i"] < 30
+    grads, peak = with_peak(lambda: nb.run(f"%%grad w\ntotal = 0\nfor i in range(100):\n    total += {term}\ntotal"))
+    assert grads["w"][0] == slope and peak < 10_000_000
+
+
+def test_what_cant_be_computed_again_is_refused(nb):
+    nb.run("import io\nw = np.ones(50_000)\n%config DiffMagics.max_tape_bytes = 10_000_000")
+    term = "np.dot(np.frombuffer(io.BytesIO(bytes([i]) * 400_000).read()).copy(), w)"
+    error = nb.error(f"%%grad w\ntotal = 0\nfor i in range(1, 100):\n    total += {term}\ntotal")
+    assert "max_tape_bytes" in error.finding.hint and nb["i"] < 30
 
 
 def test_the_notebooks_own_data_doesnt_count(nb):

@@ -4,9 +4,11 @@ import contextlib
 import itertools
 import sys
 import types
+import warnings
 
 import numpy as np
 
+from tests.budget import recomputing
 from tests.generated.cells import PARAMETERS, SETUP, fresh, run
 from tests.notebook import Notebook, kinds
 
@@ -35,6 +37,38 @@ def check_replay(cell):
             compared |= _compare_gradient(result, cell, point, 1) and "eager" not in kinds(result, "note")
             _compare_variables(nb, left)
         return compared
+
+
+def check_recomputed(cell):
+    """Returns whether values were computed again. The budget goes by the cell's length, so that cells differ in it."""
+    kept = _derivatives(cell)
+    with recomputing((1, 5000, 30_000)[len(cell) % 3], (2, 1024)[len(cell) % 2]) as recomputed:
+        found = _derivatives(cell)
+    tolerance = 2e-3 if "single" in cell else 1e-8
+    assert list(found) == list(kept)
+    for what, want in kept.items():
+        if isinstance(want, list) or want is None:
+            assert found[what] == want, f"{what}: {found[what]}, not {want}"
+        else:
+            np.testing.assert_allclose(found[what], want, tolerance, tolerance * (1 + np.max(abs(want))), err_msg=what)
+    return bool(recomputed)
+
+
+def _derivatives(cell):
+    """The gradient with its findings and lines, a product with the Hessian, and a Jacobian by the forward sweep."""
+    with Notebook() as nb, _interleaved(), warnings.catch_warnings(action="ignore"):
+        result, _ = _first_run(nb, cell, "--lines --function f")
+        found = {**result, "findings": [(x.kind, x.params, x.line) for x in result.findings]}
+        for number, _, probes in result._details.lines:
+            found |= {f"line {number}, {probe.label}": probe.gradient for probe in probes}
+        found["product"] = nb["f"].hvp(np.cos(np.arange(nb["f"].x0.size)))
+        statements, _, loss = cell.rpartition("\n")
+        tall = nb.grad(SETUP, "a b w M ps --jacobian", f"{statements}\n({loss}) * np.ones(15)")
+        for leaf, block in tall.items():
+            if block is not None and result[leaf] is not None:
+                tolerance = 2e-3 if "single" in cell else 1e-8
+                np.testing.assert_allclose(block[7], result[leaf], tolerance, tolerance, err_msg=f"column {leaf}")
+        return found | {f"Jacobian of {leaf}": block for leaf, block in tall.items()}
 
 
 @contextlib.contextmanager

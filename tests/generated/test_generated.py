@@ -1,9 +1,9 @@
-"""Generated cells behave as in plain Python. `python -m tests.generated FIRST COUNT [--replay]` runs more."""
+"""Generated cells behave as in plain Python. `python -m tests.generated FIRST COUNT` runs more."""
 
 import pytest
 
 from tests.generated.cells import cell_for
-from tests.generated.comparison import check_eager, check_replay
+from tests.generated.comparison import check_eager, check_recomputed, check_replay
 
 
 @pytest.mark.parametrize("first", range(0, 120, 10))
@@ -15,6 +15,11 @@ def test_eager(first):
 def test_replay(first):
     pytest.importorskip("numba")
     assert compared(check_replay, range(first, first + 5)) >= 3
+
+
+@pytest.mark.parametrize("first", range(0, 20, 10))
+def test_recomputed(first):
+    assert compared(check_recomputed, range(first, first + 10)) >= 8
 
 
 def compared(check, seeds):

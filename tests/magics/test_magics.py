@@ -114,4 +114,4 @@ def test_the_public_names():
     names = (
         "CellFunction DiffmagicError Finding Fit GradientWarning Gradients MutationError blackbox grad gradient hessian"
     )
-    assert diffmagic.__all__ == (names + " jacobian showgrad stop_gradient value_and_grad").split()
+    assert diffmagic.__all__ == (names + " jacobian jvp showgrad stop_gradient value_and_grad vjp").split()

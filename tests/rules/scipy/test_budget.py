@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from diffmagic.core import checkpoints, limits, op
+from tests.budget import recomputing
 from tests.notebook import differences
 
 SETUP = """
@@ -44,17 +44,13 @@ SOLVES = [
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("solve", SOLVES)
-def test_derivatives_do_not_depend_on_the_budget(nb, monkeypatch, solve):
+def test_derivatives_do_not_depend_on_the_budget(nb, solve):
     nb.grad(SETUP, "p --function f", f"q = stirred(p)\nnp.sum(stirred({solve}) ** 2)")
     f, p, way = nb["f"], nb["p"], np.array([1.0, -2.0, 0.5])
     gradient, product = f.flat(p)[1], f.hvp(way)
     assert gradient == pytest.approx(differences(lambda x: f(p=x), p, 1e-4), rel=1e-4, abs=1e-5)
 
-    closed, close = [], checkpoints.Checkpoints.close
-    monkeypatch.setattr(checkpoints.Checkpoints, "close", lambda self: closed.append(close(self)))
-    monkeypatch.setattr(checkpoints.Checkpoints, "_budget", lambda self: 1)  # the usual one grows with the arrays
-    monkeypatch.setattr(limits.LIMITS, "tape_budget", 1)
-    monkeypatch.setattr(op, "KEEP_BELOW", 2)
-    assert f.flat(p)[1] == pytest.approx(gradient, rel=1e-6)
-    assert closed
-    assert f.hvp(way) == pytest.approx(product, rel=1e-6)
+    with recomputing() as recomputed:
+        assert f.flat(p)[1] == pytest.approx(gradient, rel=1e-6)
+        assert recomputed
+        assert f.hvp(way) == pytest.approx(product, rel=1e-6)

@@ -252,6 +252,24 @@ def test_a_callback_may_write_to_its_state():
     assert diffmagic.grad(loss)(0.7) == pytest.approx(1 - np.exp(-1))
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_fixed_jump_close_to_a_limit_is_no_search():
+    slope = diffmagic.grad(lambda a: quad(lambda x: x if x < 0.69999 else 2.0, 0, a, points=[0.69999]))(0.7)
+    assert slope == pytest.approx(2)
+
+
+def test_a_search_inside_an_integrand_is_reported():
+    def root(x):
+        low, high = 0.0, 2.0
+        for _ in range(50):
+            middle = (low + high) / 2
+            low, high = (middle, high) if middle**2 < x else (low, middle)
+        return low
+
+    with pytest.warns(diffmagic.GradientWarning, match="a search closes in"):
+        diffmagic.grad(lambda a: quad(lambda x: root(a) * x + a, 0, 1))(0.7)
+
+
 def test_a_constant_problem_is_solved_once():
     calls = []
 
