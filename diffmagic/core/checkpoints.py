@@ -97,8 +97,20 @@ class Checkpoints:
             self._refuse(size)
         self._add(len(self.cuts) - 1, state)
         while len(self._states) > 2 and self._spare() < self._reserve():
-            pieces = sorted(self._states)
-            self._remove(min(zip(pieces, pieces[1:], pieces[2:], strict=False), key=lambda at: at[2] - at[0])[1])
+            self._remove(self._most_crowded()[1])
+
+    def _most_crowded(self) -> tuple[int, int]:
+        """The smallest gap that removing a checkpoint would leave, and that checkpoint."""
+        pieces = sorted(self._states)
+        return min((c - a, b) for a, b, c in zip(pieces, pieces[1:], pieces[2:], strict=False))
+
+    def _spread(self, piece: int) -> None:
+        """A backward sweep leaves its checkpoints at the start, where they would be of no use to the next."""
+        while len(self._states) > 2:
+            spare, (gap, crowded) = self._spare() + sum(at > piece for at in self._states), self._most_crowded()
+            if gap * (max(spare, 0) + 1) >= piece - self._before(piece):
+                break
+            self._remove(crowded)
 
     def _turnover(self, state: State) -> int:
         """The bytes that one more checkpoint costs. A turn of a loop may take many pieces to replace its arrays."""
@@ -185,6 +197,8 @@ class Checkpoints:
     def pieces(self, start: int, end: int, backward: bool, everything: bool) -> Iterator[tuple[int, int]]:
         self.close()
         order = range(bisect.bisect(self.cuts, start) - 1, bisect.bisect_left(self.cuts, end))
+        if backward and order:
+            self._spread(order[-1])
         for done, piece in enumerate(reversed(order) if backward else order):
             if self.tape.policy.progress is not None and len(order) > 1:
                 self.tape.policy.progress(f"{'backward' if backward else 'forward'} sweep", done, len(order))

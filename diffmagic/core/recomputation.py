@@ -6,7 +6,7 @@ from typing import Any
 from diffmagic.core import device, machine
 from diffmagic.core.buffers import Buffer
 from diffmagic.core.device import MODULES
-from diffmagic.core.forms import MOST_AXES, Key, Kind, Value, blank
+from diffmagic.core.forms import Key, Kind, Value, blank
 from diffmagic.core.history import Version
 from diffmagic.core.indexing import entries, is_basic, store, winners
 from diffmagic.core.interrupts import uninterrupted
@@ -123,7 +123,7 @@ class Recomputation:
     def decide(self, step: Step) -> None:
         """A step that follows closely may take the value as its index."""
         if step.indexes:
-            self._decided = {row: x for row, x in self._decided.items() if row > step.index - 2 * MOST_AXES}
+            self._decided = {row: x for row, x in self._decided.items() if row >= step.index - self.sealer.farthest}
             self._decided[step.index] = copied(plain(self.value(step.parent(0))))
 
     def with_winners(self, record: Write, target: Value, key: Key) -> Write:

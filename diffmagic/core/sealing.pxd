@@ -15,7 +15,7 @@ cdef Py_ssize_t _MOST_VARIANTS, _STEP_BYTES
 @cython.final
 cdef class Sealer:
     cdef readonly Tape tape
-    cdef readonly Py_ssize_t bytes
+    cdef readonly Py_ssize_t bytes, farthest
     cdef readonly dict bases, numbers
     cdef object _histories
     cdef dict _constant, _patterns, _decided

@@ -42,6 +42,7 @@ class Sealer:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self.bytes = 0  # of all that sealed rows keep, but for their columns
+        self.farthest = 0  # the most rows between a decision and a step that takes it as an index
         self.bases: dict[int, list[Value]] = {}  # for a write into part of a memory of constants: those
         self.numbers: dict[int, Value] = {}  # the results that are numbers, but not doubles
         self._histories: weakref.WeakValueDictionary[int, History] = weakref.WeakValueDictionary()
@@ -102,7 +103,10 @@ class Sealer:
             return key
         if type(key) is tuple:
             return tuple([self._key(part, index) for part in key])
-        return Decided(index - self._decided[id(key)]) if id(key) in self._decided else key
+        if id(key) not in self._decided:
+            return key
+        self.farthest = max(self.farthest, index - self._decided[id(key)])
+        return Decided(index - self._decided[id(key)])
 
     def _preserve(self, steps: list[Step]) -> None:
         """Give a copy to each step whose constants have been overwritten since."""

@@ -51,6 +51,18 @@ def test_a_run_that_fits_is_not_computed_again(nb):
     assert not pieces
 
 
+def test_a_second_sweep_costs_little_more_than_the_first(nb):
+    """Counted in steps that are computed again."""
+    calls = []
+    nb.shell.user_ns["counted"] = Op("counted", lambda x: calls.append(1) or x + 0, [lambda g, out, x: g])
+    for results in (1, 2):
+        calls.clear()
+        with recomputing():
+            body = f"u = w\nfor i in range(200):\n    u = np.sin(counted(u))\nu[:{results}]"
+            nb.grad("w = np.ones(50)", "w --jacobian", body)
+        assert len(calls) < 200 * (1 + 6 * results)
+
+
 def test_a_state_that_cant_fit_is_refused_early(nb):
     nb.run("a, fields = 0.9, [np.ones(10_000) for _ in range(50)]\n%config DiffMagics.max_tape_bytes = 10_000_000")
     error = nb.error("%%grad a\nfor i in range(1000):\n    fields = [a * field for field in fields]\nnp.sum(fields)")

@@ -50,7 +50,9 @@ def check_recomputed(cell):
         if isinstance(want, list) or want is None:
             assert found[what] == want, f"{what}: {found[what]}, not {want}"
         else:
-            np.testing.assert_allclose(found[what], want, tolerance, tolerance * (1 + np.max(abs(want))), err_msg=what)
+            np.testing.assert_allclose(
+                found[what], want, tolerance, tolerance * (1 + np.max(abs(want), initial=0)), err_msg=what
+            )
     return bool(recomputed)
 
 
