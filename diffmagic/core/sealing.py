@@ -42,6 +42,7 @@ class Sealer:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self.bytes = 0  # of all that sealed rows keep, but for their columns
+        self.farthest = 0  # the most rows between a decision and a step that takes it as an index
         self.bases: dict[int, list[Value]] = {}  # for a write into part of a memory of constants: those
         self.numbers: dict[int, Value] = {}  # the results that are numbers, but not doubles
         self._histories: weakref.WeakValueDictionary[int, History] = weakref.WeakValueDictionary()
@@ -102,7 +103,10 @@ class Sealer:
             return key
         if type(key) is tuple:
             return tuple([self._key(part, index) for part in key])
-        return Decided(index - self._decided[id(key)]) if id(key) in self._decided else key
+        if id(key) not in self._decided:
+            return key
+        self.farthest = max(self.farthest, index - self._decided[id(key)])
+        return Decided(index - self._decided[id(key)])
 
     def _preserve(self, steps: list[Step]) -> None:
         """Give a copy to each step whose constants have been overwritten since."""
@@ -128,7 +132,7 @@ class Sealer:
 
     def _writes(self) -> dict[int, tuple[Value, tuple[list[Overwrite], list[tuple[int, Value]]]]]:
         """For each block of memory: its new writes; and those that need the constants around them, with the root."""
-        tape, logs, flats = self.tape, {}, {}
+        tape, logs, flats = self.tape, dict[int, Any](), {}
         for index in range(tape.sealed, tape.size):
             if tape.is_write(index):
                 root = tape.table[tape.slots[index]]
@@ -176,7 +180,7 @@ class Sealer:
         if shared is None:
             if len(variants) >= _MOST_VARIANTS:
                 variants.clear()
-            self._keep(args, index)
+            self._keep(args, index)  # type: ignore[arg-type]
             shared = variants[key] = step.sealed(first.op, first.options, args, first.pattern)
         if op.kind is not Kind.SMOOTH or op.numeric:  # `events` still has the step itself
             step.op, step.root, step.args = shared.op, None, shared.args[:-1]
@@ -245,4 +249,4 @@ def key_of(value: Any) -> Any:
 
 def digest(array: np.ndarray) -> int:
     """128 bits that stand for a host array's entries."""
-    return xxhash.xxh3_128_intdigest(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    return xxhash.xxh3_128_intdigest(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

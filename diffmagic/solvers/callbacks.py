@@ -20,6 +20,7 @@ from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import implements
 from diffmagic.dispatch.routing import callback
 from diffmagic.dispatch.traits import library
+from diffmagic.solvers.stretches import inputs
 
 
 class Solve:
@@ -31,9 +32,10 @@ class Solve:
         self.start = self.tape.size
         self.sources = steps_in(given)
         self.moving = bool(self.sources)
+        self.plain_args: Any = ()  # the callbacks' further arguments, as SciPy has them
         self.exact = False  # whether the result takes its value from the formula too
         self.again: Function = lambda **changes: None  # SciPy's result with some arguments changed
-        self.calls: list[tuple[Any, ...]] = []  # the numbers among the first two arguments of SciPy's own calls
+        self.tried: list[float] = []  # of each of SciPy's own calls, the first number among the first two arguments
 
     def __getitem__(self, name: str) -> Any:
         return self.given.get(name)
@@ -47,22 +49,25 @@ class Solve:
             return type(func)(map(self.watched, func))
         if not callable(func):
             return plain(func)
+        call = functools.cache(lambda: callback(func))
 
         @functools.wraps(func, updated=())
         def watcher(*args: Any, **kwargs: Any) -> Any:
-            self.calls.append(tuple(arg for arg in args[:2] if isinstance(arg, float)))
+            for arg in args[:2]:
+                if isinstance(arg, float):
+                    self.tried.append(arg)
+                    break
             if self.moving:
                 with using(None):
                     return plain(func(*args, **kwargs))
             before = self.tape.size
             copies = [fresh(arg.copy()) if is_array(arg) else arg for arg in args]  # SciPy may free its own
-            result = callback(func)(*copies, **kwargs)
+            result = call()(*copies, **kwargs)
             for arg, copy in zip(args, copies, strict=True):
                 if copy is not arg and arg.flags.writeable:
                     arg[...] = plain(copy)
-            self.moving = any_active(result) or any(
-                step.live or step.op.kind is not Kind.SMOOTH for step in self.tape.steps(before)
-            )
+            steps = self.tape.steps(before)
+            self.moving = any_active(result) or any(step.live or step.op.kind is not Kind.SMOOTH for step in steps)
             return plain(result)
 
         vars(watcher).update({name: getattr(func, name) for name in ("terminal", "direction") if hasattr(func, name)})
@@ -85,9 +90,7 @@ class Solve:
 
     def note_sources(self) -> None:
         """Find the steps from before the call that the callbacks have read."""
-        steps = self.tape.steps(self.start)
-        read = (parent for step in steps for parent in step.parents if parent and parent.index < self.start)
-        self.sources = list(dict.fromkeys([*self.sources, *read]))
+        self.sources = list(dict.fromkeys([*self.sources, *inputs(self.start)]))
 
     def attach(self, formula: Any, value: Any, why: str) -> Any:
         """SciPy's `value` with the gradients of `formula`, which mirrors it. A real that it leaves out has escaped."""
@@ -159,16 +162,17 @@ def solver(func: Any, *callbacks: str, pack: Function = lambda extra: (extra,)) 
                     given[name] = _others(solve, name, value)
 
             def again(**changes: Any) -> Any:
-                count = len(solve.calls)
+                count = len(solve.tried)
                 given.update(changes)
                 try:
                     return func(*call.args, **call.kwargs)
                 finally:
-                    del solve.calls[count:]
+                    del solve.tried[count:]
 
-            solve.again = again
-            result = func(*call.args, **call.kwargs)
-            return _followed(solve, rule, result) if solve.moving else nested_map(adopt, result)
+            solve.again, solve.plain_args = again, given.get("args") or ()
+            with solve.tape.held():  # the rule sweeps over what the callbacks have recorded
+                result = func(*call.args, **call.kwargs)
+                return _followed(solve, rule, result) if solve.moving else nested_map(adopt, result)
 
         return rule
 

@@ -4,20 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from diffmagic.core.backward import Backward
 from diffmagic.core.buffers import Buffer
+from diffmagic.core.forward import Forward
 from diffmagic.core.graph import ancestors, demote
 from diffmagic.core.leaves import argument
 from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, Op, is_live, step_of
-from diffmagic.core.tape import Step, Tape, open_tape, using
+from diffmagic.core.tape import READ_CODE, Step, current_tape, open_tape, using
 from diffmagic.dispatch.bridge import boxes
 from diffmagic.dispatch.effects import Function, steps_in
 from diffmagic.dispatch.formulas import tie
-
-_FEW_ROWS = 8
+from diffmagic.solvers.stretches import inputs
 
 
 def _unknown_after(order: int) -> Op:
@@ -57,9 +56,20 @@ def _typical(step: Step) -> Any:
 
 
 def history(values: Any) -> list[Step]:
-    """The steps that `values` were computed from, in order."""
-    steps = steps_in(values)
-    return list(ancestors(open_tape(), steps)) if steps else []
+    """The steps that `values` were computed from, in order. Of sealed ones, only arithmetic still has its operands."""
+    tape, steps = open_tape(), steps_in(values)
+    found = ancestors(tape, steps) if steps else ()
+    return [step for step in found if step.index >= tape.sealed or 0 < tape.codes[step.index] < READ_CODE]
+
+
+def input_adjoints(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[Step] = ()) -> dict[Step, Any]:
+    """The plain gradient of the sum of `value * weights` for each thing that the steps from `start` on have read."""
+    tape = open_tape()
+    pairs = [(step_of(value), weights) for value, weights in seeds if is_live(value)]
+    with using(None):
+        sweep = _Inputs(tape, start)
+        sweep.earlier = earlier
+        return sweep.run(pairs)  # type: ignore[arg-type]
 
 
 def sensitivity(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[Step] = ()) -> float:
@@ -67,13 +77,7 @@ def sensitivity(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[
 
     Where those things move together and cancel, give their `history` as `earlier`.
     """
-    tape = open_tape()
-    pairs = [(step_of(value), weights) for value, weights in seeds if is_live(value)]
-    with using(None):
-        sweep = _Inputs(tape, start)
-        sweep.earlier = earlier
-        found = sweep.run(pairs)  # type: ignore[arg-type]
-    sizes = (abs(g) * _typical(step) for step, g in found.items())
+    sizes = (abs(g) * _typical(step) for step, g in input_adjoints(start, seeds, earlier).items())
     return float(sum(np.sum(size, where=np.isfinite(size)) for size in sizes))
 
 
@@ -81,30 +85,25 @@ class Tangents:
     """Carries one arbitrary direction of all the inputs forward, over one stretch of the tape after another."""
 
     def __init__(self) -> None:
-        self.known: dict[Step | None, Any] = {}
+        self._known: dict[Step, Any] = {}
         self._rng = np.random.default_rng(0)
 
-    def of(self, step: Step) -> Any:
-        if step not in self.known:
+    def _of(self, step: Step) -> Any:
+        if step not in self._known:
             shape = step.like[0]
-            self.known[step] = _typical(step) * self._rng.uniform(0.5, 1.5, shape) * self._rng.choice([-1, 1], shape)
-        return self.known[step]
+            self._known[step] = _typical(step) * self._rng.uniform(0.5, 1.5, shape) * self._rng.choice([-1, 1], shape)
+        return self._known[step]
 
     def push(self, start: int, value: Any) -> Any:
-        """The tangent of `value`. The backward pass is linear in its seed, so a pass over that pass goes forward."""
-        if not is_live(value):
+        """The tangent of `value`, which was computed by the steps from `start` on. Later stretches may read it."""
+        result = step_of(value)
+        if result is None or not result.live:
             return np.zeros(value.shape)
-        tape, linear, result = open_tape(), Tape(), step_of(value)
-        try:
-            with using(linear), boxes():
-                source, seed = argument("seed", np.ones(value.shape, value.dtype))
-                found = _Inputs(tape, start).run([(result, seed)])  # type: ignore[list-item]
-                seeds = [(step_of(g), self.of(step)) for step, g in found.items() if is_live(g)]
-            with using(None):
-                tangent = Backward(linear).run(seeds).get(source)  # type: ignore[arg-type]
-        finally:
-            linear.release()
-        return np.zeros(value.shape) if tangent is None else np.nan_to_num(tangent, posinf=0, neginf=0)
+        seeds = {step.index: self._of(step)[None] for step in inputs(start) if step.live and step.like is not None}
+        with using(None), boxes():
+            (found,) = Forward(result.tape, 1, start, finite=True).run(seeds, [result.index])
+        self._known[result] = np.zeros(value.shape) if found is None else found[0]
+        return self._known[result]
 
 
 def linearise(func: Function, x: Any, seeds: Any = None) -> tuple[Any, Any]:
@@ -124,45 +123,20 @@ def linearise(func: Function, x: Any, seeds: Any = None) -> tuple[Any, Any]:
     return value, rows
 
 
-class SparseJacobians:
-    """Jacobians of one function at many points. Rows that have shared no column so far share a backward pass."""
-
-    def __init__(self, size: int) -> None:
-        self._pattern: Any = False
-        self._probe = np.random.default_rng(0).uniform(1, 2, size)
-        self._seeds: Any = None
-
-    def __call__(self, func: Function, x: Any) -> Any:
-        if self._seeds is not None:
-            found = np.nan_to_num(linearise(func, x, self._seeds)[1], posinf=0, neginf=0)
-            rows, columns = self._places
-            jacobian = sparse.coo_array((found[self._groups[rows], columns], self._places), self._pattern.shape)
-            if np.all(abs(self._probe @ jacobian - found[-1]) <= 1e-9 * (self._probe @ abs(jacobian))):
-                return jacobian
-        full = np.nan_to_num(linearise(func, x)[1], posinf=0, neginf=0)
-        if len(full) > _FEW_ROWS:
-            self._regroup(full != 0)
-        return sparse.coo_array(full)
-
-    def _regroup(self, pattern: Any) -> None:
-        self._pattern = pattern | self._pattern
-        self._places, self._groups = np.nonzero(self._pattern), np.zeros(len(pattern), int)
-        taken = np.zeros_like(pattern)  # the columns of each group
-        for i, row in enumerate(self._pattern):
-            group = self._groups[i] = np.argmin(taken[: i + 1, row].any(axis=1))
-            taken[group] |= row
-        self._seeds = np.vstack([np.arange(self._groups.max() + 1)[:, None] == self._groups, self._probe])
-
-
 def gradient_of(func: Function, x: Any) -> Any:
     """The traced gradient of the scalar `func` at `x`."""
     tape = open_tape()
     start = tape.size
-    leaf, point = argument("unknown", x)
-    result = step_of(np.sum(func(COPY(point))))
-    found = Backward(tape, start).run([(result, np.float64(1))] if result is not None and result.live else [])
+    with tape.held():
+        leaf, point = argument("unknown", x)
+        result = step_of(np.sum(func(COPY(point))))
+        found = Backward(tape, start).run([(result, np.float64(1))] if result is not None and result.live else [])
     demote(tape, start)
     return found.get(leaf, np.zeros(np.shape(x)))
+
+
+# For a value whose first derivatives add up to zero. Only a sweep that is itself recorded needs to look inside it.
+_LEVEL = Op("the solver", np.positive, [lambda g, out, x: None if current_tape() is None else g], elementwise=True)
 
 
 def corrected(residual: Function, x: Any, first: Any, solve: Function) -> Any:
@@ -173,4 +147,4 @@ def corrected(residual: Function, x: Any, first: Any, solve: Function) -> Any:
     moving = tie(x - solve(first), x)
     if not is_live(moving):
         return x
-    return right_to_order(tie(moving - solve(residual(COPY(moving))), x), 2)
+    return tie(moving - _LEVEL(solve(residual(COPY(moving))) + _UNKNOWN_AFTER[2](moving)), x)

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from scipy import integrate, interpolate, special
+from scipy import integrate, interpolate, linalg, special
 
 import diffmagic
 from tests.rules.tester import check
@@ -109,6 +109,7 @@ def tracking(a, method):
         (lambda a: final(lambda t, y: max(t - a, 0), 0.0, rtol=1e-9, atol=1e-9), lambda a: (2 - a) ** 2 / 2),
         (lambda a: tracking(a, "BDF"), lambda a: np.cos(2 * a)),
         (lambda a: final(lambda t, y: 1e6 * (a * a - y), 0.49, method="LSODA"), np.square),
+        (lambda a: final(lambda t, y: 1e6 * (y - a * a), 0.49, -2.0, method="LSODA"), np.square),
     ],
 )
 def test_closed_forms(found, exact):
@@ -138,6 +139,14 @@ def test_a_piecewise_integrand_is_cut_where_its_pieces_meet(make):
     assert len(calls) - 2 * own < 2000
 
 
+def test_the_integral_of_a_dense_solution():
+    def area(a):
+        path = integrate.solve_ivp(lambda t, y: -a * y, (0, 9), [1.0], dense_output=True, rtol=1e-8, atol=1e-10).sol
+        return quad(lambda t: path(t)[0], 0, 9)
+
+    assert diffmagic.grad(area)(0.7) == pytest.approx((7.3 * np.exp(-6.3) - 1) / 0.49)
+
+
 def test_second_derivatives_of_a_stiff_problem():
     assert diffmagic.hessian(tracking)(0.7, "Radau") == pytest.approx(-4 * np.cos(1.4), rel=1e-4)
 
@@ -151,6 +160,46 @@ def test_a_large_stiff_system_whose_couplings_appear_late():
         return np.mean(integrate.solve_ivp(f, (0, 1), start, "BDF", rtol=1e-6).y[:, -1])
 
     assert diffmagic.grad(loss)(0.7) == pytest.approx(-np.exp(-0.7 / 8) / 8, rel=1e-4)
+
+
+@pytest.mark.parametrize(("size", "speed", "method"), [(3, 1.0, "RK45"), (3, 1e4, "Radau"), (30, 1e4, "BDF")])
+def test_the_columns_of_a_linear_system(size, speed, method):
+    """The flow is lopsided, so that a transposed factorisation would show."""
+    flow = speed * (np.roll(np.eye(size), 1, 0) + 2 * np.roll(np.eye(size), -1, 0) - 3 * np.eye(size))
+    losses, start, times = np.diag(np.linspace(0, 1, size)), np.linspace(1, 2, size), [0.3, 1.0]
+
+    def states(a):
+        matrix = flow - a * losses
+        return integrate.solve_ivp(lambda t, y: matrix @ y, (0, 1), start, method, times, rtol=1e-6, atol=1e-9).y.T
+
+    exact = [linalg.expm_frechet(t * (flow - 0.7 * losses), -t * losses)[1] @ start for t in times]
+    assert diffmagic.jacobian(states)(0.7) == pytest.approx(np.array(exact), rel=1e-5)
+
+
+def into(buffer, a, y):
+    buffer[:] = -a * y
+    return buffer
+
+
+@pytest.mark.parametrize(
+    "slope",
+    [
+        lambda buffer, a, y: [-a * y[0], -a * y[1]],
+        lambda buffer, a, y: (-a * y[0], 0),
+        lambda buffer, a, y: [-a * y[0], np.float32(1)],
+        into,
+    ],
+)
+def test_a_slope_may_come_in_any_form(slope):
+    def loss(a):
+        buffer = np.zeros(2)
+        return integrate.odeint(lambda y, t: slope(buffer, a, y), [1, 2], [0, 2])[-1, 0]
+
+    assert diffmagic.grad(loss)(0.7) == pytest.approx(-2 * np.exp(-1.4))
+
+
+def test_a_span_of_no_length():
+    assert diffmagic.grad(lambda a: integrate.odeint(lambda y, t: -a * y, a * a, [3.0, 3.0])[-1, 0])(0.7) == 1.4
 
 
 def test_a_loose_tolerance_keeps_values_and_derivatives_in_phase():
@@ -203,6 +252,24 @@ def test_a_callback_may_write_to_its_state():
     assert diffmagic.grad(loss)(0.7) == pytest.approx(1 - np.exp(-1))
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_fixed_jump_close_to_a_limit_is_no_search():
+    slope = diffmagic.grad(lambda a: quad(lambda x: x if x < 0.69999 else 2.0, 0, a, points=[0.69999]))(0.7)
+    assert slope == pytest.approx(2)
+
+
+def test_a_search_inside_an_integrand_is_reported():
+    def root(x):
+        low, high = 0.0, 2.0
+        for _ in range(50):
+            middle = (low + high) / 2
+            low, high = (middle, high) if middle**2 < x else (low, middle)
+        return low
+
+    with pytest.warns(diffmagic.GradientWarning, match="a search closes in"):
+        diffmagic.grad(lambda a: quad(lambda x: root(a) * x + a, 0, 1))(0.7)
+
+
 def test_a_constant_problem_is_solved_once():
     calls = []
 
@@ -220,6 +287,7 @@ def test_a_constant_problem_is_solved_once():
         (lambda a: final(lambda t, y: t % a, 0.0), "jumps"),
         (lambda a: final(lambda t, y: 1.0 if t < a else 0.0, 0.0), "jumps"),
         (lambda a: final(lambda t, y: a if y[0] < 1 else 3.0, 0.0, rtol=1e-6), "jumps"),
+        (lambda a: final(lambda t, y: 1e5 * (1 + (t > a) - y), 1.0, method="LSODA", rtol=1e-6), "jumps"),
         (lambda a: quad(lambda x: a, -1, 1, weight="cauchy", wvar=0.2), "cauchy"),
         (lambda a: integrate.quad(lambda x: a * x, 0, 1)[1], "only its solution"),
         (lambda a: integrate.nquad(lambda x: a * x, [(0, 1)])[0], ""),
