@@ -36,6 +36,7 @@ class Surroundings(Walk):
         super().__init__()
         self.facts: list[Any] = []
         self.arrays: dict[int, Any] = {}
+        self.has_tables = False
         self.generators = shared_generators()
         self._numbers: dict[int, int] = {}
         self._own = {id(leaf.value): leaf.name for leaf in parameters.leaves if is_array(leaf.value)}
@@ -81,6 +82,7 @@ class Surroundings(Walk):
     def convert(self, value: Any) -> Any:
         if type(value) in RECORDABLE and (parts := RECORDABLE[type(value)](value)) is not None:
             self.facts.append(self._fact(self._visit(parts)))
+            self.has_tables = True
             return value
         if not is_array(value):
             raise NotReplayable(f"it reads a {type(value).__name__}", ())

@@ -30,7 +30,8 @@ class Glance:
         self._arrays = [*now.arrays.values(), *filter(is_array, self.values.values())]
         self._contents, self._forms = self._look(), list(map(_FORM, self._arrays))
         reached = all(node.leaf or id(node.value) in now.seen for node in parameters.tree.children.values())
-        self.complete = reached and all(type(each) in _PARTS or _is_fixed(each) for each in now.seen.values())
+        simple = all(type(each) in _PARTS or _is_fixed(each) for each in now.seen.values())
+        self.complete = reached and simple and not now.has_tables
 
     def _look(self) -> list[Any]:
         found = [scope.get(name, _ABSENT) for scope, names in self._scopes for name in names]

@@ -57,6 +57,8 @@ def test_generated_programs(nb, lines):
         "w = w.astype(np.float32).astype(float)[::-1]",
         "settings['gain'] = 3",
         "Model.offset = 2.0",
+        "data.shape = (3, 1)",
+        "w[0] = 2",
         "def shape(x): return np.sin(x)",
         "shape.__code__ = (lambda x: x ** 3).__code__",
     ],
@@ -64,7 +66,8 @@ def test_generated_programs(nb, lines):
 def test_never_stale(nb, change):
     nb.run(SETUP)
     body = "x = w * np.cos(data)\nfor _ in range(count):\n    x = shape(x * a + Model.offset) if a > 0 else x * a\nsettings['gain'] * x.sum()"
-    eager, fast = both(nb, body)
+    eager, fast = both(nb, body if "Model" in change else body.replace("Model.offset", "1"))
+    fast.grad()
     nb.run(change)
     for _ in range(2):
         assert_same(fast.grad(), eager.grad())

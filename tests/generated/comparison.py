@@ -9,6 +9,7 @@ import warnings
 import numpy as np
 
 from tests.budget import recomputing
+from tests.compiler.loops import as_loops
 from tests.generated.cells import PARAMETERS, SETUP, fresh, run
 from tests.notebook import Notebook, kinds
 
@@ -24,7 +25,8 @@ def check_eager(cell):
 
 def check_replay(cell):
     """Returns whether a replay's gradient was compared: a cell may run eagerly, or have a kink."""
-    with Notebook() as nb, _interleaved():
+    looping = (contextlib.nullcontext, as_loops, lambda: as_loops(1))[len(cell) % 3]
+    with Notebook() as nb, _interleaved(), looping():
         _, left = _first_run(nb, cell, "--compile --function replayed")
         nb["replayed"].grad()
         compared = False
