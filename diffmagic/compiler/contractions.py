@@ -10,9 +10,8 @@ import numpy as np
 
 from diffmagic.compiler.memory import assign
 from diffmagic.compiler.nodes import Letters
-from diffmagic.compiler.operations import READABLE
 from diffmagic.compiler.places import ITEM_SIZES, Place, fresh
-from diffmagic.compiler.statements import Statements
+from diffmagic.compiler.statements import Statements, suits
 
 _SMALL = 4096  # multiplications; beyond that BLAS may be worth its call
 _MOST_REUSE = 4  # a larger product is a loop if it uses no entry more often than this
@@ -25,11 +24,15 @@ def contract(to: Statements, out: Place, result: Letters, factors: Sequence[Plac
     volume, largest = math.prod(sizes.values()), max(math.prod(place.shape) for place in (out, *factors))
     if not volume:
         return to.copy(out, to.memory.constant(0.0))
-    loops = out.kind in "df" and all(factor.kind in READABLE for factor in factors)
-    if loops and (volume <= _SMALL or volume <= _MOST_REUSE * largest):
+    if suits("multiply", out.kind, factors) and (volume <= _SMALL or volume <= _MOST_REUSE * largest):
+        if volume > _SMALL:  # in the order of the largest array in memory, as the loops around it will be
+            lead = max([own, *axes], key=lambda each: math.prod(n for n, stride in each.values() if stride))
+            sizes = dict(sorted(sizes.items(), key=lambda axis: -abs(lead.get(axis[0], (0, math.inf))[1])))
         spread = [_arranged(factor, each, sizes) for factor, each in zip(factors, axes, strict=True)]
-        products, out = functools.reduce(functools.partial(to.computed, "multiply"), spread), out.spread(out.shape)
-        return to.total(out, products, range(len(own), len(sizes))) if len(own) < len(sizes) else to.copy(out, products)
+        products = functools.reduce(functools.partial(to.computed, "multiply"), spread)
+        out = _arranged(out, own, {letter: n for letter, n in sizes.items() if letter in own})
+        summed = [axis for axis, letter in enumerate(sizes) if letter not in own]
+        return to.total(out, products, summed) if summed else to.copy(out, products)
     if len(factors) == 2 and all(sum(letter in each for each in (own, *axes)) > 1 for letter in sizes):
         return _by_blas(to, [*factors, out], [*axes, own], sizes)
     names = dict(zip(sizes, string.ascii_letters, strict=False))

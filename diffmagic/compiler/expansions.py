@@ -77,7 +77,8 @@ def _matmul_letters(a: Node, b: Node) -> tuple[list[str], str]:
 
 
 def _reduced(graph: Graph, name: str, array: Node, form: Form, axis: Any, function: Any) -> Node | None:
-    if form.dtype.char not in "df" or array.dtype.char not in READABLE or not array.size or not array.shape:
+    usual = form.dtype.char in "df" and array.dtype.char in READABLE
+    if not (usual or (name == "sum" and array.dtype == form.dtype == complex)) or not array.size or not array.shape:
         return None
     term = letters(array.shape)
     axes = range(len(term)) if axis is None else normalize_axis_tuple(axis, len(term))

@@ -103,8 +103,8 @@ class Surroundings(Walk):
         self.facts += [id(function.__code__), function.__code__, self._fact(function.__defaults__)]
 
     def _expand(self, value: Any) -> None:
-        if isinstance(value, type):
-            self.facts += [(name, self._fact(part)) for name, part in vars(value).items() if is_user_class(value)]
+        if isinstance(value, type) and is_user_class(value):
+            self.facts += [(name, self._fact(part)) for name, part in vars(value).items()]
         if (callable(value) and hasattr(value, "__name__")) or isinstance(value, ModuleType):
             self.facts += [getattr(value, "__func__", value), self._fact(getattr(value, "__self__", None))]
         if type(value) is np.ndarray or hasattr(value, "func"):

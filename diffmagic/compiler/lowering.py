@@ -11,7 +11,7 @@ import numpy as np
 from diffmagic.compiler.contractions import contract
 from diffmagic.compiler.memory import Memory, assign
 from diffmagic.compiler.nodes import Node, is_view
-from diffmagic.compiler.operations import FORMULAS, READABLE, TESTS
+from diffmagic.compiler.operations import FORMULAS, READABLE, TESTS, WRITABLE
 from diffmagic.compiler.places import ITEM_SIZES, Block, Place, fresh, is_packed
 from diffmagic.compiler.statements import TINY, Statements, suits
 from diffmagic.compiler.windows import Window, overlaps
@@ -138,7 +138,7 @@ class Lowering(Statements):
             return self._call(node)
         if name == "power" and inputs[1].kind == "constant" and not inputs[1].shape and inputs[1].data in _PLAIN_POWERS:
             return self.emit("copy", out, self._power(args[0], float(inputs[1].data)))
-        if out.kind != "d" and {x.dtype.char for x in inputs if x.form.type not in (float, int)} - {"?"} == {"f"}:
+        if out.kind in "f?" and {x.dtype.char for x in inputs if x.form.type not in (float, int)} - {"?"} == {"f"}:
             for i, each in enumerate(inputs):
                 if each.form.type in (float, int):  # NumPy takes Python's numbers in the precision of the arrays
                     args[i] = fresh((), "f")
@@ -190,7 +190,7 @@ class Lowering(Statements):
         if window.offsets is None:
             return self._look(node, window.on(array))
         out = self._own(node)
-        if not suits("copy", out.kind, [window.on(array)]):
+        if out.kind not in WRITABLE:
             index = _indexing(window)
             return self.call(
                 lambda out, flat, at: assign(out, flat[index(at)]), out, *self._flat(window, array, source)

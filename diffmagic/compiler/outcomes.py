@@ -51,23 +51,41 @@ def _finished(g: Any, value: Any) -> Any:
     if type(value) is float and isinstance(g, float):
         return float(g)
     if type(g) is np.ndarray is type(value) and g.dtype.kind == "f" and g.dtype == value.dtype:
-        return g if g.base is None else g.copy("K")
+        return g if device.owner(g).nbytes == g.nbytes else g.copy("K")
     return finished(np.conj(g) if np.iscomplexobj(g) else g, value)
 
 
-def agree(got: Gradients, want: Gradients, eps: float) -> bool:
-    """Up to rounding. A gradient that cancels, as at an optimum, has the rounding of its terms."""
+def nudged(values: dict[str, Any], eps: float) -> dict[str, Any]:
+    """Each entry moved by a few roundings, up or down."""
+    rng, moved = np.random.default_rng(0), dict(values)
+    for name, value in values.items():
+        if np.result_type(value).kind in "fc":
+            factor = 1 + 4 * eps * rng.choice([-1.0, 1.0], np.shape(value))
+            moved[name] = value * device.module_of(value).asarray(factor)
+    return moved
+
+
+def agree(got: Gradients, want: Gradients, eps: float, nearby: Gradients | None = None) -> bool:
+    """Up to rounding. A gradient that cancels, as at an optimum, has the rounding of its terms.
+
+    `nearby` is the replay at `nudged` values. It shows how much an ill-conditioned program magnifies roundings.
+    """
 
     def size(x: Any) -> float:
         return 0.0 if x is None else float(np.max(np.abs(device.to_host(x)), initial=0))
 
-    def close(a: Any, b: Any, terms: float) -> bool:
+    def apart(a: Any, b: Any) -> float:
+        return size(np.multiply(device.to_host(a), 1.0) - device.to_host(b))
+
+    def close(a: Any, b: Any, other: Any, terms: float) -> bool:
         if a is None or b is None:
             return a is b
-        difference = np.multiply(device.to_host(a), 1.0) - device.to_host(b)
-        return bool(size(difference) <= eps**0.4 * size(b) + eps**0.7 * (terms + 1))
+        magnified = min(10 * apart(a, other), eps**0.25 * size(b))
+        return apart(a, b) <= max(eps**0.4 * size(b), magnified) + eps**0.7 * (terms + 1)
 
+    nearby = got if nearby is None else nearby
     loss, largest = size(want.value), max(map(size, want.values()), default=0)
-    return close(got.value, want.value, 0) and all(
-        close(got[name], want[name], largest + loss / (size(want._details.values[name]) or 1)) for name in want
+    return close(got.value, want.value, nearby.value, 0) and all(
+        close(got[name], want[name], nearby[name], largest + loss / (size(want._details.values[name]) or 1))
+        for name in want
     )

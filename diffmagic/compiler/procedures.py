@@ -10,7 +10,7 @@ from diffmagic.compiler.lowering import Lowering, needed
 from diffmagic.compiler.memory import LINE
 from diffmagic.compiler.nodes import Graph, Node, gradient_form
 from diffmagic.compiler.places import Block, Place, Shift, packed
-from diffmagic.compiler.residuals import residuals
+from diffmagic.compiler.residuals import computed_again, residuals
 from diffmagic.compiler.storage import Storage
 from diffmagic.compiler.tables import Procedure
 from diffmagic.compiler.translation import Translation
@@ -95,7 +95,9 @@ class Procedures:
     def both_ways(self) -> Procedure:
         self._differentiate()
         spare = [node for node, _, _ in self._known]
-        return self._forward(self._graph.nodes, self._derivatives(self._known), spare, self._derivatives(self._made))
+        lasting = {node for node, rows in self._code.imports if self._storage.lasting[rows[0]]}
+        nodes = computed_again(self._graph.nodes, len(self._nodes), lasting)
+        return self._forward(nodes, self._derivatives(self._known), spare, self._derivatives(self._made))
 
     def plan_backward(self) -> None:
         self._differentiate()

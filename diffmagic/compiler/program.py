@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import math
+import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
@@ -25,6 +27,7 @@ from diffmagic.core.randomness import Bookmark
 
 Mode = Literal["values", "adjoints", "tangents"]
 _SWEEPS = ("forward", "saving", "backward")
+_UNREFERENCED = sys.getrefcount([np.empty(0)].pop()) + 1  # the count for an array that only a list holds
 
 
 class _Slot:
@@ -34,6 +37,17 @@ class _Slot:
         self.form, self.region, self.convert = form, address >> REGION_BITS, as_recorded(form)
         place = fresh(form.shape, form.dtype.char, form.order)
         self.array = None if memory.regions[self.region] is None else memory.array(place, address)
+        self._lent: list[Any] = []
+
+    def spare(self) -> Any:
+        """An array that nothing else refers to. One that the user has let go of saves the system's page faults."""
+        for i in range(len(self._lent)):
+            if sys.getrefcount(self._lent[i]) <= _UNREFERENCED and self._lent[i].flags.writeable:
+                break
+        else:
+            i, self._lent = -1, [*self._lent[-1:], np.empty(math.prod(self.form.shape), self.form.dtype)]
+        place = fresh(self.form.shape, self.form.dtype.char, self.form.order)
+        return np.ndarray(place.shape, self.form.dtype, self._lent[i], 0, place.strides)
 
 
 class Program:
@@ -144,9 +158,7 @@ class Program:
             if self._is_movable:
                 for slot in self._made:
                     if slot.array is None:  # one that is given too is both a parameter and the result
-                        arrays[slot.region] = (
-                            arrays[slot.region].copy("K") if slot.region in arrays else blank(slot.form)
-                        )
+                        arrays[slot.region] = arrays[slot.region].copy("K") if slot.region in arrays else slot.spare()
                 self._code.bind({region: array.ravel("K") for region, array in arrays.items()})
             if self._blames:
                 self._flags[...] = 0
@@ -169,7 +181,7 @@ class Program:
 
 def _laid(value: Any, form: Form) -> Any:
     """An array with these entries in just this form."""
-    if form_of(value) == form and value.flags.aligned and (form.order is None or value.flags.f_contiguous):
+    if form_of(value) == form and value.flags.aligned and value.flags.forc:
         return value
     assign(array := blank(form), value)
     return array

@@ -14,7 +14,7 @@ from diffmagic.capture.state.parameters import Parameters, number_kind
 from diffmagic.compiler.freshness import Surroundings
 from diffmagic.compiler.glance import Glance
 from diffmagic.compiler.lowering import Stale
-from diffmagic.compiler.outcomes import Outcome, agree, require_plain
+from diffmagic.compiler.outcomes import Outcome, agree, nudged, require_plain
 from diffmagic.compiler.prospects import Prospects
 from diffmagic.compiler.recordings import Answer, Recording, turns_of
 from diffmagic.core import device, limits
@@ -58,6 +58,19 @@ class _Kept:
     outcome: Outcome
     glance: Glance | None = None
     times: list[float] = field(default_factory=list)
+
+    def replay(
+        self, parameters: Parameters, values: dict[str, Any], batch: dict[str, Any], generators: list[Any], report: Any
+    ) -> Gradients | None:
+        """None if the result needs a diagnosis. Only a replay that gives a result moves the random generators."""
+        start, found = Bookmark(generators if self.recording.redraws else []), None
+        try:
+            with contextlib.suppress(ArithmeticError, ValueError, np.linalg.LinAlgError):
+                found = self.outcome.at(parameters, values, *self.recording(values, batch, start, report))
+        finally:
+            if found is None:
+                start()
+        return found
 
 
 @dataclass
@@ -214,16 +227,8 @@ class Replayed(Objective):
     def _replay(
         self, key: Any, parameters: Parameters, values: dict[str, Any], batch: dict[str, Any], generators: list[Any]
     ) -> Gradients | None:
-        """None if the result needs a diagnosis. Only a replay that gives a result moves the random generators."""
         kept, began = self._kept[key], time.perf_counter()
-        start, found = Bookmark(generators if kept.recording.redraws else []), None
-        try:
-            with contextlib.suppress(ArithmeticError, ValueError, np.linalg.LinAlgError):
-                report = _unreported if self.inputs else self.report
-                found = kept.outcome.at(parameters, values, *kept.recording(values, batch, start, report))
-        finally:
-            if found is None:
-                start()
+        found = kept.replay(parameters, values, batch, generators, _unreported if self.inputs else self.report)
         self._misses = 0
         if self._unasked and len(kept.times) < _TRIALS:
             kept.times.append(time.perf_counter() - began)
@@ -262,8 +267,7 @@ class Replayed(Objective):
 
     def _record(self, key: Any, attempt: _Attempt, eager: Gradients) -> None:
         """Keep a recording of the run that gave `eager`, if it gives the same."""
-        start, misses, again = attempt.start, self._misses, None
-        onwards = Bookmark(start.generators)
+        start, onwards = attempt.start, Bookmark(attempt.start.generators)
         try:
             if attempt.recording is None:
                 self._run_again(attempt)
@@ -274,25 +278,25 @@ class Replayed(Objective):
             known.keep()
             if len(self._kept) >= _MOST_RECORDINGS:
                 self._kept.clear()
-                misses += 1
-            self._kept[key] = _Kept(attempt.recording, known, Outcome(eager))
-            start()
-            try:
+                self._misses += 1
+            kept, eps = _Kept(attempt.recording, known, Outcome(eager)), attempt.recording.eps
+
+            def trial(values: dict[str, Any]) -> Gradients | None:
+                start()
                 with contextlib.suppress(Stale), _failing():
-                    again = self._replay(key, parameters, parameters.values(), attempt.batch, start.generators)
-            finally:
-                kept = self._kept.pop(key)
-            hidden = Bookmark(start.generators).differs(onwards)
+                    return kept.replay(parameters, values, attempt.batch, start.generators, self.report)
+                return None
+
+            again = trial(parameters.values())
+            if again is None:
+                raise NotReplayable("its gradient needs the checks that remove a harmless NaN", ())
+            if Bookmark(start.generators).differs(onwards):
+                raise NotReplayable("a library function draws random numbers for it", ())
+            if not (agree(again, eager, eps) or agree(again, eager, eps, trial(nudged(parameters.values(), eps)))):
+                raise NotReplayable("its recording gave other numbers", ())
+            self._kept[key] = kept
         finally:
             onwards()
-            self._misses = misses
-        if again is None:
-            raise NotReplayable("its gradient needs the checks that remove a harmless NaN", ())
-        if hidden:
-            raise NotReplayable("a library function draws random numbers for it", ())
-        if not agree(again, eager, kept.recording.eps):
-            raise NotReplayable("its recording gave other numbers", ())
-        self._kept[key] = kept
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Choosing which of a turn's values are saved for its backward pass, and which are computed again there."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -8,6 +9,7 @@ from diffmagic.compiler.nodes import Node, is_view
 from diffmagic.compiler.operations import COSTLY, FORMULAS, WRITABLE
 
 _SAVING = 14  # the cost of storing an entry of an array and loading it much later, in additions
+_UNCACHED = 2**17  # entries
 
 
 def residuals(nodes: Sequence[Node], wanted: Collection[Node], lasting: Collection[Node]) -> list[Node]:
@@ -49,6 +51,22 @@ def _chosen(
         if node in wanted:
             secure(node)
     return saved
+
+
+def computed_again(nodes: Sequence[Node], start: int, lasting: Collection[Node]) -> list[Node]:
+    """The nodes, of which those from `start` on have their own copies of the cheap long maps before that.
+
+    Such a map then stays in registers, and is not stored to be read once more.
+    """
+    copies: dict[Node, Node] = {}
+    for node in nodes[:start]:
+        if node.kind == "map" and node.size >= _UNCACHED and _work(node) <= 2 * node.size:
+            long = [each for each in node.inputs if each.size == node.size]
+            if len(long) <= 1 and all(each in lasting or each.kind == "constant" or each in copies for each in long):
+                copies[node] = copy.copy(node)
+    for node in (*copies.values(), *nodes[start:]):
+        node.inputs = [copies.get(each, each) for each in node.inputs]
+    return [*nodes[:start], *copies.values(), *nodes[start:]]
 
 
 def _work(node: Node) -> float:

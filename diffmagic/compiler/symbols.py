@@ -35,9 +35,10 @@ class _Symbol(NDArrayOperatorsMixin):
 
 
 def by_rule(graph: Graph, node: Node, which: int, g: Node) -> Node | None:
-    """`g` times the slope of a real map along one of its inputs. None if the rule does more than arithmetic."""
+    """`g` times the slope of a map along one of its inputs. None if the rule does more than arithmetic."""
     op = node.origin.op  # type: ignore[union-attr]
-    if not op.replayable or op.joint is not None or any(x.dtype.kind == "c" for x in (node, g, *node.inputs)):
+    real = op.forward in _ARITHMETIC or not any(x.dtype.kind == "c" for x in (node, g, *node.inputs))
+    if not op.replayable or op.joint is not None or not real:
         return None
     args = [x.data if x.kind == "constant" and type(x.data) in _NUMBERS else _Symbol(graph, x) for x in node.inputs]
     try:
@@ -49,3 +50,4 @@ def by_rule(graph: Graph, node: Node, which: int, g: Node) -> Node | None:
 
 
 _NUMBERS = (int, float, np.float64)
+_ARITHMETIC = (np.add, np.subtract, np.multiply, np.divide, np.negative)  # their rules suit complex numbers as they are

@@ -1,5 +1,6 @@
 """The kinds of step, and the form of a value's gradient."""
 
+import functools
 from collections.abc import Callable
 from enum import IntEnum
 from types import ModuleType
@@ -56,8 +57,14 @@ def form_of(value: Value, gradient: Like | None = None) -> Form | None:
     kind = type(value)
     if kind not in MODULES:
         return Form(kind, (), np.dtype(kind)) if kind in SCALAR_LIKES else None
-    order = None if value.flags.c_contiguous else tuple(sorted(range(value.ndim), key=lambda i: -abs(value.strides[i])))
-    return Form(MODULES[kind].ndarray, value.shape, value.dtype, order)
+    return _array_form(kind, value.shape, value.dtype, None if value.flags.c_contiguous else value.strides)
+
+
+@functools.lru_cache(1024)
+def _array_form(kind: type, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None) -> Form:
+    axes = tuple(range(len(shape)))
+    order = axes if strides is None else tuple(sorted(axes, key=lambda axis: -abs(strides[axis])))
+    return Form(MODULES[kind].ndarray, shape, dtype, None if order == axes else order)
 
 
 def blank(form: Form) -> Value:
