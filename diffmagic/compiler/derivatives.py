@@ -189,11 +189,15 @@ class Tangents:
 
     def _map(self, node: Node, tangents: dict[int, Node]) -> Node | None:
         parts = [by_rule(self.graph, node, k, tangent) for k, tangent in tangents.items()]
-        return self._call(node, tangents) if None in parts else self._total(parts)
+        if None not in parts:
+            return self._total(parts)
+        self._call(node, tangents)
+        return None
 
     def _product(self, node: Node, tangents: dict[int, Node]) -> Node:
         factors = ([*node.inputs[:k], tangent, *node.inputs[k + 1 :]] for k, tangent in tangents.items())
-        return self._total([self.graph.product(each, *node.data, node.form) for each in factors])
+        terms, result = node.data
+        return self._total([self.graph.product(each, terms, result, node.form) for each in factors])
 
     def _extreme(self, node: Node, tangents: dict[int, Node]) -> Node:
         _, term, result = node.data

@@ -20,7 +20,7 @@ from diffmagic.core.op import ASSEMBLE, COPY, MOVE, STOP, Op
 from diffmagic.dispatch.formulas import CAST
 from diffmagic.dispatch.protocols import OPERATORS
 
-_PYTHONS = {ufunc: operator for operator, ufunc in OPERATORS.items()}
+_PYTHONS: dict[Any, Any] = {ufunc: operator for operator, ufunc in OPERATORS.items()}
 _REDUCING = {"shape", "axis", "dtype", "keepdims"}  # the options of a reduction that kernels have
 _COPIES = (COPY.forward, CAST.forward, MOVE.forward)
 _MOST_UNKNOWNS = 24  # of a linear system that is solved quicker than LAPACK is called

@@ -63,7 +63,7 @@ class Procedures:
         code, values = self._code, self._storage.values
         spare = {*spare, *(node for node, rows in code.imports if rows[0] in self._taken)}
         given, stores = [*self._located(code.imports, values), *given], [*self._located(code.exports, values), *stores]
-        return self._lowered(nodes, given, spare, stores, True)  # type: ignore[no-any-return]
+        return self._lowered(nodes, given, spare, stores, True)
 
     def forward(self, saving: bool = False) -> Procedure:
         return self._forward(self._nodes, stores=self._in_frame() if saving else ())
@@ -115,4 +115,4 @@ class Procedures:
     def backward(self) -> Procedure:
         known, made = self._derivatives(self._known), self._derivatives(self._made)
         given = [*self._located(self._lasting, self._storage.values), *self._in_frame(), *known]
-        return self._lowered(self._graph.nodes, given, [node for node, _ in known], made, False)  # type: ignore[no-any-return]
+        return self._lowered(self._graph.nodes, given, [node for node, _ in known], made, False)

@@ -64,6 +64,11 @@ class Recording:
         kinds: set[Any] = {FLOAT64, *(form.dtype for form in rows.forms)}
         self.eps = max(float(np.finfo(kind).eps) for kind in kinds if kind.kind in "fc")  # of its coarsest step
 
+    def value(self, values: Mapping[str, Any], start: Bookmark, report: Callable[..., None]) -> Any:
+        """Whatever the answer, one run of the program gives the value. There must be no batch."""
+        made = self._program([*map(values.get, self._leaves), *self._seeds], start.generators, report)
+        return made[0] if made else self._constant
+
     def __call__(
         self, values: Mapping[str, Any], batch: Mapping[str, Any], start: Bookmark, report: Callable[..., None]
     ) -> tuple[Any, dict[str, Any]]:

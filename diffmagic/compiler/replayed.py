@@ -60,13 +60,20 @@ class _Kept:
     times: list[float] = field(default_factory=list)
 
     def replay(
-        self, parameters: Parameters, values: dict[str, Any], batch: dict[str, Any], generators: list[Any], report: Any
+        self, parameters: Parameters, values: Any, batch: dict[str, Any], generators: list[Any], report: Any
     ) -> Gradients | None:
-        """None if the result needs a diagnosis. Only a replay that gives a result moves the random generators."""
+        """Without `values`, only the value at the parameters' own. None if the result needs a diagnosis.
+
+        Only a replay that gives a result moves the random generators.
+        """
         start, found = Bookmark(generators if self.recording.redraws else []), None
         try:
             with contextlib.suppress(ArithmeticError, ValueError, np.linalg.LinAlgError):
-                found = self.outcome.at(parameters, values, *self.recording(values, batch, start, report))
+                if values is None:
+                    values = parameters.values()
+                    found = self.outcome.at(parameters, values, self.recording.value(values, start, report), {})
+                else:
+                    found = self.outcome.at(parameters, values, *self.recording(values, batch, start, report))
         finally:
             if found is None:
                 start()
@@ -106,6 +113,13 @@ class Replayed(Objective):
         return self._eager(answer, real=True) if real else self._answer(answer)
 
     def value(self) -> Any:
+        """In a fit, a recording of the derivatives serves for the value too, rather than wait for another."""
+        for answer in ("jacobian", "gradients") if self._unasked and self.steady and not self.inputs else ():
+            if (kept := self._kept.get((answer, self.cell.finish))) is not None:
+                with self.exclusive(), contextlib.suppress(Stale):
+                    found = kept.replay(self.parameters(), None, {}, kept.known.generators, self.report)
+                    if found is not None:
+                        return found.value
         return self._answer("value").value
 
     def gradients_at(self, parameters: Parameters, given: Mapping[str, Any], as_jacobian: bool = False) -> Gradients:

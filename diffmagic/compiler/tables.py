@@ -82,7 +82,7 @@ class Code:
             loops: Sequence[Loop] = item.loops if type(item) is Shared else [item]
             template, amount = self._templates[loops[0].kernel], sum([loop.work for loop in loops])
             if type(item) is Shared:
-                entries += [self._machine.codes[None], len(loops), 1 + template.count]  # type: ignore[index]
+                entries += [self._machine.codes[None], len(loops), 1 + template.count]
                 shared += amount
             for loop in loops:
                 numbers, moves = loop.numbers(), loop.shifts()
@@ -104,7 +104,7 @@ class Code:
         ends = totals[cuts].tolist()
         for at, (start, _, shared, guards), (end, _, more, later) in zip(cuts.tolist(), ends, ends[1:], strict=False):
             if start == end:
-                stages.append(self._call(self._parts[parts[at]].call, int(visits[at])))  # type: ignore[arg-type]
+                stages.append(self._call(self._parts[parts[at]].call, int(visits[at])))
             else:
                 stages.append(self._machine.stage(table[start:end], more - shared >= _WORTH_THREADS))
                 stages += [self._check] * (later > guards)

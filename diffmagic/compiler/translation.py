@@ -101,10 +101,10 @@ class Translation:
         op, parents = step.op, [self._of.get(step.parent(k)) for k in range(step.count)]
         first: Any = parents[0] if parents else None
         if op is LEAF or op is DECIDE:
-            return first if op is DECIDE else reformed(graph, first, form)  # type: ignore[no-any-return]
+            return first if op is DECIDE else reformed(graph, first, form)
         if op is PICK:
             first.data, first.parts = step.args[1], [*first.parts, graph.add("part", [first], form, step.args[0])]
-            return first.parts[-1]  # type: ignore[no-any-return]
+            return first.parts[-1]
         if op is READ:
             return graph.read(first, self._window(variants, which), form)
         if op.kind in (Kind.NOISE, Kind.DRAW):

@@ -97,7 +97,7 @@ def _path(locator: Locator, position: int) -> list[int]:
     offsets = []
     while context is not None:
         offsets.append(offset)
-        context, offset = context.caller, context.caller_offset
+        offset, context = context.caller_offset, context.caller
     return offsets[::-1]
 
 

@@ -55,8 +55,8 @@ def at_offsets(offsets: np.ndarray, kind: str) -> Window:
             if steps.size and steps.flat[0] == steps.flat[-1] and (steps == steps.flat[0]).all():
                 strides[axis], offsets = int(steps.flat[0]), offsets.take([0], axis)
     if offsets.size <= 1:
-        steps = tuple(strides)
-        return Window(int(offsets.sum()), shape, steps, kind, repeats=overlaps(shape, steps, kind))
+        even = tuple(strides)
+        return Window(int(offsets.sum()), shape, even, kind, repeats=overlaps(shape, even, kind))
     twice = not ((flat[1:] > flat[:-1]).all() or np.diff(np.sort(flat)).all())
     return Window(0, shape, tuple(strides), kind, (), offsets, twice)
 

@@ -54,14 +54,14 @@ def form_of(value: Value, gradient: Like | None = None) -> Form | None:
     """None for what is no number or array. Without a value, it is that of the gradient."""
     if value is None:
         return gradient and Form(gradient[2].ndarray, *gradient[:2])
-    kind = type(value)
+    kind: Any = type(value)
     if kind not in MODULES:
         return Form(kind, (), np.dtype(kind)) if kind in SCALAR_LIKES else None
     return _array_form(kind, value.shape, value.dtype, None if value.flags.c_contiguous else value.strides)
 
 
 @functools.lru_cache(1024)
-def _array_form(kind: type, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None) -> Form:
+def _array_form(kind: Any, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...] | None) -> Form:
     axes = tuple(range(len(shape)))
     order = axes if strides is None else tuple(sorted(axes, key=lambda axis: -abs(strides[axis])))
     return Form(MODULES[kind].ndarray, shape, dtype, None if order == axes else order)

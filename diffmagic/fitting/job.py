@@ -102,6 +102,7 @@ class _Job:
         self.parameters = objective.parameters()
         self.start = {name: copied(value) for name, value in self.parameters.values().items()}
         self.problem = Problem(objective, self.parameters, free, plan.bounds, -1 if plan.maximize else 1, meter)
+        self.problem.latest = (self.problem.x0, start) if self.method == "lsq" else None
         self.notes = other_names(objective.cell, self.parameters, free, self.single.inputs)
         self.found = Assessment(self.problem)
 

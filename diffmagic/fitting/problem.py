@@ -47,6 +47,7 @@ class Problem:
         self.coarse = False  # whether its residuals were in single precision
         self.slopes = Slopes(self.layout, self.eps)  # of the trial points
         self.by_batch = False  # whether those were the slopes of single batches
+        self.latest: tuple[np.ndarray, Gradients] | None = None  # a point, and the Jacobian there
         self.after_step: Callable[[], None] = lambda: None
 
     def move(self, x: np.ndarray) -> None:
@@ -120,7 +121,9 @@ class Problem:
 
     def jacobian(self, x: np.ndarray) -> np.ndarray:
         self.move(x)
-        found = self.objective.gradients(as_jacobian=True)
+        if self.latest is None or not np.array_equal(x, self.latest[0]):
+            self.latest = x.copy(), self.objective.gradients(as_jacobian=True)
+        found = self.latest[1]
         self._keep_findings(found)
         matrix: np.ndarray = self.layout.join(found, np.shape(found.value)).reshape(-1, x.size)
         if not np.isfinite(matrix).all():
