@@ -12,7 +12,7 @@ dependencies:
   - ipython>=7.34
   - jupyterlab>=4
   - matplotlib-base>=3.9
-  - numba>=0.60
+  - llvmlite>=0.43
   - numpy>=2.0
   - pandas
   - psutil

@@ -1,4 +1,4 @@
-"""`--compile`: a run and its backward pass as one flat program, which later runs replay without Python."""
+"""`--compile`: one turn of each of a run's loops as machine code, which later runs replay without Python."""
 
 from diffmagic.compiler.replayed import Replayed
 

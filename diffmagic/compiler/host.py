@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from diffmagic.core import cores, device
 
 _ASKED = os.environ.get("NUMBA_NUM_THREADS", "")
 _THREADS = min(int(_ASKED), cores.CORES) if _ASKED.isdigit() else cores.CORES
+_SHORT, _RETRY = 0.02, 8  # seconds; and calls, after which the slower way is tried again
 _DRIVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 # A table has a kernel's distance from `run` and then its arguments, for one loop after another. The arguments of
@@ -138,6 +140,21 @@ def _compiled(source: str) -> Any:
     return engine
 
 
+class _Quicker:
+    """Runs a short stage with other threads or alone, whichever has been quicker. Other work may hold their cores."""
+
+    def __init__(self, helped: Callable[[], None], alone: Callable[[], None]) -> None:
+        self._ways, self._times, self._calls = (helped, alone), [0.0, 0.0], 0
+
+    def __call__(self) -> None:
+        times, self._calls = self._times, self._calls + 1
+        way = int(times[0] < _SHORT and (times[1] < times[0]) != (self._calls % _RETRY == 0))
+        began = time.perf_counter()
+        self._ways[way]()
+        took = time.perf_counter() - began
+        times[way] = (times[way] + took) / 2 if times[way] and self._calls % _RETRY else took
+
+
 class Host:
     """`codes` has what stands for each template in a table, and for None, a shared loop."""
 
@@ -155,7 +172,7 @@ class Host:
         self._tables.append(table)
         start = device.address(table)
         run = functools.partial(self._run, self._address, start, start + table.nbytes)
-        return functools.partial(self._with_help, run) if shared and _THREADS > 1 else run
+        return _Quicker(functools.partial(self._with_help, run), run) if shared and _THREADS > 1 else run
 
     def _with_help(self, run: Callable[[], None]) -> None:
         stage = int(self._stage[0])
