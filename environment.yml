@@ -16,6 +16,7 @@ dependencies:
   - numpy>=2.0
   - pandas
   - psutil
+  - python-xxhash>=3
   - scipy>=1.13
   - pip
   - pip:
