@@ -16,6 +16,7 @@ from diffmagic.core.layout import Layout
 from diffmagic.core.nests import plain
 from diffmagic.core.op import PICK, READ, WRITE, fresh, moved, picks
 from diffmagic.core.tape import LIVE, READ_CODE, WRITE_CODE, Step, Tape, Write, current_tape
+from diffmagic.core.thrift import BUFFER
 from diffmagic.core.values import Array, copied, wrap_row
 
 # A row's adjoint has parts in `_numbers`, in `adjoints` and in `_outers`; and its write has been undone.
@@ -69,6 +70,7 @@ class Backward:
         self.last, self.tape.holds = self._lowest, self.tape.holds + 1
         try:
             with np.errstate(all="ignore"):
+                np.setbufsize(BUFFER)  # until the block ends
                 interruptibly(self.sweep)
         finally:
             self.tape.holds -= 1

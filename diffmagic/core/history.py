@@ -6,10 +6,14 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from diffmagic.core import device
 from diffmagic.core.buffers import Buffer
 from diffmagic.core.forms import Key, Value
+from diffmagic.core.indexing import is_basic
 from diffmagic.core.layout import Layout
+from diffmagic.core.op import is_large
 
 Overwrite = tuple[int, Value, Key, Value]  # a row, the view and the key that it wrote to, and what was there
 _ENTRY_BYTES = 200
@@ -52,12 +56,27 @@ class History:
 
         for number, (row, view) in enumerate(wanted, 1):
             start = bisect.bisect_left(self.log, row, hi=end, key=_ROW)
-            for _, target, key, old in reversed(self.log[start:end]):
+            for _, target, key, old in reversed(_firsts(self.log[start:end])):
                 place(target)[key], copies = old, {}
             end, key = start, (device.address(view), view.shape, view.strides, view.dtype)
             if key not in copies:
                 copies[key] = place(view) if number == len(wanted) and view is owner else place(view).copy("K")
             yield copies[key]
+
+
+def _firsts(writes: list[Overwrite]) -> list[Overwrite]:
+    """Without those to a large slice that an earlier one wrote to, since undoing that one covers them."""
+    found, seen = [], set()
+    for write in writes:
+        _, target, key, old = write
+        if type(old) is np.ndarray and is_large(old) and is_basic(key):
+            region = target[key]
+            place = device.address(region), region.shape, region.strides, region.dtype
+            if place in seen:
+                continue
+            seen.add(place)
+        found.append(write)
+    return found
 
 
 class Version:

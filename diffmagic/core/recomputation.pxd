@@ -9,6 +9,7 @@ from diffmagic.core.tape cimport Step, Tape, Write
 
 cdef int _READ, _WRITE
 cdef dict _MODULES
+cdef object _ndarray
 
 
 cdef class Recomputation:
@@ -28,6 +29,8 @@ cdef class Recomputation:
     cpdef object value(self, Py_ssize_t row)
     @cython.locals(op=Op, k=Py_ssize_t, reads=long, needed=bint, known=bint, index=Py_ssize_t)
     cdef visit(self, Step step)
+    @cython.locals(k=Py_ssize_t, row=Py_ssize_t)
+    cdef object _spent(self, Step step)
     cdef _own(self, Py_ssize_t row, object value, bint shared)
     cdef object _argument(self, Step step, Py_ssize_t k)
     cdef object _retained(self, object value, long is_read)
@@ -37,3 +40,6 @@ cdef class Recomputation:
     cdef int _write_entry(self, Py_ssize_t index) except -1
     @cython.locals(record=Write, made=Write, index=Py_ssize_t)
     cdef _write(self, Step step)
+
+
+cdef bint _has_long(list args) except -1

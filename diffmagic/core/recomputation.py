@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from diffmagic.core import device, machine
 from diffmagic.core.buffers import Buffer
 from diffmagic.core.device import MODULES
@@ -16,10 +18,11 @@ from diffmagic.core.op import DECIDE, PICK, READ, WRITE, fresh, is_large
 from diffmagic.core.randomness import Bookmark
 from diffmagic.core.sealing import Decided, Sealer
 from diffmagic.core.tape import READ_CODE, WRITE_CODE, Step, Write
+from diffmagic.core.thrift import EXACT, combined
 from diffmagic.core.values import copied
 
 NOTHING, FOR_RULES, EVERYTHING = range(3)  # which values the steps get back
-_READ, _WRITE, _MODULES = READ_CODE, WRITE_CODE, MODULES
+_READ, _WRITE, _MODULES, _ndarray = READ_CODE, WRITE_CODE, MODULES, np.ndarray
 
 
 class Missing(Exception):
@@ -110,14 +113,27 @@ class Recomputation:
             out = drawn_again(step) if needed and op.kind in (Kind.NOISE, Kind.DRAW) else out
         elif needed or reads:
             args = [self._argument(step, k) for k in range(step.count)]
-            if needed:
-                out = op.forward(*args) if step.options is None else op.forward(*args, **step.options)
             step.args = [self._retained(args[k], reads >> min(k + 1, 29) & 1) for k in range(step.count)]
+            if needed and step.options is None and op.code and op.forward in EXACT and _has_long(args):
+                out = combined(op.forward, args[0], args[1], self._spent(step))
+            elif needed:
+                out = op.forward(*args) if step.options is None else op.forward(*args, **step.options)
         if needed:
             self.values[index] = out
             if op is not READ or not (step.args[1] is None or is_basic(step.args[1])):
                 self._own(index, out, op is PICK)
         step.out = out if known else self._retained(out, reads & 1)
+        return None
+
+    def _spent(self, step: Step) -> Value:
+        """An argument that nothing will read again, and that has the form of the result; or None."""
+        for k in range(step.count):
+            row = step.parent(k)
+            if row in self.owned and self._last[row] <= step.index:
+                array = self.values[row]
+                fits = machine.is_doubles(array) and machine.has_form(array, step.like[0], step.like[1])
+                if fits and id(device.owner(array)) not in self._saved:
+                    return array
         return None
 
     def decide(self, step: Step) -> None:
@@ -213,6 +229,10 @@ class Recomputation:
             store(target, key, value, record.add)
         if self._keep == EVERYTHING:
             step.out = self._retained(self.value(index), True)
+
+
+def _has_long(args: list[Value]) -> bool:
+    return (type(args[0]) is _ndarray and is_large(args[0])) or (type(args[1]) is _ndarray and is_large(args[1]))
 
 
 def _is_like(value: Value, form: Any) -> bool:

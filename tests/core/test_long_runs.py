@@ -45,6 +45,21 @@ def test_so_does_that_of_products_lines_and_diagnosis(nb):
     assert [x.kind for x in grads.findings] == ["zero"] and peak < 3 * BUDGET
 
 
+def test_a_chaotic_run_is_computed_again_bit_for_bit(nb):
+    """Any other rounding would grow until the gradient had no digit in common with the kept one."""
+    body = """
+        u = np.sin(np.arange(150.0 * 150)).reshape(150, 150) / 4 + 0.5
+        for _ in range(120):
+            inner = 0.9 * u[1:-1, 1:-1] + (u[2:, 1:-1] + u[1:-1, :-2] + u.T[2:, 2:]) / 30
+            u[1:-1, 1:-1] = a * 3.98 * inner * (1 - inner) - np.mean(u[1:, ::2], axis=0)[3] / 1e3
+        np.sum(u)
+    """
+    size, kept = np.getbufsize(), nb.grad("a = 0.999", "a", body)["a"]
+    with recomputing(BUDGET, 1024) as pieces:
+        assert nb.grad("", "a", body)["a"] == pytest.approx(kept, rel=1e-9)
+    assert pieces and abs(kept) > 1e12 and np.getbufsize() == size
+
+
 def test_a_run_that_fits_is_not_computed_again(nb):
     with recomputing(2**29) as pieces:
         nb.grad(SETUP, "a", DECAY.format("u = a * u"))
