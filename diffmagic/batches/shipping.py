@@ -25,7 +25,7 @@ _labels: dict[str, tuple[str, int]] = {}  # on a worker: the names of the notebo
 class _Survey(Walk):
     def __init__(self, cell: Cell) -> None:
         super().__init__()
-        self.files = {cell.filename}
+        self.files = {code.co_filename for code in cell.codes}
         self.arrays: dict[int, Any] = {}
         cell.walk(self)
 
@@ -52,7 +52,12 @@ class _Packer(cloudpickle.Pickler):
             return _code, (marshal.dumps(bare, 2), value.co_consts)
         if isinstance(value, Cell):
             anchor = eval("lambda: None", value.namespace)  # its globals become those of the notebook's functions
-            return _cell, (value.source, value.filename, value.first_line, value.finish, anchor, self._variables)
+            state = {"finish": value.finish, "remarks": value.remarks}
+            return (
+                _cell,
+                (value.maker(), value.source, value.filename, value.first_line, anchor, self._variables),
+                state,
+            )
         if type(value) is np.ndarray and (root := device.owner(value)) is not value and id(root) in self._shared:
             return _view, (root, device.address(value) - device.address(root), value.shape, value.strides, value.dtype)
         return super().reducer_override(value)
@@ -67,10 +72,9 @@ def _view(root: np.ndarray, offset: int, shape: Any, strides: Any, dtype: Any) -
     return np.ndarray(shape, dtype, root.ravel("K"), offset, strides)
 
 
-def _cell(source: str, filename: str, first_line: int, finish: Any, anchor: Any, variables: dict[str, Any]) -> Cell:
+def _cell(maker: Any, source: str, filename: str, first_line: int, anchor: Any, variables: dict[str, Any]) -> Cell:
     anchor.__globals__.update(variables)
-    cell = Cell(source, filename, anchor.__globals__, first_line=first_line)
-    cell.finish = finish
+    cell: Cell = maker(source, filename, anchor.__globals__, first_line=first_line)
     return cell
 
 

@@ -14,7 +14,7 @@ from diffmagic.capture.code.rewrite import compiled, deep
 from diffmagic.capture.state.walk import Walk, names_in
 from diffmagic.core.forms import Function
 from diffmagic.core.interrupts import interruptibly
-from diffmagic.model.findings import DiffmagicError
+from diffmagic.model.findings import DiffmagicError, Finding
 
 
 class Program(Protocol):
@@ -44,6 +44,7 @@ class Cell:
     ) -> None:
         self.watching, self.first_line = lines, first_line
         self.finish: Callable[[Any], Any] | None = None  # applied to the result
+        self.remarks: list[Finding] = []  # about what earlier cells computed from the parameters
         self.source, self.filename, self.namespace = source, filename, namespace
         if not linecache.getlines(filename):
             linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
@@ -54,7 +55,8 @@ class Cell:
         bare, result = isinstance(statements[-1], ast.Expr), _result_of(statements)
         self.last_line = result.lineno if bare else None  # an assignment reports its own value
         parts = compiled(ast.Module(statements, []), filename, lines=lines), compiled(ast.Expression(result), filename)
-        self.codes, self._traced = zip(*parts, strict=True)
+        self._plain, self._traced = zip(*parts, strict=True)
+        self.codes: tuple[CodeType, ...] = self._plain
         self.names = tuple(dict.fromkeys(name for code in self.codes for name in names_in(code)))
         if "get_ipython" in self.names:  # an inner magic names variables in text
             self.names += tuple(re.findall(r"[^\W\d]\w*", source))
@@ -64,18 +66,25 @@ class Cell:
         """The names that the cell assigns before it can have read them, so that their old values don't matter."""
         read: set[str] = set()
         assigned = set()
-        for statement in ast.parse(self.source).body:
+        for statement in self.statements():
             simple = isinstance(statement, ast.Assign)
             names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
             read |= {node.id for node in names if not simple or isinstance(node.ctx, ast.Load)}
             assigned |= {node.id for node in names if simple and isinstance(node.ctx, ast.Store)} - read
         return assigned
 
+    def statements(self) -> list[ast.stmt]:
+        return ast.parse(self.source).body
+
+    def maker(self) -> Callable[..., "Cell"]:
+        """What makes this kind of cell in another process."""
+        return Cell
+
     def walk(self, walk: Walk) -> None:
         walk.reach_names(self.namespace, self.names)
 
     def run(self, traced: bool) -> Any:
-        body, result = self._traced if traced else self.codes
+        body, result = self._traced if traced else self._plain
         interruptibly(exec, body, self.namespace)
         value = interruptibly(eval, result, self.namespace)
         return value if self.finish is None else self.finish(value)

@@ -1,7 +1,7 @@
 """One result's gradients and the findings about their values."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,7 @@ class Analysis:
         self.estimated = False  # an estimator answers for the draws
         self.idle: Callable[[Step], bool] = lambda step: False  # the result can't depend on the step's statement
         self.by_place: set[str] = set()  # the numbers that are followed only where a caller's container holds them
+        self.earlier: Sequence[Finding] = ()  # about what earlier cells computed from the parameters
         self._span = (graph.tape, graph.start, graph.end)
         self._finite_value = finite(value)
 
@@ -136,9 +137,12 @@ class Analysis:
             zero = [name for name, norm in zip(gradients, norms, strict=True) if norm == 0 and name not in present]
             zero = [name for name in zero if np.size(plain(gradients[name])) and not np.any(plain(gradients[name]))]
             zero = [name for name in zero if not report.covers(name, "escaped", "sampled", "nonfinite")]
-            if zero:
-                self._blame_zero(set(zero))
-        return report.findings()
+            earlier = connection.held_constant(self.earlier, report, graph.leaves, absent)
+            if zero := set(zero).difference(
+                *(x.params for x in earlier if x.kind == "upstream" and x.severity == "warning")
+            ):
+                self._blame_zero(zero)
+        return earlier + report.findings()
 
     def _probe(self, mask: Any) -> list[tuple[Step, Any]]:
         result = self.graph.result

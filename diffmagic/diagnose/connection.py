@@ -1,7 +1,8 @@
 """Findings about the paths from parameters to the result: the ones that are lost, and why there is none."""
 
+import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 
 from diffmagic.core.forms import Kind
 from diffmagic.core.graph import descendants
@@ -10,6 +11,7 @@ from diffmagic.core.tape import Step
 from diffmagic.diagnose import report as words
 from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.report import Report
+from diffmagic.model.findings import Finding, listed
 
 _MANY_DRAWS = 2000
 _LONGEST_TRANSFORM = 6
@@ -132,6 +134,29 @@ def missing(
             return
     report.add(words.UNUSED, left - numbers)
     report.add(words.UNUSED_NUMBER, left & numbers)
+
+
+def held_constant(
+    earlier: Sequence[Finding], report: Report, leaves: Collection[str], absent: list[str]
+) -> list[Finding]:
+    """The findings about earlier cells, worded for this run. They take the place of `unused`, whose cause they are."""
+    found = []
+    unused = {name for name in absent if report.covers(name, "unused")}
+    for finding in earlier:
+        names = tuple(name for name in finding.params if name in leaves)
+        if finding.kind != "upstream":
+            found.append(finding)
+        elif names:
+            some, none = ([name for name in names if (name in absent) is lacking] for lacking in (False, True))
+            doubt = "is" if finding.severity == "warning" else "may be"
+            message = (
+                f"the gradient for {listed(some)} {doubt} incomplete" if some else f"no gradient for {listed(none)}"
+            )
+            message += f", and there is none for {listed(none)}" if some and none else ""
+            severity = "warning" if unused.intersection(none) else finding.severity
+            found.append(dataclasses.replace(finding, params=names, message=message, severity=severity))
+            report.withdraw("unused", none)
+    return found
 
 
 def searches(graph: Graph, report: Report, present: set[str]) -> None:

@@ -24,7 +24,7 @@ UNUSED = Wording(
     "warning",
     "no gradient for {names}",
     "the loss doesn't depend on {them}",
-    "if the loss uses a value that an earlier cell computed from {first}, move that computation into this cell; "
+    "if the loss uses a value that was computed from {first} beforehand, compute that here instead; "
     "otherwise take it out of the parameters",
 )
 UNUSED_NUMBER = UNUSED._replace(
@@ -197,6 +197,12 @@ class Report:
 
     def covers(self, name: str, *kinds: str) -> bool:
         return any(name in entry.names and entry.wording.kind in kinds for entry in self._entries.values())
+
+    def withdraw(self, kind: str, names: Iterable[str]) -> None:
+        for entry in self._entries.values():
+            for name in names if entry.wording.kind == kind else ():
+                entry.names.pop(name, None)
+        self._entries = {key: entry for key, entry in self._entries.items() if entry.names}
 
     def findings(self) -> list[Finding]:
         found = []

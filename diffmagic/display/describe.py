@@ -63,6 +63,11 @@ def skipped_lines(skipped: dict[str, str]) -> list[Part]:
     return [Text(f"skipped {listed(names, 6)}: {why}", "muted") for why, names in list(by_reason.items())[:6]]
 
 
+def rerun_lines(lines: Sequence[str]) -> list[Part]:
+    more = [f"… and {len(lines) - SETTINGS.rows:,} more statements"] * (len(lines) > SETTINGS.rows)
+    return [Text(shortened(line, 110), "muted") for line in (*lines[: SETTINGS.rows], *more)]
+
+
 def name_cell(name: str) -> Text:
     return Text(shortened(name, 60), "code")
 
@@ -124,6 +129,7 @@ def _gradients(result: Gradients) -> list[Part]:
     loss += "" if details.value_stderr is None else f" ± {number(details.value_stderr, 2)}"
     found: list[Part] = [Text(f"{loss}  ({details.title})" if details.title else loss, "title")]
     found += [Table(header, rows, ("value", *header[3:6])).trimmed(), *more, *skipped_lines(details.skipped)]
+    found += rerun_lines(details.rerun)
     if details.lines:
         found.append(_lines(details.lines))
     if details.probes:
@@ -137,7 +143,8 @@ def status_cell(result: Gradients | Fit, name: str) -> Text:
     about = [finding for finding in result.findings if name in finding.params]
     kinds = list(dict.fromkeys(finding.kind for finding in about))
     if isinstance(result, Gradients):
-        if result[name] is not None and {"escaped", "sampled"}.intersection(kinds):
+        lost = any(x.kind in ("escaped", "sampled", "upstream") and x.severity == "warning" for x in about)
+        if result[name] is not None and lost:
             kinds.insert(0, "incomplete")
         if name in result._details.checked:
             kinds.append("checked")

@@ -13,6 +13,7 @@ from diffmagic.display.describe import (
     listed_findings,
     name_cell,
     parts,
+    rerun_lines,
     shown_rows,
     skipped_lines,
     status_cell,
@@ -78,7 +79,7 @@ def _fit(result: Fit) -> list[Part]:
     title = Text(result._summary, "title", curve(result.history) if len(result.history) > 1 else None)
     found: list[Part] = [title, Table(header, rows, tuple(header[1:4])).trimmed(), *more]
     found += [Text(note, "muted") for note in result._notes[-_MOST_NOTES:]]
-    found += skipped_lines(result.params._skipped)
+    found += [*skipped_lines(result.params._skipped), *rerun_lines(result._rerun)]
     if result.correlation is not None:
         strengths = np.triu(np.nan_to_num(abs(result.correlation)), 1)
         pairs = [np.unravel_index(i, strengths.shape) for i in np.argsort(-strengths, axis=None)[:3]]

@@ -14,6 +14,8 @@ from diffmagic.capture.state.parameters import Parameters
 from diffmagic.core import device
 from diffmagic.core.positions import raised_at
 from diffmagic.core.values import is_array
+from diffmagic.diagnose.connection import held_constant
+from diffmagic.diagnose.report import Report
 from diffmagic.estimate.estimator import Estimate, Estimator
 from diffmagic.model.findings import DiffmagicError, Finding, listed
 from diffmagic.run.bounds import Bounds, limits
@@ -91,7 +93,7 @@ class Smooth(Estimator):
         gradient = sums[0] / pairs
         error = np.sqrt(np.maximum(sums[1] / pairs - gradient**2, 0) / (pairs - 1))
         shown = self.described(parameters)
-        findings = []
+        findings = held_constant(self.cell.remarks, Report(layout.spans), layout.spans, [])
         if not sums[1].any():
             names, label = tuple(layout.spans), "no perturbation changed the loss"
             hint = f"widen the smoothing with --sigma; it was {shown}"

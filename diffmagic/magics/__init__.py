@@ -23,8 +23,13 @@ def load(shell: Any) -> None:
     shell.register_magics(magics)
     _undo[shell] = undo = contextlib.ExitStack()
     undo.callback(Completion(shell).remove)
-    shell.events.register("pre_run_cell", magics.sources.before_cell)
-    undo.callback(shell.events.unregister, "pre_run_cell", magics.sources.before_cell)
+    for event, listener in [
+        ("pre_run_cell", magics.recorder.before_cell),
+        ("pre_run_cell", magics.sources.before_cell),
+        ("post_run_cell", magics.recorder.after_cell),
+    ]:
+        shell.events.register(event, listener)
+        undo.callback(shell.events.unregister, event, listener)
     additions: list[tuple[list[Any], Callable[..., Any]]] = [
         (NAMERS, magics.sources.name),
         (SILENCERS, lambda: capture_output(stdout=False, stderr=False)),

@@ -94,6 +94,8 @@ _SHARED = {
     "--seed": Flag("make an estimate repeatable", "N", _whole(0)),
     "--sigma": Flag("the width of the smoothing", "S", _positive),
     "--bounds": Flag("keep a parameter in a range; repeatable; an end may be empty", "PATH=LOW:HIGH", _bounds),
+    "--upstream": Flag("run again the earlier statements that lead from the parameters to the cell"),
+    "--constant": Flag("these values are data, though they came from a parameter", "PATH[,PATH...]", paths.parse),
     "--compile": Flag("replay a recording in later runs, without Python"),
     "--over": Flag("run once for each item, and sum", "NAMES=ITERABLE", _over),
     "--cluster": Flag("spread the items or samples over a Dask client", "CLIENT", str),
@@ -198,10 +200,12 @@ class Arguments:
             text += words.pop(0)[0]  # spaces around its punctuation
         while name == "--bounds" and words and re.fullmatch(r"[^-].*=.*:.*", words[0][0]):
             text += "," + words.pop(0)[0]  # several after one flag
+        while name == "--constant" and words and words[0][0][0] != "-" and (text[-1:] == "," or words[0][0][0] == ","):
+            text += words.pop(0)[0]
         try:
             if not text:
                 raise ValueError(flag.placeholder)
-            if name == "--bounds":
+            if name in ("--bounds", "--constant"):
                 self._values[name] = [*self._values.get(name, ()), *map(flag.read, _split_commas(text))]
             else:
                 self._values[name] = flag.read(text.rstrip(","))

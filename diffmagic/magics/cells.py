@@ -15,33 +15,38 @@ class Sources:
 
     def __init__(self, shell: Any) -> None:
         self.shell = shell
-        self._raw = ""
-        self._counts: dict[str, int] = {}
+        self.raw = ""
+        self._counts: dict[str, tuple[int, int]] = {}
 
     def before_cell(self, info: Any) -> None:
-        self._raw = info.raw_cell or ""
+        self.raw = info.raw_cell or ""
 
     def name(self, filename: str) -> tuple[str, int] | None:
         """ "Cell In[n]" and the number of blank lines that IPython took off its top."""
         if filename in self._counts:
-            return f"Cell In[{self._counts[filename]}]", 0
+            return f"Cell In[{self._counts[filename][0]}]", self._counts[filename][1]
         text, history = "".join(linecache.getlines(filename)).strip(), self.shell.history_manager
         for count in reversed(range(1, len(history.input_hist_parsed))) if text else ():
             if history.input_hist_parsed[count].strip() == text:
-                return f"Cell In[{count}]", _leading_blanks(history.input_hist_raw[count])
+                return f"Cell In[{count}]", leading_blanks(history.input_hist_raw[count])
         return ("an earlier cell", 0) if "ipykernel_" in filename or filename.startswith("<ipython") else None
+
+    def register(self, count: int, blanks: int, source: str) -> str:
+        """The file name for some code of a cell, which has that many `blanks` above it."""
+        filename: str = self.shell.compile.cache(source, count)
+        self._counts[filename] = count, blanks
+        return filename
 
     def cell(self, magic: str, body: str, watching: bool, inline: bool = False) -> Cell:
         """`inline` is for a line magic, whose body is on the magic's own line."""
-        lines = self._raw.splitlines()
+        lines = self.raw.splitlines()
         pattern = rf"%{magic}\b.*{re.escape(body)}" if inline else rf"^\s*%%{magic}\b"
         at = next((i for i, line in enumerate(lines) if re.search(pattern, line)), 0)
-        skipped = at if inline else at + 1 + _leading_blanks(body)
+        skipped = at if inline else at + 1 + leading_blanks(body)
         top = [""] * skipped if inline else [""] * at + [f"# %%{magic}"] + [""] * (skipped - at - 1)
         source = "".join(f"{line}\n" for line in top) + self.shell.transform_cell(body)
         count = self.shell.displayhook.prompt_count
-        filename = self.shell.compile.cache(source, count)
-        self._counts[filename] = count
+        filename = self.register(count, 0, source)
         try:
             return Cell(source, filename, self.shell.user_ns, watching, skipped + 1)
         except SyntaxError as error:
@@ -53,7 +58,7 @@ class Sources:
             raise DiffmagicError(Finding(type(error).__name__, "error", (), error.msg, hint, "", (span,))) from None
 
 
-def _leading_blanks(text: str) -> int:
+def leading_blanks(text: str) -> int:
     return text[: len(text) - len(text.lstrip())].count("\n")
 
 

@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -23,7 +23,8 @@ from diffmagic.display.describe import SETTINGS, Settings
 from diffmagic.magics.arguments import Arguments, usage
 from diffmagic.magics.cells import Sources, ends_in_semicolon
 from diffmagic.magics.errors import presented
-from diffmagic.magics.plans import fit_plan, objective_for
+from diffmagic.magics.history import Recorder
+from diffmagic.magics.plans import fit_plan, objective_for, surveyed
 from diffmagic.magics.progress import Meter
 from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError, Finding
@@ -32,6 +33,8 @@ from diffmagic.model.results import Fit, Gradients, Listing, Remarks
 from diffmagic.run.check import checked
 from diffmagic.run.objective import Objective
 from diffmagic.run.recording import one_at_a_time
+from diffmagic.upstream.prelude import Extended
+from diffmagic.upstream.survey import Survey
 
 _SETTINGS = {name if name == "tape_budget" else f"max_{name}": name for name in vars(LIMITS)}
 
@@ -55,6 +58,7 @@ class DiffMagics(Magics):
     def __init__(self, shell: Any, declared: list[Path]) -> None:
         super().__init__(shell)
         self.declared, self.sources = declared, Sources(shell)
+        self.recorder = Recorder(shell, self.sources)
         self._apply_settings()
 
     @observe(*_SETTINGS, "max_rows", "follow")
@@ -136,14 +140,18 @@ class DiffMagics(Magics):
         given = Arguments("grad", line, expression=cell is None)
         if cell is None and not given.rest:
             raise UsageError("%grad needs an expression. For a whole cell, put %%grad on its first line.")
-        with self._running(given, given.rest if cell is None else cell, cell is None) as (objective, _):
+        with self._running(given, given.rest if cell is None else cell, cell is None) as (objective, _, survey):
             if local_ns is not self._namespace and (local := set(local_ns or ()).intersection(objective.cell.names)):
                 raise DiffmagicError(
                     f"%grad sees only the notebook's variables, and {min(local)} is local to a function. "
                     "Inside a function, use diffmagic.grad."
                 )
-            as_jacobian = bool(given["--jacobian"])
-            result = checked(objective, as_jacobian) if given["--check"] else objective.gradients(True, as_jacobian)
+            as_jacobian, put_back = bool(given["--jacobian"]), survey.kept()
+            try:
+                result = checked(objective, as_jacobian) if given["--check"] else objective.gradients(True, as_jacobian)
+            finally:
+                put_back()
+            result._details.rerun = survey.remarks
             return self._deliver(given, objective, result, "grads")
 
     @no_var_expand
@@ -172,8 +180,11 @@ class DiffMagics(Magics):
             if warnings:
                 display(Remarks(warnings))
 
-        with self._running(given, cell, False) as (objective, meter):
+        with self._running(given, cell, False) as (objective, meter, survey):
+            put_back = survey.kept()
             outcome, interrupt = run_fit(objective, fit_plan(given, announce), meter)
+            if isinstance(survey.cell, Extended):
+                _bring_up_to_date(outcome, survey, put_back, bool(interrupt or given["--over"]))
             meter.close()
             if interrupt is None:
                 return self._deliver(given, objective, outcome, "fit")
@@ -183,7 +194,7 @@ class DiffMagics(Magics):
             raise interrupt
 
     @contextlib.contextmanager
-    def _running(self, given: Arguments, body: str, inline: bool) -> Iterator[tuple[Objective, Meter]]:
+    def _running(self, given: Arguments, body: str, inline: bool) -> Iterator[tuple[Objective, Meter, Survey]]:
         declared = given.paths or list(self.declared) or None
         for flag in ("-o", "--function"):
             if any(path[0] == given[flag] for path in declared or ()):
@@ -192,7 +203,8 @@ class DiffMagics(Magics):
                 raise UsageError(f"{flag} {given[flag]} would overwrite that module. Choose another name.")
         with presented(self.shell), contextlib.closing(Meter(self.shell)) as meter:
             cell = self.sources.cell(given.magic, body, bool(given["--lines"]), inline)
-            yield objective_for(given, cell, declared, meter), meter
+            survey, declared = surveyed(given, cell, declared, self.recorder)
+            yield objective_for(given, survey.cell, declared, meter), meter, survey
 
     def _deliver(self, given: Arguments, objective: Objective, result: Any, default: str) -> Any:
         warnings = tuple(finding for finding in result.findings if finding.severity == "warning")
@@ -220,6 +232,19 @@ class DiffMagics(Magics):
         if unseen := tuple(finding for finding in warnings if finding not in getattr(result, "_announced", ())):
             display(Remarks(unseen))
         return None
+
+
+def _bring_up_to_date(outcome: Fit, survey: Survey, put_back: Callable[[], None], lacks_last_run: bool) -> None:
+    """A fit leaves the values that `--upstream` follows at the fitted parameters, and its `undo` takes that back."""
+    if lacks_last_run:
+        survey.cell.prepare(False)  # type: ignore[attr-defined]
+    undo = outcome._undo
+
+    def undo_all() -> None:
+        put_back()
+        undo()
+
+    outcome._undo, outcome._rerun = undo_all, survey.remarks
 
 
 for _name in ("params", "grad", "fit"):

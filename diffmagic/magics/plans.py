@@ -7,11 +7,15 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from diffmagic.capture.programs import Cell
+from diffmagic.capture.state.parameters import Parameters
 from diffmagic.compiler.replayed import Replayed, available
 from diffmagic.magics.arguments import Arguments
+from diffmagic.magics.history import Recorder
+from diffmagic.model import paths
 from diffmagic.model.paths import Path
 from diffmagic.run.objective import Objective
 from diffmagic.run.workers import Meter, Repeated
+from diffmagic.upstream.survey import Survey, survey
 
 _FIT_SAMPLES = 32  # for each step: the steps average the noise too
 # A flag, and those of which it needs one.
@@ -47,6 +51,24 @@ def _set_aside(given: Arguments) -> None:
     for flag, why in idle.items():
         if given.drop(flag):
             print(f"note: {flag} has no effect beside --estimator {estimator}: {why}.", file=sys.stderr)
+
+
+def surveyed(
+    given: Arguments, cell: Cell, declared: Sequence[Path] | None, recorder: Recorder
+) -> tuple[Survey, Sequence[Path] | None]:
+    """What earlier cells have to do with this one, and the parameters' paths."""
+    constant, over = given["--constant"] or [], given["--over"]
+    for path in constant:
+        if path[0] not in cell.namespace:
+            raise UsageError(f"--constant names {path[0]}, and there is no such variable.")
+        if any(each[: len(path)] == path for each in declared or ()):
+            raise UsageError(f"{paths.spell(path)} can't be both a parameter and --constant.")
+    found = declared or [(name,) for name in cell.inputs() if (name,) not in constant and name not in (over or [()])[0]]
+    leaves = Parameters(cell.namespace, found, automatic=declared is None).leaves
+    with recorder.present() as reader:
+        made = survey(reader, cell, leaves, constant, over, bool(given["--upstream"]))
+    fixed = declared is None and leaves and (constant or made.cell is not cell)
+    return made, [leaf.path for leaf in leaves] if fixed else declared
 
 
 def objective_for(given: Arguments, cell: Cell, declared: Sequence[Path] | None, meter: Meter) -> Objective:

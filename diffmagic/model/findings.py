@@ -80,6 +80,11 @@ def listed(names: Sequence[str], most: int = 4) -> str:
     return f"{', '.join(names[: most - 1])} and {len(names) - most + 1} more"
 
 
+def joined(names: Sequence[str]) -> str:
+    """The same, with "and" before the last."""
+    return f"{listed(names[:-1])} and {names[-1]}" if 1 < len(names) <= 4 else listed(names)
+
+
 class DiffmagicError(Exception):
     """diffmagic can't go on. `finding` holds the reason when there is a line or a parameter to blame."""
 

@@ -1,7 +1,7 @@
 """What a run gives back, as plain data."""
 
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import singledispatch
 from typing import Any
@@ -56,6 +56,7 @@ class Details:
     probes: list[Probe] = field(default_factory=list)
     checked: dict[str, float] = field(default_factory=dict)  # path: relative difference from finite differences
     value_stderr: float | None = None
+    rerun: Sequence[str] = ()  # the earlier statements with which each run began
 
     def __post_init__(self) -> None:
         self.values = {name: noted(value) for name, value in self.values.items()}
@@ -196,6 +197,7 @@ class Fit(Shown):
     _announced: tuple[Finding, ...]  # the findings that were shown before the fit began
     _marks: dict[str, dict[str, Any]]  # for a kind of finding and a leaf, a mask of the entries that it is about
     _notes: list[str]
+    _rerun: Sequence[str] = ()
 
     def undo(self) -> None:
         """Give the parameters the values that they had before the fit."""

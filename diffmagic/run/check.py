@@ -64,7 +64,8 @@ class _Check:
             why = f"its value was {np.ravel(self.value)[0]:.9g}, and {np.ravel(again)[0]:.9g} in a second run"
             return [_unrepeatable(self.gradients, why)]
         found = []
-        known = {name for f in self.gradients.findings if f.kind in ("escaped", "nonfinite") for name in f.params}
+        faults = [f for f in self.gradients.findings if f.severity == "warning"]
+        known = {name for f in faults if f.kind in ("escaped", "nonfinite", "upstream") for name in f.params}
         for name, value in self.gradients._details.values.items():
             if (
                 name not in known

@@ -57,7 +57,9 @@ class Run:
         shared = functools.cache(program.shared if isinstance(program, Cell) else set)
         idle = functools.cache(lambda context, offset: is_idle(context, offset, shared()))
         analysis.idle = lambda step: idle(*step.position)
-        if not isinstance(program, Cell):
+        if isinstance(program, Cell):
+            analysis.earlier = program.remarks
+        else:
             analysis.by_place = {leaf.name for leaf in self.parameters.leaves if not is_array(leaf.value)}
         for leaf in self.rebound:
             spellings = {paths.spell(leaf.path[:end]) for end in range(1, len(leaf.path) + 1)}

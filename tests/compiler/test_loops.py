@@ -40,7 +40,7 @@ MOVED = {"w": np.array([0.4, -0.7, 0.9]), "a": 0.55}
 
 
 def assert_replays(nb, body, line="w a", rtol=1e-8):
-    eager, fast = both(nb, f"print('ran')\n{body}", line)
+    eager, _ = both(nb, f"print('ran')\n{body}", line)
     nb.shell.user_ns["moved"], state = MOVED, nb["rng"].bit_generator.state
     replays = nb.run("[fast.grad(**moved) for _ in range(2)]")
     assert (replays[0].findings, "ran\n" in nb.printed) == ((), False)

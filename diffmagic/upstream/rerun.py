@@ -1,0 +1,152 @@
+"""Choosing the statements that `--upstream` runs again."""
+
+import ast
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from diffmagic.model import paths
+from diffmagic.model.paths import Attr, Path
+from diffmagic.upstream.history import parsed
+from diffmagic.upstream.links import Links, Place
+from diffmagic.upstream.prelude import Step
+from diffmagic.upstream.values import CACHED, VERSION, Origin, Ref, Site, Statement, Thing
+
+_REPEATING = (ast.For, ast.While, ast.comprehension)
+
+
+class Plan(NamedTuple):
+    """The `cached` properties are forgotten first."""
+
+    statements: list[Statement]
+    cached: list[Path]
+
+
+class Rerun:
+    """`last` is the cell's own statement, and `places` is from `Links.note_views`."""
+
+    def __init__(self, notebook: Thing, links: Links, places: dict[Origin, Place], last: Statement) -> None:
+        self._notebook, self._links, self._places, self._last = notebook, links, places, last
+        self._arguments: dict[Any, dict[Origin, Path]] = defaultdict(dict)
+        for origin, leaf in links.arguments.items():
+            self._arguments[origin.statement][origin] = leaf.path
+
+    def plan(self, origins: Iterable[Origin]) -> Plan | None:
+        """What leads from the parameters to some values. None if that can't be run again."""
+        leading: set[Any] = set()
+        cached, pending = {}, [(origin, None) for origin in origins]
+        seen = set(pending)
+        for origin, spared in pending:  # a cached property does again what its statement did for it
+            if origin.key is CACHED:
+                if origin not in self._places or not self._places[origin].exact:
+                    return None
+                path, spared = self._places[origin].path, origin.statement
+                cached[paths.spell(path)] = path
+            elif origin.statement is not spared:
+                leading.add(origin.statement)
+            new = {(x, spared) for x in origin.sources if any(link.held for link in self._links.of(x))} - seen
+            seen |= new
+            pending += new
+        chosen = self._completed(leading)
+        if any(each is None or each.site is None for each in chosen):
+            return None
+        for statement in chosen:
+            own = self._unsupplied(statement)
+            if own and (statement in leading or any(len(path) > 1 for path in own)):
+                return None
+        return Plan(sorted(chosen, key=lambda each: each.time), list(cached.values()))
+
+    def _unsupplied(self, statement: Statement) -> list[Path]:
+        """The parameters that a statement sets, but for those that it can be handed as a constructor's arguments."""
+        given = self._arguments[statement]
+        if given and any(isinstance(node, _REPEATING) for node in ast.walk(_tree(statement))):
+            given.clear()
+        return [path for path in self._links.setters[statement] if path not in given.values()]
+
+    def _completed(self, leading: set[Any]) -> set[Any]:
+        """With the statements that made what these read, where that is gone, or is made anew."""
+        chosen = set(leading)
+        while None not in chosen:
+            first_writes: dict[Any, int] = {}
+            for statement in sorted(chosen, key=lambda each: -each.time):
+                first_writes |= dict.fromkeys(statement.writes, statement.time)
+            more = set()
+            for (thing, key), value in (read for each in (*chosen, self._last) for read in each.reads.items()):
+                writer = (value if key is VERSION else value.via).statement
+                spoilt = (
+                    thing is not self._notebook and writer and first_writes.get((thing, key), writer.time) < writer.time
+                )
+                remade = any(each.statement in chosen for each in (thing, *(() if key is VERSION else value.things)))
+                if thing.slots.get(key) is not value or spoilt or remade:
+                    more.add(writer)
+            if more <= chosen:
+                break
+            chosen |= more
+        return chosen
+
+    def steps(self, plan: Plan, filename: str) -> list[Step]:
+        steps = []
+        for *holder, key in plan.cached:
+            steps.append(
+                Step(ast.parse(f"{paths.spell(tuple(holder))}.__dict__.pop({key.name!r}, None)").body[0], filename)
+            )
+        changed: set[str] = set()
+        for statement, following in zip(plan.statements, [*plan.statements[1:], None], strict=False):
+            changed |= {key.name for thing, key in statement.writes if thing is self._notebook}
+            restored = {name for name in changed if self._is_restored(name, following, plan.statements)}
+            changed -= restored
+            site: Any = statement.site
+            node = _Supplying(self._arguments[statement]).visit(_tree(statement))
+            steps.append(Step(node, site.source.filename(), tuple(sorted(restored))))
+        return steps
+
+    def _is_restored(self, name: str, following: Statement | None, chosen: Collection[Statement]) -> bool:
+        """Whether what follows needs the notebook's present value, and that is not what the statements make."""
+        present: Ref | None = self._notebook.slots.get(Attr(name))
+        writer = present and present.via and present.via.statement
+        if writer in chosen and (name,) not in self._unsupplied(writer):  # type: ignore[arg-type]
+            return False
+        return following is None or (
+            present is not None and following.reads.get((self._notebook, Attr(name))) is present
+        )
+
+    def written(self, plan: Plan) -> list[Path]:
+        """The variables, items and attributes that the statements replace, and the cell itself doesn't."""
+        found = list(plan.cached)
+        for thing, key in {slot for each in plan.statements for slot in each.writes} - self._last.writes:
+            place = self._places.get(thing.slots.get(VERSION))  # type: ignore[arg-type]
+            if thing is self._notebook:
+                found.append((key.name,))
+            elif place and place.exact and type(key) is not object and thing.statement not in plan.statements:
+                found.append((*place.path, key))
+        return found
+
+
+def _has_site(node: ast.AST, site: Site) -> bool:
+    return hasattr(node, "lineno") and Site.of(site.source, node)[:5] == site[:5]
+
+
+def _tree(statement: Statement) -> ast.stmt:
+    site: Any = statement.site
+    nodes = (node for top in parsed(site.source) for node in ast.walk(top) if isinstance(node, ast.stmt))
+    return next(node for node in nodes if _has_site(node, site))
+
+
+class _Supplying(ast.NodeTransformer):
+    """`beam = Beam(0.5)` becomes `beam = Beam(beam.h)`."""
+
+    def __init__(self, arguments: dict[Origin, Path]) -> None:
+        self._arguments = arguments
+
+    def visit(self, node: Any) -> Any:
+        self.generic_visit(node)
+        for origin, path in self._arguments.items():
+            if isinstance(node, ast.expr) and origin.site and _has_site(node, origin.site):
+                given = ast.parse(paths.spell(path), mode="eval").body
+                given = ast.keyword(origin.key, given) if origin.key else given  # type: ignore[assignment]
+                for each in ast.walk(given):
+                    ast.copy_location(each, node)
+                if not origin.key:
+                    return given
+                node.keywords.append(given)  # type: ignore[attr-defined]
+        return node
