@@ -183,10 +183,10 @@ def test_a_finding_points_into_its_own_cell(nb):
 )
 def test_with_other_flags(nb, flags):
     nb.run(RATES + "\nke = CL / V")
-    want = nb.run(f"%%grad CL V --function whole\n{LOSS.replace('ke', '(CL / V)')}")
+    want = nb.run(f"%%grad CL V --function whole {flags}\n{LOSS.replace('ke', '(CL / V)')}")
     assert "upstream" in kinds(nb.run(f"%%grad CL V {flags}\n{LOSS}"))
     got = nb.run(f"%%grad CL V --upstream --function f {flags}\n{LOSS}")
-    tolerance = 0.3 if "smooth" in flags else 1e-9
+    tolerance = 1e-7
     assert (dict(got), kinds(got)) == (pytest.approx(dict(want), rel=tolerance), [])
     for V in (0.3, 0.5, 0.6):
         assert dict(nb["f"].grad(V=V)) == pytest.approx(dict(nb["whole"].grad(V=V)), rel=tolerance)
