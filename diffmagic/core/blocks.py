@@ -86,6 +86,7 @@ def chain_from(last: Step, start: int) -> list[Step]:
             break
         parents = [step.parent(k) for k in range(step.count) if tape.is_live(step.parent(k))]
         fits = step.live and index not in waiting and step.like == last.like
+        fits = fits and not (step.op.rules[:1] == (None,) and tape.is_live(step.parent(0)))  # a mask that is weighed
         if fits and _is_pointwise(step) and _real(tape, parents):
             chain.append(step)
         elif step.live:

@@ -12,6 +12,8 @@ cpdef list dependence(Tape tape, Py_ssize_t start, Py_ssize_t end, list leaves, 
 cpdef demote(Tape tape, Py_ssize_t start, Py_ssize_t keep=*)
 @cython.locals(marks="unsigned char[::1]", index=Py_ssize_t, k=Py_ssize_t)
 cpdef object descendants(Tape tape, list steps, Py_ssize_t end)
+@cython.locals(marks="unsigned char[::1]", index=Py_ssize_t, k=Py_ssize_t)
+cpdef object lifeless_descendants(Tape tape, list rows, Py_ssize_t end)
 @cython.locals(index=Py_ssize_t, k=Py_ssize_t)
 cpdef object operands(Tape tape)
 cdef Py_ssize_t _count(Tape tape, Py_ssize_t index) except -1

@@ -62,6 +62,21 @@ def descendants(tape: Tape, steps: list[Step], end: int) -> StepSet:
     return StepSet(tape, chosen)
 
 
+def lifeless_descendants(tape: Tape, rows: list[int], end: int) -> np.ndarray:
+    """A mask of some rows, and of those before `end` that are computed from them and from no moving value."""
+    chosen = np.zeros(tape.size, bool)
+    chosen[rows] = True
+    marks = memoryview(chosen.view(np.uint8))  # type: ignore[arg-type]
+    for index in range(max(min(rows, default=end), 0), min(end, tape.size)):
+        if not tape.is_live(index) and (
+            tape.kinds[index] == 0 or (tape.kinds[index] == Kind.FLAT and tape.is_general(index))
+        ):
+            for k in range(_count(tape, index)):
+                if _parent(tape, index, k) >= 0 and marks[_parent(tape, index, k)]:
+                    marks[index] = 1
+    return chosen
+
+
 def dependence(tape: Tape, start: int, end: int, leaves: list[Step], through: int) -> list[int]:
     """For each row from `start` on, the leaves that it depends on, as bits. `through` has a bit for each `Kind`."""
     bits = [0] * (min(end, tape.size) - start)

@@ -27,6 +27,7 @@ from diffmagic.core.op import (
     source,
 )
 from diffmagic.core.refusals import check_distinct, check_fit, protect, refuse_unfollowed
+from diffmagic.core.selections import note_selection, selector
 from diffmagic.core.tape import Tape, Write, current_tape, type_of_number
 from diffmagic.core.threads import is_member, with_turn
 from diffmagic.core.values import STALE, Array, Memory, Scalar, copied, number, view, wrap_row
@@ -106,12 +107,12 @@ def getitem(array: Array, key: Key) -> Value:
     if entry >= 0:
         value = machine.load(memory.root, entry)
         return number(tape, tape.entry_row(False, memory.row, -1, value, memory.slot, entry), value, _NUMPY)
-    basic = is_basic(key)
+    basic, mask = is_basic(key), -1
     if not basic:
         tape.between_steps()
         if tape.policy.lean and memory.row < 0 and is_bulky(array._value):
             activate(array)
-        key = settle(key)
+        key, mask = _settled_for(array, key)
         basic = is_basic(key)
     out = array._value[key]
     if tape.policy.device is not None and basic and np.ndim(out) == 0 and key is not ...:
@@ -124,7 +125,20 @@ def getitem(array: Array, key: Key) -> Value:
         return fresh(out)
     if not basic:
         tape.bytes += size_of(key) + (0 if is_large(out) else out.nbytes)
-    return wrap_row(tape, out, read(array, row, key, out))
+    row = read(array, row, key, out)
+    if mask >= 0:
+        note_selection(tape, row, mask, len(out))
+    return wrap_row(tape, out, row)
+
+
+def _settled_for(array: Array, key: Key) -> tuple[Key, int]:
+    """The key, and the row of a computed mask that it stands for, or -1. What a mask selects is put on the tape."""
+    tape = array._tape
+    start, key = tape.size, settle(key)
+    mask = selector(tape, start, key) if tape.switching else -1
+    if mask >= 0 and array._memory.row < 0 and array._value.dtype.kind in "fc":
+        activate(array)
+    return key, mask
 
 
 def activate(array: Array) -> None:
@@ -188,9 +202,9 @@ def setitem(destination: Value, key: Key, value: Value, add: bool = False) -> No
 def _write(array: Array, key: Key, value: Value, add: bool) -> None:
     tape, memory, target = array._tape, array._memory, array._value
     tape.between_steps()
-    basic = is_basic(key)
+    basic, mask = is_basic(key), -1
     if not basic:
-        key = settle(key)
+        key, mask = _settled_for(array, key)
         basic = is_basic(key)
     shared = basic and not add and type(value) is Array and value._memory is memory
     if shared and ((array._path == () and value._path == (key,)) or _same_view(target[key], value._value)):
@@ -228,6 +242,9 @@ def _write(array: Array, key: Key, value: Value, add: bool) -> None:
     form = tape.like_at(memory.row) if memory.row >= 0 else like(memory.root)
     step = tape.record(WRITE, 0, (path, key), [before, parent], memory.root, form, moving or tape.is_live(before))
     step.options = record
+    if mask >= 0:
+        note_selection(tape, step.index, mask, len(old))
+        memory.read = True
     tape.bytes += machine.nbytes(old) if basic else size_of((old, key, won))
     memory.count(tape)
     if not memory.used and not memory.fresh:

@@ -16,7 +16,7 @@ cdef int _POWER
 cdef class Op:
     cdef readonly object name, forward, joint, kind, tie, root, moves, outer, choose, push, key
     cdef readonly tuple rules
-    cdef readonly bint elementwise, cusp, numeric, replayable, structural, once
+    cdef readonly bint elementwise, cusp, numeric, replayable, structural, once, switch
     cdef public bint host_only
     cdef readonly int code
     cdef int _kind
@@ -26,6 +26,8 @@ cdef class Op:
     cpdef object run(self, object forward, object args, object options=*)
     @cython.locals(array=Array, memory=Memory, values=list, i=Py_ssize_t, reads=long, is_read=long)
     cdef long save(self, Tape tape, Step step, list operands) except? -1
+    @cython.locals(i=Py_ssize_t)
+    cdef bint _may_switch(self, Tape tape, Step step) except -1
     cdef object _by_machine(self, object forward, list values)
     cdef bint _is_long(self, object forward, list values) except -1
     @cython.locals(reads=long, i=Py_ssize_t)

@@ -55,6 +55,7 @@ class Op:
         replayable: bool = False,  # its rules choose nothing by plain values, so their steps can be replayed
         moves: tuple[Value, list[Any]] | None = None,  # if it only moves entries: their numbers, and each argument's
         structural: bool = False,  # the backward sweep handles it itself
+        switch: bool = False,  # a flat op whose result changes at a threshold of its argument
         once: bool = False,  # `forward` may not be run again, or may give another value
         key: object = None,  # for an op that is made anew for each call: a nest that is equal for interchangeable ones
         push: Pullback | None = None,  # push(tangents, out, args, **options), if transposing its rules would be slow
@@ -65,7 +66,7 @@ class Op:
         self.elementwise, self.tie, self.cusp, self.root, self.numeric = elementwise, tie, cusp, root, numeric
         self.host_only, self.replayable, self.moves, self.structural = host_only, replayable, moves, structural
         self.outer, self.choose, self.push, self.code, self._kind = outer, choose, push, 0, int(kind)
-        self.once, self.key = once, key
+        self.once, self.key, self.switch = once, key, switch
         self._reads: list[int] = []
 
     def with_rows(self) -> "Op":
@@ -158,7 +159,7 @@ class Op:
         Returns what they read, as `primitives.reads` does.
         """
         values: Any = step.args
-        reads = self.reads_of(step)
+        reads = 0x7FFFFFFF if (self.switch or tape.switching) and self._may_switch(tape, step) else self.reads_of(step)
         for i in range(len(operands)):
             value = values[i]
             if type(value) not in _MODULES:
@@ -186,6 +187,20 @@ class Op:
         if self.moves is not None or (step.options is not None and not _is_settled(step.options)):
             tape.bytes += size_of((step.options, self.moves))
         return reads
+
+    def _may_switch(self, tape: Tape, step: Step) -> bool:
+        """Whether a step compares a moving value, or may take in a mask, or the entries that one selected."""
+        for i in range(step.count):
+            if step.parent(i) >= 0:
+                if not tape.is_live(step.parent(i)):
+                    if tape.switching:
+                        return True
+                elif self.switch:
+                    tape.switching = True
+                    return True
+                elif tape.workspace.selected and tape.workspace.selected.intersection(np.shape(step.args[i])[:1]):
+                    return True
+        return False
 
     def reads_of(self, step: Step) -> int:
         if self.kind is not _SMOOTH:

@@ -45,4 +45,7 @@ class Workspace:
     capture: Capture = None  # type: ignore[assignment]  # a tape of a rule's own has none
     ready: dict[int, Any] = field(default_factory=dict)  # the user's callable objects that it has reached
     afresh: set[int] = field(default_factory=set)  # tests that are the first of their kind in one call of a callback
+    selections: dict[int, int] = field(default_factory=dict)  # for a read or a write by a mask: the mask's row
+    selected: set[int] = field(default_factory=set)  # how many entries those took
+    traced_sweeps: list[range] = field(default_factory=list)  # the rows that backward sweeps have added
     refusal: DiffmagicError | None = None  # it ends the run, even if the cell catches it

@@ -51,7 +51,7 @@ cdef class Tape:
     cdef readonly object escapes, workspace
     cdef public object latest_like, checkpoints
     cdef public list memories
-    cdef public bint running, shared, was_held
+    cdef public bint running, shared, was_held, switching
     cdef object __weakref__
 
     @cython.locals(index=Py_ssize_t, position=Py_ssize_t)

@@ -233,6 +233,7 @@ class Tape:
         self.filled = 0  # the rows before this have their dropped values back
         self.memories: list[Any] | None = None  # weak references, once it is sealed
         self.running = True
+        self.switching = False  # a moving value has met a threshold, so steps keep what a mask's adjoint needs
         self.shared = False  # other threads have joined the run
         self._resize(0)
 

@@ -1,15 +1,17 @@
 """One result's gradients and the findings about their values."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
+from diffmagic.capture.code.relevance import counts_turns, only_checks
 from diffmagic.core import device
 from diffmagic.core.backward import Backward
 from diffmagic.core.nests import plain
-from diffmagic.core.tape import Step, using
+from diffmagic.core.tape import Step, current_tape, using
 from diffmagic.diagnose import connection
 from diffmagic.diagnose import report as words
 from diffmagic.diagnose.careful import (
@@ -21,8 +23,10 @@ from diffmagic.diagnose.careful import (
     is_complex,
     weights,
 )
-from diffmagic.diagnose.equalities import special_cases
+from diffmagic.diagnose.fragile import fragile_decisions
 from diffmagic.diagnose.graph import Graph
+from diffmagic.diagnose.growth import runaway
+from diffmagic.diagnose.jumps import Jumps, moving_counts
 from diffmagic.diagnose.recompute import filled, within
 from diffmagic.diagnose.report import Report
 from diffmagic.model.findings import Finding
@@ -53,20 +57,31 @@ class Analysis:
         self.idle: Callable[[Step], bool] = lambda step: False  # the result can't depend on the step's statement
         self.by_place: set[str] = set()  # the numbers that are followed only where a caller's container holds them
         self.earlier: Sequence[Finding] = ()  # about what earlier cells computed from the parameters
+        self.jumps: Jumps | None = None
+        self._weighed: dict[str, Any] | None = None  # the gradients from the sweep that weighed the masks
         self._span = (graph.tape, graph.start, graph.end)
         self._finite_value = finite(value)
 
     def pull(self, seed: Any) -> dict[str, Any]:
         """The gradient of each leaf that has one, in autograd's convention."""
         result = self.graph.result
-        return self.pull_from([] if result is None or not result.live else [(result, seed)])
+        if result is None or not (result.live or self.jumps):
+            return {}
+        sweep = None
+        if np.size(self.value) == 1 and not self.estimated and current_tape() is None and self._weighed is None:
+            self.jumps = self.jumps or Jumps(self.graph)  # the same sweep can weigh the masks
+            sweep = self.jumps.sweep
+        found = self.pull_from([(result, seed)] if result.live or sweep else [], sweep)
+        self._weighed = found if sweep else self._weighed
+        return found
 
-    def pull_from(self, seeds: list[tuple[Step, Any]]) -> dict[str, Any]:
+    def pull_from(self, seeds: list[tuple[Step, Any]], sweep: Backward | None = None) -> dict[str, Any]:
         if not seeds:
             return {}
-        sweep = Backward(*self._span)
+        sweep, size = sweep or Backward(*self._span), self.graph.tape.size
         sweep.ties, sweep.marks = [], self.marks
         found = self.graph.by_name(sweep.run(seeds))
+        self.graph.tape.workspace.traced_sweeps += [range(size, self.graph.tape.size)] * sweep.traced
         if sweep.ties:
             by_position = defaultdict(list)
             for (row, _), tied in zip(sweep.ties, device.fetch([plain(flag) for _, flag in sweep.ties]), strict=True):
@@ -122,7 +137,7 @@ class Analysis:
             self.report.add(words.NAN_SLOPE._replace(label="its sum overflows"), overflowed)
         return found
 
-    def conclude(self, gradients: dict[str, Any], present: Collection[str] = ()) -> list[Finding]:
+    def conclude(self, gradients: dict[str, Any], present: Collection[str] = (), jumps: bool = True) -> list[Finding]:
         """The findings, given the final gradient of each leaf that has one. Those `present` have one by other means."""
         graph, report = self.graph, self.report
         with using(None), np.errstate(all="ignore"):
@@ -131,18 +146,37 @@ class Analysis:
             connection.missing(graph, report, absent, self.whole, self.by_place, self.idle)
             if not self._finite_value:
                 self._blame_value(list(gradients) or list(graph.leaves))
-            special_cases(graph, report, set(gradients))
-            connection.searches(graph, report, set(gradients))
+            fragile_decisions(graph, report, list(gradients), lambda x: only_checks(*x.position) or self.idle(x))
+            moving_counts(graph, report, gradients, lambda step: counts_turns(*step.position))
             norms = squared_norms(list(gradients.values()))
+            if self._finite_value and not self.estimated:
+                runaway(graph, report, self.value, dict(zip(gradients, norms, strict=True)), self._any_seed)
+                self._report_jumps([x for x in gradients if jumps and not report.covers(x, "escaped", "sampled")])
             zero = [name for name, norm in zip(gradients, norms, strict=True) if norm == 0 and name not in present]
             zero = [name for name in zero if np.size(plain(gradients[name])) and not np.any(plain(gradients[name]))]
-            zero = [name for name in zero if not report.covers(name, "escaped", "sampled", "nonfinite")]
+            zero = [name for name in zero if not report.covers(name, "escaped", "sampled", "nonfinite", "jump")]
             earlier = connection.held_constant(self.earlier, report, graph.leaves, absent)
             if zero := set(zero).difference(
                 *(x.params for x in earlier if x.kind == "upstream" and x.severity == "warning")
             ):
                 self._blame_zero(zero)
         return earlier + report.findings()
+
+    def _any_seed(self) -> Any:
+        shape, dtype, module = self.graph.result.like  # type: ignore[union-attr]
+        return (
+            module.ones(shape, dtype) if math.prod(shape) == 1 else 2 + np.log2(weights(module.ones(shape, bool))) / 5
+        ).astype(dtype)[()]
+
+    def _report_jumps(self, names: list[str]) -> None:
+        if not names or self.graph.result is None:
+            return
+        if self._weighed is None:
+            self.jumps = self.jumps or Jumps(self.graph)
+            if self.jumps.sweep is None:
+                return
+            self._weighed = self.graph.by_name(self.jumps.sweep.run([(self.graph.result, self._any_seed())]))
+        self.jumps.report(self.report, self._weighed, names)  # type: ignore[union-attr]
 
     def _probe(self, mask: Any) -> list[tuple[Step, Any]]:
         result = self.graph.result

@@ -17,6 +17,7 @@ from diffmagic.core.forms import Value, like
 from diffmagic.core.nests import plain, rebuild
 from diffmagic.core.tape import Step, Tape
 
+MOVE = 1e-3  # the tiniest move of a parameter that counts, as a share of its size
 _JITTER = 1e-4
 _NEVER_FLAT = (np.add, np.subtract, np.negative, np.multiply)
 
@@ -180,9 +181,12 @@ class Finite(Backward):
 
 
 class OneSided(Finite):
-    """At a cusp, takes the slope on one side: a norm at zero moves if what is inside it does."""
+    """At a cusp, takes the slope on one side: a norm or a square at zero moves if what is inside it does."""
 
     def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
+        if _is_square(step) and not np.any(step.args[0]):
+            near = [arg + MOVE if i in wanted else arg for i, arg in enumerate(step.args)]
+            return step.op.pull(g, step.out, near, wanted, step.options)
         if not step.op.cusp or step.out is None or np.all(step.out != 0):
             return super().pull(step, g, wanted)
         near = [arg + 1e-30 if i in wanted else arg for i, arg in enumerate(step.args)]
@@ -190,6 +194,14 @@ class OneSided(Finite):
             g, step.op.forward(*near, **(step.options or {})), near, wanted, step.options
         )
         return [np.where(np.isfinite(part), part, 0) for part in parts]
+
+
+def _is_square(step: Step) -> bool:
+    if step.op.forward is np.power:
+        return step.parent(1) < 0 and np.isscalar(step.args[1]) and step.args[1] == 2
+    return step.op.forward is np.square or (
+        step.count == 2 and step.parent(0) == step.parent(1) and step.op.name in ("multiply", "matmul")
+    )
 
 
 class Shaken(OneSided):

@@ -10,13 +10,14 @@ from diffmagic.core.op import READ
 from diffmagic.core.tape import Step
 from diffmagic.diagnose import report as words
 from diffmagic.diagnose.graph import Graph
+from diffmagic.diagnose.jumps import FEWEST
 from diffmagic.diagnose.report import Report
+from diffmagic.diagnose.thresholds import height
 from diffmagic.model.findings import Finding, listed
 
 _MANY_DRAWS = 2000
 _LONGEST_TRANSFORM = 6
 _NEAR = 4
-_SEARCH_STEPS = 4
 _CHOOSING = ("argmax", "argmin", "ceil", "digitize", "floor", "int", "searchsorted")
 
 
@@ -128,7 +129,8 @@ def missing(
         cut = left.intersection(graph.moving(step.parents))
         for name in cut if cut and (step in graph.computing or not idle(step)) else ():
             left.remove(name)
-            flat = words.INTEGER if name in whole else words.DISCRETE
+            many = height(step) and math.prod(step.like[0]) >= FEWEST
+            flat = words.INTEGER if name in whole else words.DISCRETE_MASK if many else words.DISCRETE
             report.add({Kind.STOP: words.STOPPED, Kind.ESCAPE: words.ESCAPED}.get(step.op.kind, flat), [name], step)
         if not left:
             return
@@ -157,10 +159,3 @@ def held_constant(
             found.append(dataclasses.replace(finding, params=names, message=message, severity=severity))
             report.withdraw("unused", none)
     return found
-
-
-def searches(graph: Graph, report: Report, present: set[str]) -> None:
-    """Report a bisection: its answer follows the parameters only through the branches that it took."""
-    for step in graph.closing_in(_SEARCH_STEPS):
-        if step in graph.steering:
-            report.add(words.SEARCH, present.intersection(graph.moving(step.parents)), step)

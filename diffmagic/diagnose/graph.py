@@ -8,11 +8,7 @@ import numpy as np
 
 from diffmagic.core.forms import Kind
 from diffmagic.core.graph import StepSet, ancestors, dependence
-from diffmagic.core.scalars import CODES
-from diffmagic.core.tape import Step, Tape
-
-TINY = 1e-6  # a test of an exact zero against a tolerance up to this stands for `== 0`
-_CLOSE = 1e-5  # the relative gap at which a comparison may be part of a search
+from diffmagic.core.tape import LIVE, Step, Tape
 
 
 class Graph:
@@ -34,12 +30,15 @@ class Graph:
 
     @cached_property
     def events(self) -> list[Step]:
-        """The steps that aren't smooth. Of the bare comparisons, only those that could lead to a finding."""
+        """The steps that aren't smooth. The bare comparisons are among them only if the run has drawn numbers."""
         found = self._within(self.tape.events)
-        rows = self._comparisons
-        if rows.size and not any(step.op.kind in (Kind.NOISE, Kind.DRAW) for step in self.tape.events):
-            rows = self._special_cases(rows)
-        return self._merged(found, rows)
+        draws = any(step.op.kind in (Kind.NOISE, Kind.DRAW) for step in self.tape.events)
+        return self._merged(found, self._comparisons) if draws else found
+
+    @cached_property
+    def flat_steps(self) -> list[Step]:
+        """Those that aren't bare rows."""
+        return [step for step in self._within(self.tape.events) if step.op.kind is Kind.FLAT]
 
     @cached_property
     def cuts(self) -> list[Step]:
@@ -57,37 +56,24 @@ class Graph:
         rows = self.start + np.flatnonzero(self.tape.column("kinds")[self.start : self.end] != 0)
         return rows[self.tape.column("codes")[rows] != 0]
 
-    def _sides(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The operands of bare comparisons, and whether each is a test of equality."""
-        column = self.tape.column
-        x, y = (
-            np.where(parents < 0, column("constants")[rows], column("values")[parents])
-            for parents in (column("lefts")[rows], column("rights")[rows])
-        )
-        return x, y, np.isin(column("codes")[rows], [CODES[np.equal], CODES[np.not_equal]])
+    @cached_property
+    def moving_comparisons(self) -> np.ndarray:
+        """The bare rows that compare a moving number."""
+        rows, flags = self._comparisons, self.tape.column("flags")
+        left, right = (self.tape.column(side)[rows] for side in ("lefts", "rights"))
+        return rows[(left >= 0) & (flags[left] & LIVE > 0) | (right >= 0) & (flags[right] & LIVE > 0)]
 
-    def _special_cases(self, rows: np.ndarray) -> np.ndarray:
-        """The equalities that held, and the tests of a zero against a tolerance."""
-        x, y, equality = self._sides(rows)
-        return rows[np.where(equality, x == y, (x == 0) & (y > 0) & (y <= TINY))]
+    def deciding(self) -> list[str]:
+        """The parameters that move a comparison, a rounding or the like."""
+        sides = [self.tape.column(side)[self.moving_comparisons] for side in ("lefts", "rights")]
+        rows = [step.parent(k) for step in self.flat_steps for k in range(step.count)]
+        rows = [row for row in np.unique(np.concatenate([*sides, rows])).astype(int).tolist() if self.tape.is_live(row)]
+        return self._decode_rows(rows, self._smooth) if rows else []
 
-    def closing_in(self, count: int) -> list[Step]:
-        """The comparisons of a moving number with a fixed one that end a run of `count` close calls at one place."""
-        rows = self._comparisons
-        if len(rows) < count:
-            return []
-        column = self.tape.column
-        with np.errstate(all="ignore"):
-            x, y, equality = self._sides(rows)
-            close = ~equality & (x != y) & (abs(x - y) < _CLOSE * abs(x))
-        close[close] = ~np.isin(rows[close], list(self.tape.workspace.afresh))
-        found: list[Step] = []
-        places = column("positions")[rows]
-        for place in np.flatnonzero(np.bincount(places[close]) >= count):
-            here = np.flatnonzero(places == place)
-            windows = np.lib.stride_tricks.sliding_window_view(close[here], count).all(axis=1)
-            found += map(self.tape.step, rows[here[count - 1 :][windows]].tolist())
-        return [step for step in found if sum(p is not None and p.live for p in step.parents) == 1]
+    def scale(self, name: str) -> Any:
+        """The size of each of a parameter's entries, and 1 for a zero."""
+        size = np.abs(self.leaves[name].out) * 1.0
+        return size + (size == 0)
 
     @cached_property
     def unwatched(self) -> list[Step]:
@@ -138,10 +124,13 @@ class Graph:
         return self._decode(steps, self._any)
 
     def _decode(self, steps: Iterable[Step | None], bits: list[int]) -> list[str]:
+        return self._decode_rows([step.index for step in steps if step is not None], bits)
+
+    def _decode_rows(self, rows: list[int], bits: list[int]) -> list[str]:
         found, names = 0, []
-        for step in steps:
-            if step is not None and self.start <= step.index < self.end:
-                found |= bits[step.index - self.start]
+        for row in rows:
+            if self.start <= row < self.end:
+                found |= bits[row - self.start]
         while found:
             lowest = found & -found
             names.append(self._names[lowest.bit_length() - 1])

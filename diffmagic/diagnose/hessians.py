@@ -19,7 +19,7 @@ from diffmagic.diagnose.graph import Graph
 from diffmagic.dispatch.bridge import boxes
 from diffmagic.model.findings import Finding
 
-SECOND_ORDER = ("nonfinite", "escaped", "kink", "numeric")  # a first derivative that is constant is no fault
+SECOND_ORDER = ("nonfinite", "escaped", "kink", "numeric", "jump")  # a first derivative that is constant is no fault
 
 
 def hessian_product(graph: Graph, directions: Mapping[str, Any]) -> tuple[dict[str, Any], list[Finding]]:

@@ -1,10 +1,13 @@
 """Going over a tape with all its values, the dropped ones too, and with each array as it was at the time."""
 
+import bisect
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from diffmagic.core.buffers import Buffer
+from diffmagic.core.device import MODULES
 from diffmagic.core.forms import Kind
 from diffmagic.core.interrupts import deliver, uninterrupted
 from diffmagic.core.op import READ
@@ -20,6 +23,27 @@ def filled(tape: Tape, start: int, end: int, backward: bool = True) -> Iterator[
         _walk(tape, max(tape.filled, tape.sealed), tape.size, _fill, False)
         tape.filled = tape.size
     yield from tape.pieces(start, end, backward, True)
+
+
+def as_they_were(tape: Tape, rows: list[int], look: Callable[[Step], Any]) -> Iterator[list[Any]]:
+    """What `look` makes of some rows that have kept their arguments, in order, and a list for each piece."""
+    done = 0
+    while done < len(rows):
+        cuts = tape.checkpoints.cuts if tape.sealed and not tape.running else [0, tape.size]
+        piece = bisect.bisect(cuts, rows[done])
+        for _, last in tape.pieces(rows[done], cuts[min(piece, len(cuts) - 1)], False, True):
+            rewind, found, until = Rewind(tape), [], bisect.bisect_left(rows, last)
+            try:
+                if any(type(arg) in MODULES for row in rows[done:until] for arg in tape.step(row).args):
+                    rewind.back(rows[done], last, False)
+                for row in rows[done:until]:
+                    rewind.forth(row)
+                    found.append(look(tape.step(row)))
+            finally:
+                with uninterrupted():
+                    rewind.forth(tape.size)
+            done = until
+            yield found
 
 
 def revisit(tape: Tape, visit: Callable[[Step], None]) -> None:

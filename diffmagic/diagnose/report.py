@@ -54,6 +54,32 @@ DISCRETE = Wording(
     "for the slope of a smoothed loss, add --estimator smooth (and --bounds {first}=LOW:HIGH if {first} has a "
     "valid range)",
 )
+DISCRETE_MASK = DISCRETE._replace(
+    hint="if the loss averages over these entries, add --estimator jump; "
+    + DISCRETE.hint.replace("for the", "or for the", 1)
+)
+JUMP = Wording(
+    "jump",
+    "warning",
+    "the gradient for {names} is incomplete",
+    "the loss jumps where an entry crosses this threshold, and the gradient leaves out that share",
+    "to estimate it from the entries near the threshold, add --estimator jump; or replace the step by a steep sigmoid",
+)
+ROUNDED = JUMP._replace(
+    label="the loss jumps at each of its fine steps, and the gradient leaves out their trend",
+    hint="use the value without rounding; or to keep the rounding and count its trend, add --estimator jump",
+)
+COUNTED = JUMP._replace(
+    label="this number of steps moves with {first}, and the gradient leaves out the steps that come and go",
+    hint="take a fixed number of steps, and let their size move, as np.linspace does",
+)
+RUNAWAY = Wording(
+    "chaotic",
+    "warning",
+    "the gradient for {names} has grown by many orders of magnitude",
+    "each turn of this loop magnifies a small change, so the slope holds only for moves near rounding",
+    "use shorter stretches of the run; or for the trend of a long average, add --estimator smooth",
+)
 INTEGER = Wording(
     "integer",
     "warning",
@@ -157,6 +183,20 @@ SPECIAL_CASE = Wording(
     "the gradient for {names} is that of a special case",
     "equal only at exactly this value",
     "nearby values take the other branch, whose slope may differ: move {first} slightly, or use one formula for both",
+)
+SHORTCUT = SPECIAL_CASE._replace(
+    label="within this tolerance only at exactly this value",
+    hint="nearby values take the other branch, whose slope may differ: use one formula for both, or a series that has "
+    "the right slope; if this ends an iteration, start it cold, away from its solution",
+)
+CONVERGED = SPECIAL_CASE._replace(
+    label="the value has converged, but its slope has not, so the tiniest move would flip this",
+    hint="start the iteration cold, away from its solution; or solve with scipy.optimize.brentq or fsolve, whose "
+    "gradients don't depend on the start",
+)
+WHOLE_NUMBER = SPECIAL_CASE._replace(
+    label="rounding down and rounding up agree only at exactly this value",
+    hint="for the upper neighbour, take floor(x) + 1 in place of ceil(x)",
 )
 
 

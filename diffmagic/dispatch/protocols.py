@@ -55,7 +55,7 @@ _LIKE_FUNCTIONS = words("""
 _FACTS = words("base device flags itemsize nbytes setflags strides")
 
 TRUTH = Op("a condition", bool, kind=Kind.FLAT)
-WHOLE = {func: Op(func.__name__, func, kind=Kind.FLAT) for func in (int, round, math.floor, math.ceil, math.trunc)}
+WHOLE = {f: Op(f.__name__, f, kind=Kind.FLAT, switch=True) for f in (int, round, math.floor, math.ceil, math.trunc)}
 
 
 def _attribute(name: str, self: Any) -> Any:

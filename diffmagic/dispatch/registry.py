@@ -80,18 +80,18 @@ def elementwise(ufunc: np.ufunc, *rules: Pullback | None, **traits: Any) -> Op:
     return declare_ufunc(Op(ufunc.__name__, ufunc, rules, elementwise=True, **traits))
 
 
-def flat(*funcs: Any) -> None:
-    """Declare functions piecewise constant."""
+def flat(*funcs: Any, switch: bool = False) -> None:
+    """Declare functions piecewise constant. A `switch` compares or rounds."""
     for func in funcs:
         if hasattr(func, "nin") and func.nout == 1:
-            declare_ufunc(Op(func.__name__, func, kind=Kind.FLAT, elementwise=True))
+            declare_ufunc(Op(func.__name__, func, kind=Kind.FLAT, elementwise=True, switch=switch))
         else:
-            amend(func, function=partial(_flat_call, func), replayable=True)
+            amend(func, function=partial(_flat_call, func, switch), replayable=True)
 
 
-def _flat_call(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _flat_call(func: Function, switch: bool, /, *args: Any, **kwargs: Any) -> Any:
     function, inputs = lift(func, args, kwargs)
-    return Op(name_of(func), function, kind=Kind.FLAT, key=key_of_call(function))(*inputs)
+    return Op(name_of(func), function, kind=Kind.FLAT, key=key_of_call(function), switch=switch)(*inputs)
 
 
 def implements(*funcs: Any, always: bool = False, replayable: bool = False) -> Callable[[F], F]:

@@ -143,7 +143,7 @@ def status_cell(result: Gradients | Fit, name: str) -> Text:
     about = [finding for finding in result.findings if name in finding.params]
     kinds = list(dict.fromkeys(finding.kind for finding in about))
     if isinstance(result, Gradients):
-        lost = any(x.kind in ("escaped", "sampled", "upstream") and x.severity == "warning" for x in about)
+        lost = any(x.kind in ("escaped", "sampled", "upstream", "jump") and x.severity == "warning" for x in about)
         if result[name] is not None and lost:
             kinds.insert(0, "incomplete")
         if name in result._details.checked:

@@ -89,7 +89,7 @@ _SHARED = {
     "--strict": Flag("make warnings errors"),
     "--plot": Flag("draw the result with Matplotlib"),
     "--device": _choice("run the cell there", "cpu", "gpu"),
-    "--estimator": _choice("differentiate the expected or the smoothed loss", "exact", "score", "smooth"),
+    "--estimator": _choice("differentiate the expected or the smoothed loss", "exact", "score", "smooth", "jump"),
     "--samples": Flag("how many runs an estimate takes", "N", _whole(4)),
     "--seed": Flag("make an estimate repeatable", "N", _whole(0)),
     "--sigma": Flag("the width of the smoothing", "S", _positive),

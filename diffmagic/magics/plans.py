@@ -46,7 +46,9 @@ def _set_aside(given: Arguments) -> None:
     }
     if given["--method"] == "lsq" or (given["--method"] == "lbfgs" and estimator != "exact"):
         idle["--method"] = f"{given['--method']} can't work with such an estimate, so the fit takes the default"
-    if estimator == "exact":
+    if estimator == "jump":
+        idle["--seed"] = "it draws nothing itself"
+    if estimator in ("exact", "jump"):
         idle |= dict.fromkeys(["--samples"] if given["--over"] else ["--samples", "--cluster"], "it takes no samples")
     for flag, why in idle.items():
         if given.drop(flag):
@@ -95,9 +97,9 @@ def _direct(given: Arguments, cell: Cell, declared: Sequence[Path] | None) -> Ob
 
 
 def _estimator(given: Arguments, cell: Cell, declared: Sequence[Path] | None) -> Objective:
-    from diffmagic.estimate import Exact, Score, Smooth
+    from diffmagic.estimate import Exact, Jump, Score, Smooth
 
-    estimator = {"exact": Exact, "score": Score, "smooth": Smooth}[given["--estimator"]](
+    estimator = {"exact": Exact, "jump": Jump, "score": Score, "smooth": Smooth}[given["--estimator"]](
         cell, declared, given["--device"]
     )
     estimator.seed = given["--seed"]

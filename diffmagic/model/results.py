@@ -56,6 +56,7 @@ class Details:
     probes: list[Probe] = field(default_factory=list)
     checked: dict[str, float] = field(default_factory=dict)  # path: relative difference from finite differences
     value_stderr: float | None = None
+    deciding: Sequence[str] | None = None  # the parameters that move a decision, if that was looked into
     rerun: Sequence[str] = ()  # the earlier statements with which each run began
 
     def __post_init__(self) -> None:

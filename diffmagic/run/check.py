@@ -12,15 +12,18 @@ from diffmagic.model.results import Gradients
 from diffmagic.run.flattening import Flattening
 from diffmagic.run.objective import Objective
 from diffmagic.run.repeats import Start
+from diffmagic.run.widely import Point, missed_slope
 
 _MOST_ENTRIES = 6  # a larger leaf is checked along random directions
 _DIRECTIONS = 3
+_EXPLAINED = ("escaped", "nonfinite", "upstream", "jump", "chaotic")  # finite differences have nothing to add to these
 
 
 def checked(objective: Objective, as_jacobian: bool) -> Gradients:
     """The gradients of a real run, with a finding for each that finite differences don't confirm."""
     with objective.exclusive():
         start = Start(objective.cell)
+        objective.checking = True
         gradients = objective.gradients(real=True, as_jacobian=as_jacobian)
         if start.snapshot.iterators:
             findings = [
@@ -65,7 +68,8 @@ class _Check:
             return [_unrepeatable(self.gradients, why)]
         found = []
         faults = [f for f in self.gradients.findings if f.severity == "warning"]
-        known = {name for f in faults if f.kind in ("escaped", "nonfinite", "upstream") for name in f.params}
+        known = {name for f in faults if f.kind in _EXPLAINED for name in f.params}
+        doubted = {name for f in faults if f.kind in ("kink", "sampled") for name in f.params}
         for name, value in self.gradients._details.values.items():
             if (
                 name not in known
@@ -81,7 +85,42 @@ class _Check:
                 found.append(
                     Finding("mismatch", "warning", (name,), f"the gradient for {name} is not confirmed", hint, fault)
                 )
+            elif name in doubted:
+                self.gradients._details.checked.pop(name, None)
+            elif name in self.gradients._details.checked:
+                found += self.widely(name, value)
         return found
+
+    def widely(self, name: str, value: Any) -> list[Finding]:
+        """Along one direction, if the parameter moves a decision."""
+        objective, deciding, layout = self.objective, self.gradients._details.deciding, Flattening({name: value})
+        if (deciding is not None and name not in deciding) or np.result_type(value).kind not in "fc":
+            return []
+        x, rng = layout.join({name: value}), np.random.default_rng(0)
+        way = np.where(x == 0, np.max(abs(x)) or 0.1, abs(x)) * (rng.uniform(0.5, 1.5, x.size) if x.size > 1 else 1)
+        weights, shape = rng.uniform(1, 2, self.value.size) if self.value.size > 1 else np.ones(1), self.value.shape
+
+        def look(at: float) -> Point | None:
+            try:
+                found = objective.gradients_at(objective.parameters(), layout.split(x + at * way), self.value.size > 1)
+                slopes = np.ravel(layout.join(found, shape * (self.value.size > 1)) @ way)
+                point = Point(at, float(weights @ np.ravel(device.to_host(found.value))), float(weights @ slopes))
+            except Exception:
+                return None
+            finally:
+                self.start.rewind()
+            return point if np.isfinite(point).all() else None
+
+        if (missed := missed_slope(look, self.eps)) is None:
+            return []
+        del self.gradients._details.checked[name]
+        want, got = (slope / (way[0] if x.size == 1 else 1) for slope in missed)
+        label = f"over a wide step the loss has a slope of {want:.3g}, where the gradient gives {got:.3g}"
+        hint = (
+            "a branch makes the loss jump, and the gradient is the slope between the jumps: for their trend add "
+            "--estimator smooth; if the branch is an event in time, find its exact moment, as solve_ivp's events do"
+        )
+        return [Finding("jump", "warning", (name,), f"the gradient for {name} is incomplete", hint, label)]
 
     def compare(self, name: str, value: Any) -> str | None:
         layout = Flattening({name: value})

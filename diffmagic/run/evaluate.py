@@ -182,7 +182,9 @@ def is_spare(g: Value, handed: set[int]) -> bool:
     return len(handed) > before and (owner is g or (owner.size == g.size and g.flags.c_contiguous))
 
 
-def gradients_of(run: Run, as_jacobian: bool = False, program: Program | None = None) -> Gradients:
+def gradients_of(
+    run: Run, as_jacobian: bool = False, program: Program | None = None, checking: bool = False
+) -> Gradients:
     parameters, value = run.parameters, plain(run.result)
     if not as_jacobian:
         require_scalar(value, "or add --jacobian")
@@ -201,6 +203,7 @@ def gradients_of(run: Run, as_jacobian: bool = False, program: Program | None = 
         g: Any = found.get(leaf.name)
         entries[leaf.name] = finished(g, leaf.value, is_spare(g, handed) or as_jacobian)
     details = Details(parameters.values(), parameters.tree, parameters.skipped, "Jacobian" if as_jacobian else "")
+    details.deciding = analysis.graph.deciding() if checking else None
     seen = probes.collected()
     details.probes = [probe for label, probe in seen.items() if isinstance(label, str)]
     if isinstance(program, Cell) and program.watching:

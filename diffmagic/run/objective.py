@@ -48,6 +48,7 @@ class Objective:
     estimated = False  # the gradient is an estimate, with a standard error
     inputs: tuple[str, ...] = ()  # names that are bound anew for each batch
     stream = 0  # the number of that batch
+    checking = False  # the next real run is to be checked
     steady = False  # the caller vouches that only the parameters change between runs
     meter: Callable[[Progress], None] | None = None
 
@@ -112,7 +113,7 @@ class Objective:
     def differentiated(self, real: bool, as_jacobian: bool, **hooks: Any) -> Iterator[tuple[Run, Gradients]]:
         afresh = bool(self.skipped) and not self.steady  # other values may take another branch
         with self.run(real, self.parameters(afresh), **hooks) as run:
-            yield run, gradients_of(run, as_jacobian, self.cell)
+            yield run, gradients_of(run, as_jacobian, self.cell, real and self.checking)
         self.skipped = run.storage if afresh else self.skipped
 
     def gradients_at(self, parameters: Parameters, given: Mapping[str, Any], as_jacobian: bool = False) -> Gradients:

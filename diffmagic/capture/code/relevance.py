@@ -36,6 +36,41 @@ def is_idle(context: Context | None, offset: int, shared: Collection[str]) -> bo
     return False
 
 
+def only_checks(context: Context | None, offset: int) -> bool:
+    """Whether a position is in an `assert`, or in the test of an `if` that does nothing but raise or print."""
+    while context is not None:
+        line = _line(context.code, offset)
+        for node in ast.walk(_tree(context.code.co_filename)):
+            checks = isinstance(node, ast.If) and not node.orelse and all(map(_complains, node.body))
+            if (checks or isinstance(node, ast.Assert)) and node.lineno <= line <= (node.test.end_lineno or 0):  # type: ignore[attr-defined]
+                return True
+        offset, context = context.caller_offset, context.caller
+    return False
+
+
+def _complains(node: ast.stmt) -> bool:
+    prints = isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and ast.unparse(node.value.func) == "print"
+    return prints or isinstance(node, ast.Raise)
+
+
+def counts_turns(context: Context | None, offset: int) -> bool:
+    """Whether the whole number made at a position is where a `range` ends, and no step is divided by it."""
+    if context is None:
+        return False
+    line, nodes = _line(context.code, offset), list(ast.walk(_tree(context.code.co_filename)))
+    targets = [node.targets[0] for node in nodes if isinstance(node, ast.Assign) and node.lineno == line]
+    names = {target.id for target in targets if isinstance(target, ast.Name)}
+
+    def mentions(node: ast.AST) -> bool:
+        return any(isinstance(each, ast.Name) and each.id in names for each in ast.walk(node))
+
+    ranges = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "range"]
+    divided = any(
+        isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div) and mentions(node.right) for node in nodes
+    )
+    return not divided and any(mentions(node) or (not names and node.lineno == line) for node in ranges)
+
+
 def _line(code: CodeType, offset: int) -> int:
     return next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), 0)
 

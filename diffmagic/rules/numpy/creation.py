@@ -1,5 +1,6 @@
 """Making arrays from traced values, and converting between types."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,13 @@ from diffmagic.core.values import Array, is_active, is_array, is_traced, subview
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import defines, implements, method
 
-_TRUNCATE = Op("a cast to whole numbers", lambda x, dtype: device.module_of(x).asarray(x).astype(dtype), kind=Kind.FLAT)
+_TRUNCATE = Op(
+    "a cast to whole numbers",
+    lambda x, dtype: device.module_of(x).asarray(x).astype(dtype),
+    kind=Kind.FLAT,
+    switch=True,
+)
+LENGTH = Op("arange", lambda steps: max(math.ceil(steps), 0), kind=Kind.FLAT, switch=True)
 
 
 def converted(source: Any, result: Any) -> Any:
@@ -153,5 +160,8 @@ def arange(*bounds: Any, **kwargs: Any) -> Any:
         raise Unsupported
     result = np.arange(*plain(bounds), **plain(kwargs))
     start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, kwargs.get("step", 1))[:3]
-    decide(stop)  # it only sets the length
+    if is_live(bounds) and np.result_type(result).kind == "f":
+        LENGTH((stop - start) / step)
+    else:
+        decide(stop)  # it only sets the length
     return tie(start + step * np.arange(len(result)), result)

@@ -5,15 +5,18 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core.nests import nested_map, plain
-from diffmagic.core.op import decide, fresh
+from diffmagic.core.op import asarray, constant, decide, fresh
+from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import flat, implements, method
 
 PIECEWISE = """
-    all allclose any argmax argmin argpartition argsort argwhere around array_equal array_equiv bitwise_and
-    bitwise_count bitwise_or bitwise_xor ceil count_nonzero digitize equal fix flatnonzero floor floor_divide gcd
-    greater greater_equal invert isclose iscomplex isfinite isin isinf isnan isneginf isposinf isreal lcm left_shift
-    less less_equal lexsort logical_and logical_not logical_or logical_xor nanargmax nanargmin nonzero not_equal
-    packbits ravel_multi_index right_shift rint round searchsorted signbit spacing trunc unpackbits unravel_index
+    all any argmax argmin argpartition argsort argwhere array_equal array_equiv bitwise_and bitwise_count bitwise_or
+    bitwise_xor digitize equal flatnonzero gcd invert iscomplex isfinite isin isinf isnan isneginf isposinf isreal lcm
+    left_shift lexsort logical_and logical_not logical_or logical_xor nanargmax nanargmin nonzero not_equal packbits
+    ravel_multi_index right_shift searchsorted signbit spacing unpackbits unravel_index
+"""
+SWITCHES = """
+    allclose around ceil fix floor floor_divide greater greater_equal isclose less less_equal rint round trunc
 """
 SHAPE_ONLY = """
     can_cast common_type diag_indices_from empty_like iscomplexobj isrealobj isscalar iterable may_share_memory
@@ -21,6 +24,15 @@ SHAPE_ONLY = """
 """
 
 flat(*(getattr(np, name) for name in PIECEWISE.split()), np.linalg.matrix_rank, method("is_integer"))
+flat(*(getattr(np, name) for name in SWITCHES.split()), switch=True)
+
+
+@implements(np.count_nonzero, replayable=True)
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    """As a sum it stays on the tape, so that a count which moves can be told."""
+    a = asarray(a)
+    found = np.sum(a if np.result_type(plain(a)).kind == "b" else np.not_equal(a, 0), axis, keepdims=keepdims)
+    return tie(found, np.count_nonzero(plain(a), constant(axis), keepdims=keepdims), exact=True)
 
 
 def _option(value: Any) -> Any:

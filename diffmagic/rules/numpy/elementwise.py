@@ -53,6 +53,10 @@ def _share(g: Any, chosen: Any, other: Any) -> Any:
     return np.where(chosen, np.where(other, g * 0.5, g), 0)
 
 
+def _unless(lost: Any, g: Any, tied: Any) -> Any:
+    return np.where(lost, 0, np.where(tied, g * 0.5, g))
+
+
 elementwise(np.add, lambda g, out, x, y: g, lambda g, out, x, y: g)
 elementwise(np.subtract, lambda g, out, x, y: g, lambda g, out, x, y: -g)
 elementwise(np.multiply, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x)
@@ -99,7 +103,14 @@ elementwise(np.logaddexp2, lambda g, out, x, y: g * np.exp2(x - out), lambda g, 
 elementwise(np.copysign, lambda g, out, x, y: g * np.sign(x) * np.sign(out), lambda g, out, x, y: g * 0)
 elementwise(np.ldexp, lambda g, out, x, n: np.ldexp(g, n), lambda g, out, x, n: g * out * LOG2)
 elementwise(np.nextafter, lambda g, out, x, y: g, lambda g, out, x, y: g * 0)
-for _choice in (np.maximum, np.minimum, np.fmax, np.fmin):
+for _choice, _loses in ((np.maximum, np.less), (np.minimum, np.greater)):
+    elementwise(  # by an order and not by equality, so that the jump of the slope has a margin
+        _choice,
+        lambda g, out, x, y, *, loses=_loses: _unless(loses(x, y), g, x == y),
+        lambda g, out, x, y, *, loses=_loses: _unless(loses(y, x), g, x == y),
+        tie=lambda g, out, x, y: (x == y) & (g != 0),
+    )
+for _choice in (np.fmax, np.fmin):
     elementwise(
         _choice,
         lambda g, out, x, y: _share(g, (x == out) | (out != out), y == out),
@@ -107,9 +118,9 @@ for _choice in (np.maximum, np.minimum, np.fmax, np.fmin):
         tie=lambda g, out, x, y: (x == y) & (g != 0),
     )
 
-_REAL_SIGN = Op("sign", np.sign, kind=Kind.FLAT, elementwise=True)
+_REAL_SIGN = Op("sign", np.sign, kind=Kind.FLAT, elementwise=True, switch=True)
 _COMPLEX_SIGN = Op("sign", np.sign, [_sign_rule], elementwise=True)
-_STEP = Op("heaviside", np.heaviside, kind=Kind.FLAT, elementwise=True)
+_STEP = Op("heaviside", np.heaviside, kind=Kind.FLAT, elementwise=True, switch=True)
 WHERE = Op(
     "where",
     np.where,
@@ -123,7 +134,7 @@ _CLIP = Op(
     "clip",
     np.clip,
     [
-        lambda g, out, x, low, high: _share(g, (x == out) | (out != out), (x == low) | (x == high)),
+        lambda g, out, x, low, high: _unless((x < low) | (x > high) | (low > high), g, (x == low) | (x == high)),
         lambda g, out, x, low, high: _share(g, (out == low) & (low < high), x == low),
         lambda g, out, x, low, high: _share(g, out == high, x == high),
     ],

@@ -1,0 +1,204 @@
+"""The share of the gradient that lies in jumps, where many entries pass a threshold as the parameters move.
+
+For a mask, it is the change in the loss when an entry switches, times the density of entries at the threshold, times
+the slope of their margin. A kernel over the nearest entries gives the first two, and a sweep from there the third.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core import device
+from diffmagic.core.backward import Backward
+from diffmagic.core.forms import Value
+from diffmagic.core.op import READ
+from diffmagic.core.tape import Step
+from diffmagic.diagnose import report as words
+from diffmagic.diagnose.careful import Finite, finite
+from diffmagic.diagnose.graph import Graph
+from diffmagic.diagnose.report import Report
+from diffmagic.diagnose.switching import Switches, Switching
+from diffmagic.diagnose.thresholds import height, margin, moves, rounding, sides
+
+FEWEST = 50  # entries of a mask. With fewer, the slope between the jumps is the answer
+_MOST_VISITS = 16  # of one place that are looked at for a warning
+_MATTERS = 0.01  # of the gradient
+_FINE = 0.01  # a rounding is fine if its entries take a step between them when they move by this share
+_MANY_STEPS = 20
+_WIDTH = 2.0  # of the kernel, in standard deviations of the margins, over the cube root of their number
+_TRIALS = 6  # sweeps for a rough standard error
+
+
+@dataclass
+class Near:
+    """Some entries of a step, by their flat `index`: each one's `distance` in the kernel, and its part in the share."""
+
+    step: Step
+    index: np.ndarray
+    distance: np.ndarray
+    change: np.ndarray
+    weights: np.ndarray
+    contrast: np.ndarray | None = None  # the same for half the difference between the two sides' estimates
+
+
+class Jumps:
+    """With `all_visits`, as for an estimate, no turn of a loop is left out."""
+
+    def __init__(self, graph: Graph, all_visits: bool = False) -> None:
+        self._graph, self.places = graph, defaultdict[Any, list[Step]](list)
+        for step in filter(moves, graph.flat_steps) if graph.tape.switching else ():
+            size = math.prod(step.like[0]) if step.like else 0
+            if (height(step) and size >= FEWEST) or (rounding(step) and not step.decides and not _wraps(step)):
+                self.places[step.place, step.op.name].append(step)
+        self._strides = {key: 1 if all_visits else -(-len(x) // _MOST_VISITS) for key, x in self.places.items()}
+        self._keys = {x.index: key for key, steps in self.places.items() for x in steps[:: -self._strides[key]]}
+        self.near: dict[Any, list[Near]] = defaultdict(list)
+        self.reached: dict[Any, bool] = defaultdict(bool)  # whether switching an entry would change the loss
+        self.totals: list[tuple[Step, Value]] | None = [] if all_visits else None
+        self.sweep: Switching | None = None
+        if self._keys:
+            self.switches = Switches(graph.tape, graph.start, graph.end, map(graph.tape.step, self._keys))
+            self.sweep = Switching(self.switches, self._arrive, self._total if all_visits else None)
+
+    def _total(self, step: Step, g: Value) -> None:
+        size = math.prod(self._graph.tape.like_at(step.parent(0))[0])
+        if g is not None and size >= FEWEST and self.totals is not None:
+            self.totals.append((self._graph.tape.step(step.parent(0)), g / (size if step.op.name == "mean" else 1)))
+
+    def _arrive(self, step: Step, g: Value) -> None:
+        key, g = self._keys[step.index], np.real(g)
+        self.reached[key] = True
+        if (steps := rounding(step)) is None:
+            near = _near(step, g * height(step), step.index in self.switches.partial)
+        elif step.index not in self.switches.lost and _FINE * np.sum(abs(step.args[0])) >= steps.step:
+            change = np.nan_to_num(np.ravel(device.to_host(g)) * steps.slope, posinf=0, neginf=0)
+            near = Near(step, np.arange(change.size), np.zeros(0), change, change)
+        else:
+            near = None
+        if near is not None:
+            near.weights = near.weights * self._strides[key]
+            self.near[key].append(near)
+
+    def discontinuous(self) -> Iterator[list[Near]]:
+        """The places at which the change doesn't vanish at the threshold."""
+        for group in self.near.values():
+            if not group[0].distance.size or _stays(group):
+                yield group
+
+    def share(self, group: Sequence[Near], weights: Callable[[Near], Any], more: Sequence[Any] = ()) -> dict[str, Any]:
+        """What some `weights` on the entries' margins come to for each leaf, in autograd's convention."""
+        graph, seeds = self._graph, list(more)
+        for near in group:
+            shape, _, module = near.step.like
+            seed = np.zeros(math.prod(shape))
+            seed[near.index] = weights(near)
+            rows = sides(near.step) if near.distance.size else [(near.step.parent(0), 1)]
+            given = module.asarray(seed.reshape(shape))[()]
+            seeds += [(graph.tape.step(row), sign * given) for row, sign in rows if graph.tape.is_live(row)]
+        found = graph.by_name(Backward(graph.tape, graph.start, graph.end).run(seeds))
+        if not finite(list(found.values())):
+            found = graph.by_name(Finite(graph.tape, graph.start, graph.end).run(seeds))
+        return found
+
+    def report(self, report: Report, gradients: dict[str, Any], names: Collection[str]) -> None:
+        """Warn where the share stands out from its own noise, and matters beside the `gradients` of the same seed."""
+        rng = np.random.default_rng(0)
+        for group in self.discontinuous():
+            share = self.share(group, lambda near: near.weights)
+            sizes = {name: _norm(share[name]) for name in names if name in share}
+            moved = [name for name, size in sizes.items() if size > _MATTERS * _norm(gradients.get(name, 0.0))]
+            if moved and group[0].distance.size:
+                trials = [
+                    self.share(group, lambda x: x.weights * rng.choice([-1, 1], x.index.size)) for _ in range(_TRIALS)
+                ]
+                noises = {name: sum(_norm(each[name]) ** 2 for each in trials) / _TRIALS for name in moved}
+                moved = [name for name in moved if sizes[name] ** 2 > _standing_out(share[name]) * noises[name]]
+            step = group[-1].step
+            report.add(words.JUMP if group[0].distance.size else words.ROUNDED, moved, blamed(step))
+
+
+def _norm(x: Any) -> float:
+    return float(np.sqrt(np.sum(np.abs(x) ** 2)))
+
+
+def _standing_out(share: Any) -> float:
+    """The ratio of squares that noise seldom reaches. It averages out over the entries of an array."""
+    return 1 + 7 / math.sqrt(min(np.size(share), 25))
+
+
+def _near(step: Step, change: Value, partial: bool) -> Near | None:
+    margins = np.ravel(margin(step))
+    sample = np.asarray(device.to_host(margins[:: margins.size // 1009 | 1]), float)
+    sample = np.sort(sample[np.isfinite(sample) & (sample != 0)])
+    if sample.size < 4:
+        return None
+    spread = (sample[3 * sample.size // 4] - sample[sample.size // 4]) / 1.35 or np.std(sample)
+    width = _WIDTH * spread * margins.size ** (-1 / 3)
+    index = np.flatnonzero((margins < width) & (margins > -width))
+    distance, change = (np.asarray(device.to_host(np.ravel(x)[index]), float) for x in (margins, change))
+    ties, kept = np.count_nonzero(distance == 0), (distance != 0) & np.isfinite(change)
+    index, distance, change = np.asarray(device.to_host(index))[kept], distance[kept] / width, change[kept]
+    one_sided = not (distance.size and distance.min() < 0 < distance.max())
+    if not distance.size or (one_sided and ties <= distance.size):  # with many ties, entries come to rest at it
+        return None
+    edge = change * (2 - 3 * abs(distance)) / width  # each side alone is right to the first order
+    if partial or one_sided:
+        return Near(step, index, distance, change, edge * (1 + one_sided))
+    return Near(step, index, distance, change, change * 0.75 * (1 - distance**2) / width, edge * np.sign(distance))
+
+
+def _stays(group: list[Near]) -> bool:
+    """Whether the change clearly shrinks more slowly than the distance, by a line through their logarithms."""
+    x = y = np.zeros(0)
+    for near in group:
+        chosen = near.change != 0
+        if chosen.sum() > 1:
+            logs = np.log(abs(near.distance[chosen])), np.log(abs(near.change[chosen]))
+            x, y = (np.append(so_far, each - each.mean()) for so_far, each in zip((x, y), logs, strict=True))
+    if (len(x) < 2 * len(group) + 4 and len(x) < FEWEST) or not x @ x > 1e-9:
+        return False
+    slope = x @ y / (x @ x)
+    error = math.sqrt(np.mean((y - slope * x) ** 2) / (x @ x))
+    return bool(slope < 0.5 and slope + 3 * error < 1)
+
+
+def _wraps(step: Step) -> bool:
+    """Whether a rounding is taken from what was rounded, to leave a fraction or the nearest image."""
+    tape, before, after = step.tape, {step.parent(0)}, {step.index}
+    for _ in range(3):
+        before |= {each.parent(k) for each in map(tape.step, before - {-1}) for k in range(each.count)}
+    for later in tape.steps(step.index + 1, min(step.index + 12, tape.size)):
+        parents = {later.parent(k) for k in range(later.count)} - {-1}
+        if (
+            parents & after
+            and later.op.forward in (np.subtract, np.add)
+            and parents - after <= before
+            and parents - after
+        ):
+            return True
+        after |= {later.index} if parents & after else set()
+        before |= {later.index} if later.op is READ and parents <= before else set()
+    return False
+
+
+def blamed(step: Step) -> Step:
+    """For a mask that a rule made while a gradient was traced, the step that has the rule."""
+    tape, row = step.tape, step.parent(0)
+    earlier = np.flatnonzero((tape.column("lefts")[: step.index] == row) & (tape.column("kinds")[: step.index] == 0))
+    own = [each for each in map(tape.step, earlier.tolist()) if each.op.tie is not None]
+    return own[0] if own and row >= 0 and any(step.index in rows for rows in tape.workspace.traced_sweeps) else step
+
+
+def moving_counts(graph: Graph, report: Report, names: Collection[str], is_count: Callable[[Step], bool]) -> None:
+    """Report a number of steps that moves. Each of them is a jump, and there are many."""
+    seen = set()
+    for step in graph.flat_steps:
+        if step.decides and step.place not in seen and moves(step) and (step.op.switch or rounding(step)):
+            seen.add(step.place)
+            many = isinstance(step.out, int) and step.out >= _MANY_STEPS
+            if many and (step.op.name == "arange" or is_count(step)):
+                report.add(words.COUNTED, set(names).intersection(graph.moving(step.parents)), step)
