@@ -224,7 +224,7 @@ class Recomputation:
             target = self.at(index, path)
             if won is not None:
                 value, made.won = winners(target, key, value)
-            if self._keep and id(device.owner(target)) in self._saved:
+            if self._keep and (id(device.owner(target)) in self._saved or index in self.tape.workspace.selections):
                 made.target, made.old = target[...], entries(target, key)
             store(target, key, value, record.add)
         if self._keep == EVERYTHING:

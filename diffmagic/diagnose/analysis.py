@@ -151,7 +151,10 @@ class Analysis:
             norms = squared_norms(list(gradients.values()))
             if self._finite_value and not self.estimated:
                 runaway(graph, report, self.value, dict(zip(gradients, norms, strict=True)), self._any_seed)
-                self._report_jumps([x for x in gradients if jumps and not report.covers(x, "escaped", "sampled")])
+                # A first derivative that is flat between its jumps has all of the second in those.
+                names = [*gradients, *(absent if graph.tape.workspace.traced_sweeps else ())] if jumps else []
+                self._report_jumps([name for name in names if not report.covers(name, "escaped", "sampled")])
+                report.withdraw("discrete", [name for name in absent if report.covers(name, "jump")])
             zero = [name for name, norm in zip(gradients, norms, strict=True) if norm == 0 and name not in present]
             zero = [name for name in zero if np.size(plain(gradients[name])) and not np.any(plain(gradients[name]))]
             zero = [name for name in zero if not report.covers(name, "escaped", "sampled", "nonfinite", "jump")]

@@ -47,6 +47,7 @@ def _attempt(graph: Graph, directions: Mapping[str, Any], only_finite: bool) -> 
             slope = np.float64(0) if tangent is None else np.sum(tangent)
             end = step_of(slope)
         tape.finish()
+        tape.workspace.traced_sweeps.append(range(tape.size))
         if not (only_finite or finite(slope)):
             return None
         analysis = Analysis(Graph(tape, 0, {name: leaf for name, (leaf, _) in made.items()}, end), plain(slope), set())

@@ -86,7 +86,7 @@ class Jumps:
     def discontinuous(self) -> Iterator[list[Near]]:
         """The places at which the change doesn't vanish at the threshold."""
         for group in self.near.values():
-            if not group[0].distance.size or _stays(group):
+            if not group[0].distance.size or any(_stays(group, side) for side in (0, 1, -1)):
                 yield group
 
     def share(self, group: Sequence[Near], weights: Callable[[Near], Any], more: Sequence[Any] = ()) -> dict[str, Any]:
@@ -151,11 +151,14 @@ def _near(step: Step, change: Value, partial: bool) -> Near | None:
     return Near(step, index, distance, change, change * 0.75 * (1 - distance**2) / width, edge * np.sign(distance))
 
 
-def _stays(group: list[Near]) -> bool:
-    """Whether the change clearly shrinks more slowly than the distance, by a line through their logarithms."""
+def _stays(group: list[Near], side: int) -> bool:
+    """Whether the change clearly shrinks more slowly than the distance, by a line through their logarithms.
+
+    `side` is the sign of the distances to take, or 0 for all.
+    """
     x = y = np.zeros(0)
     for near in group:
-        chosen = near.change != 0
+        chosen = (near.change != 0) & (near.distance * side >= 0)
         if chosen.sum() > 1:
             logs = np.log(abs(near.distance[chosen])), np.log(abs(near.change[chosen]))
             x, y = (np.append(so_far, each - each.mean()) for so_far, each in zip((x, y), logs, strict=True))

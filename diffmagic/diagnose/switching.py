@@ -51,10 +51,10 @@ class Switches:
         """The steps that take selected entries together: the argument, and the rows of the mask and its use."""
         tape, sinks = self.tape, {}
         for first, mask in selections.items():
+            self.rows[first] |= not tape.is_live(first)
             if tape.step(first).op is WRITE:
                 sinks[first] = 1, mask, first
                 continue
-            self.rows[first] |= not tape.is_live(first)
             chosen, shape = {first}, tape.like_at(first)[0]
             for row in filter(tape.is_general, range(first + 1, min(first + _REACH, self.end))):
                 step = tape.step(row)

@@ -59,7 +59,7 @@ def counts_turns(context: Context | None, offset: int) -> bool:
         return False
     line, nodes = _line(context.code, offset), list(ast.walk(_tree(context.code.co_filename)))
     targets = [node.targets[0] for node in nodes if isinstance(node, ast.Assign) and node.lineno == line]
-    names = {target.id for target in targets if isinstance(target, ast.Name)}
+    names = {each.id for target in targets for each in ast.walk(target) if isinstance(each, ast.Name)}
 
     def mentions(node: ast.AST) -> bool:
         return any(isinstance(each, ast.Name) and each.id in names for each in ast.walk(node))
