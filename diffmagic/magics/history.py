@@ -3,6 +3,8 @@
 import ast
 import contextlib
 import functools
+import json
+import linecache
 import pathlib
 import re
 import shlex
@@ -11,13 +13,17 @@ import traceback
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from diffmagic.magics.cells import Sources, leading_blanks
 from diffmagic.upstream.history import Entry, History
+from diffmagic.upstream.statements import Reader
 from diffmagic.upstream.values import Source
 
 _RUNNING = {"run_line_magic": ("time",), "run_cell_magic": ("time", "prun", "capture", "grad", "fit", "uncertainty")}
-_OPAQUE = re.compile(r"^\s*(\S+\s*=\s*)?%|get_ipython|exec\(|globals\(|import \*", re.MULTILINE)
+_OPAQUE = re.compile(r"^[ \t]*(\S+ *= *)?%|get_ipython|exec\(|globals\(|import \*", re.MULTILINE)
+_NOT_PYTHON = re.compile(r"\A\s|[%!?\r]|^[ \t]*([,;/]|>>>|In \[)", re.MULTILINE)  # what IPython may rewrite
+_RUN = re.compile(r"^[ \t]*%run[ \t]+(.*)", re.MULTILINE)
 _OURS = re.compile(r"%(fit|grad|uncertainty)\b")  # what a fit assigns cuts no link
 
 
@@ -26,6 +32,7 @@ class Recorder:
         self._shell, self._sources = shell, sources
         self.history = History(shell.user_ns, self._unwrap)
         self._running: list[tuple[Entry | None, dict[str, int] | None]] = []
+        self._scripts: WeakKeyDictionary[Source, dict[str, Source | None]] = WeakKeyDictionary()
         known = shell.history_manager
         for count, raw in enumerate(known.input_hist_raw if known else ()):
             self._note(raw, count).failure = [0] * (count in getattr(known, "exceptions", ()))
@@ -41,7 +48,9 @@ class Recorder:
         return Source(self._python(raw), functools.partial(self._sources.register, count, leading_blanks(raw)))
 
     def _python(self, raw: str) -> str:
-        with contextlib.suppress(SyntaxError, ValueError, RuntimeError):
+        if not _NOT_PYTHON.search(raw):
+            return raw if raw.endswith("\n") else f"{raw}\n"
+        with contextlib.suppress(Exception):  # a transformer may be anyone's
             return str(self._shell.input_transformer_manager.transform_cell(raw))
         return ""
 
@@ -50,16 +59,16 @@ class Recorder:
         if self._running and self._sources.raw.lstrip().startswith("%%capture"):  # its body is read with it
             self._running.append((None, None))
             return
-        entry = self._note(raw, self._count(info))
-        opaque = _OPAQUE.search(raw) and not _OURS.search(raw)
-        entry.is_running = True
-        self._running.append(
-            (entry, dict(zip(namespace, map(id, namespace.values()), strict=True)) if opaque else None)
-        )
-
-    def _count(self, info: Any) -> int:
         known = self._shell.history_manager
-        return len(known.input_hist_raw) if known else 0
+        entry = self._note(raw, len(known.input_hist_raw) if known else 0)
+        entry.is_running = True
+        if _RUN.search(raw):  # the script may be edited, or the folder left, before the cell is read
+            source = entry.load()
+            entry.load = lambda: source
+            self._scripts[source] = {line.strip(): self._script(line) for line in _RUN.findall(raw)}
+        is_opaque = _OPAQUE.search(raw) and not _OURS.search(raw)
+        before = dict(zip(namespace, map(id, namespace.values()), strict=True)) if is_opaque else None
+        self._running.append((entry, before))
 
     def after_cell(self, result: Any) -> None:
         entry, before = self._running.pop() if self._running else (None, None)
@@ -71,6 +80,8 @@ class Recorder:
         elif (error := result.error_in_exec) is not None:
             frames = traceback.walk_tb(error.__traceback__)
             entry.failure = [line for frame, line in frames if self._is_cell(frame)] or [0]
+        else:
+            entry.has_output = result.result is not None
         if before is not None:
             entry.changed = {
                 name: True for name, value in namespace.items() if before.get(name) != id(value) and name[0] != "_"
@@ -89,31 +100,46 @@ class Recorder:
         frames: Iterable[tuple[FrameType, int]] = traceback.walk_stack(sys._getframe())
         return [line for frame, line in frames if self._is_cell(frame)][::-1]
 
-    def present(self) -> Any:
+    def present(self) -> contextlib.AbstractContextManager[Reader]:
         return self.history.present(self._lines())
 
-    def _unwrap(self, node: ast.stmt, source: Source) -> tuple[Source | None, ast.stmt | None]:
-        match node:
-            case ast.Expr(
-                ast.Call(
-                    ast.Attribute(ast.Call(ast.Name("get_ipython")), kind), [ast.Constant(name), *_, ast.Constant(text)]
-                )
+    def _unwrap(self, node: ast.stmt, source: Source) -> Source | None:
+        match getattr(node, "value", None):
+            case ast.Call(
+                ast.Attribute(ast.Call(ast.Name("get_ipython")), kind),
+                [ast.Constant(name), *_, ast.Constant(str(text))],
             ):
                 if (kind, name) == ("run_line_magic", "run"):
-                    return _script(text), None
+                    return self._scripts.get(source, {}).get(text.strip()) or self._script(text)
                 if name in _RUNNING.get(kind, ()):
+                    assigned = "".join(f"{ast.unparse(target)} = " for target in getattr(node, "targets", ()))
                     above = node.lineno - (kind == "run_line_magic") + leading_blanks(text)
-                    return Source("\n" * above + self._python(text), source.register), None
-            case ast.Assign(
-                targets, ast.Call(ast.Attribute(_, "run_line_magic"), [ast.Constant("time"), ast.Constant(text)])
-            ):
-                assigned = "".join(f"{ast.unparse(target)} = " for target in targets)
-                return Source("\n" * (node.lineno - 1) + assigned + text, source.register), None
-        return None, node
+                    return Source("\n" * above + assigned + self._python(text), source.register)
+        return None
+
+    def _script(self, line: str) -> Source | None:
+        """What `%run` runs: a script, or a file of cells, which shares the notebook's variables."""
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, StopIteration):
+            words = shlex.split(line)
+            name = next(word for word in words if word[0] != "-")
+            path = (
+                pathlib.Path(name if name.endswith((".py", ".ipy", ".ipynb")) else f"{name}.py").expanduser().resolve()
+            )
+            text = path.read_text("utf-8")
+            if path.suffix == ".py":
+                is_shared = any(re.fullmatch(r"-[a-z]*i[a-z]*", word) for word in words[: words.index(name)])
+                return Source(text, functools.partial(_registered, str(path)), not is_shared)
+            cells = [text]
+            if path.suffix == ".ipynb":
+                cells = ["".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
+            return Source("".join(map(self._python, cells)), functools.partial(_registered, f"{path} (its code)"))
+        return None
 
 
-def _script(line: str) -> Source | None:
-    with contextlib.suppress(OSError, ValueError, StopIteration):
-        path = pathlib.Path(next(word for word in shlex.split(line) if word[0] != "-")).with_suffix(".py").resolve()
-        return Source(path.read_text("utf-8"), lambda _: str(path))
-    return None
+def _registered(filename: str, text: str) -> str:
+    """A name under which `linecache` has a text, which may no longer be the file's."""
+    if linecache.getlines(filename) and "".join(linecache.getlines(filename)).rstrip() != text.rstrip():
+        filename += " (as it was run)"
+    if not linecache.getlines(filename):
+        linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+    return filename

@@ -4,7 +4,7 @@ import ast
 import functools
 import linecache
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from diffmagic.core.positions import USER_FILES, is_user_class
 from diffmagic.model.paths import Attr
 from diffmagic.upstream import libraries
-from diffmagic.upstream.libraries import Arguments
+from diffmagic.upstream.libraries import WRAPPED, Arguments
 from diffmagic.upstream.objects import Objects
 from diffmagic.upstream.values import CACHED, UNKNOWN, VERSION, Ref, Scope, Site, Source, Thing
 
@@ -60,11 +60,8 @@ class Calls(Objects):
         real = thing.real
         if thing.code is None and real is not None:
             thing.code = thing
-            own = (
-                USER_FILES[real.__code__.co_filename]
-                if type(real) is FunctionType
-                else isinstance(real, type) and is_user_class(real)
-            )
+            own = isinstance(real, type) and is_user_class(real)
+            own = own or (type(real) is FunctionType and USER_FILES[real.__code__.co_filename])
             if own and (found := self._definition(real)) is not None:
                 thing.code = self.define(*found).things[0]
         resolved: Thing = thing if real is None else thing.code
@@ -74,18 +71,17 @@ class Calls(Objects):
         module = sys.modules.get(real.__module__)
         file = real.__code__.co_filename if type(real) is FunctionType else getattr(module, "__file__", None) or ""
         source = Source("".join(linecache.getlines(file)), lambda _: file)
-        try:
-            named = [each for each in ast.parse(source.text).body if getattr(each, "name", None) == real.__qualname__]
-        except SyntaxError:
-            return None
+        named = [each for each in _definitions(source.text) if each.name == real.__qualname__]
         home = self.notebook if module is None or vars(module) is self.namespace else self.imported(module).things[0]
         return (named[-1], Scope(source, home)) if named else None
 
     def is_users_function(self, thing: Thing) -> bool:
         thing = self.resolved(thing)
-        return thing.kind == "function" or (
-            thing.kind == "instance" and self._inherited(thing.code, "__call__") is not None
-        )
+        return thing.kind == "function" or WRAPPED in thing.slots or self.defines(thing, "__call__")
+
+    def defines(self, thing: Thing, name: str) -> bool:
+        """Whether it is an instance of a user's class with such a method."""
+        return thing.kind == "instance" and self._inherited(thing.code, name) is not None
 
     def _lineage(self, kind: Thing) -> Iterator[Thing]:
         yield kind
@@ -95,7 +91,8 @@ class Calls(Objects):
 
     def _inherited(self, kind: Thing, name: str, skipped: Thing | None = None) -> Ref | None:
         classes = list(self._lineage(kind))
-        classes = classes[classes.index(skipped) + 1 :] if skipped in classes else classes  # type: ignore[arg-type]
+        if skipped is not None and skipped in classes:
+            del classes[: classes.index(skipped) + 1]
         return next(filter(None, (self.get(each, Attr(name)) for each in classes)), None)
 
     def fields(self, kind: Thing) -> list[tuple[str, Ref | None]]:
@@ -112,18 +109,17 @@ class Calls(Objects):
         (thing,) = value.things
         kind = thing.code if thing.kind == "instance" else thing if thing.kind == "class" else None
         found = kind and self._inherited(kind, name, skipped)
-        if not found or (thing is not kind and Attr(name) in thing.slots):
+        if not kind or not found or (thing is not kind and Attr(name) in thing.slots):
             return self.member(value, name)
         function = found.things[0].code
-        if (
-            type(function) is not Function
-            or function.role is staticmethod
-            or (thing is kind and function.role is not classmethod)
-        ):
+        if type(function) is not Function:
+            self.miss(thing, Attr(name))
+            return found
+        if function.role is staticmethod or (thing is kind and function.role is not classmethod):
             return found
         bound = self.made(kind="function")
         bound.things[0].slots |= found.things[0].slots
-        bound.things[0].code = replace(function, instance=Ref((kind,)) if function.role is classmethod else value)  # type: ignore[arg-type]
+        bound.things[0].code = replace(function, instance=Ref((kind,)) if function.role is classmethod else value)
         if function.role not in (property, functools.cached_property):
             return bound
         result = self.call(bound, Arguments([], {}, site))
@@ -151,16 +147,18 @@ class Calls(Objects):
 
         return self._each(one, receiver)
 
-    def _each(self, one: Any, value: Ref) -> Ref:
+    def _each(self, one: Callable[[Thing], Ref], value: Ref) -> Ref:
         ways = [functools.partial(one, self.resolved(thing)) for thing in value.things]
-        return self.either(self.branches(*ways)) if len(ways) > 1 else ways[0]()  # type: ignore[no-any-return]
+        return self.either(self.branches(*ways)) if len(ways) > 1 else ways[0]()
 
     def call(self, function: Ref, given: Arguments) -> Ref:
         def one(thing: Thing) -> Ref:
             if thing.kind == "function":
-                return self._enter(thing, given) if type(thing.code) is Function else thing.code(self, given)  # type: ignore[no-any-return]
+                return self._enter(thing, given) if type(thing.code) is Function else thing.code(self, given)
             if thing.kind == "class":
                 return self._construct(thing, given)
+            if WRAPPED in thing.slots:
+                return self.call(self.get(thing, WRAPPED), given)
             if self.is_users_function(thing):
                 return self.method(Ref((thing,)), "__call__", given)
             return libraries.call_function(self, Ref((thing,), function.via), given)
@@ -189,14 +187,10 @@ class Calls(Objects):
         for number, name in enumerate(names):
             key = number if number < min(count, len(given.positional)) else name
             value = given.positional[number] if key == number else given.named.get(name)
-            self.bind(
-                frame,
-                Attr(name),
-                value or self.either([given.rest, defaults.get(name)]),
-                given.places.get(key, given.site),
-            )
+            passed = value or self.either([given.rest, defaults.get(name)])
+            self.bind(frame, Attr(name), passed, given.places.get(key, given.site))
             if given.places and (value is None or key in given.places) and given.rest is None:
-                frame.slots[Attr(name)].via.key = "" if value else name
+                frame.slots[Attr(name)].via.keyword = "" if value else name
         return frame
 
     def _enter(self, thing: Thing, given: Arguments) -> Ref:
@@ -204,7 +198,7 @@ class Calls(Objects):
         node, outer = function.node, function.scope
         given = given if function.instance is None else given.after(function.instance)
         if self.fuel <= 0 or node in self._active:
-            return self.made(self.contents(*given.all, *self._mentioned(thing)))
+            return self.made(self.contents(*given.all, *self.mentioned(node, outer)))
         self.fuel -= 1
         ordered = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
         names = ordered + [each.arg for each in node.args.kwonlyargs]
@@ -225,24 +219,36 @@ class Calls(Objects):
             self._active.pop()
         return self.collection(self.either(scope.yielded)) if scope.yielded else self.either(scope.results)
 
-    def _mentioned(self, function: Thing) -> list[Ref]:
-        """The outer variables that a function may read, and those of the functions among them."""
+    def mentioned(self, start: ast.AST, outer: Scope) -> list[Ref]:
+        """The outer variables that some code may read, and those of the functions and classes among them."""
         found: list[Ref] = []
-        pending, seen = [function], {function}
-        for thing in pending:
-            scope = thing.code.scope
-            for name in _free_names(thing.code.node):
+        pending, seen = [(start, outer)], set[Thing]()
+        for node, scope in pending:
+            for name in free_names(node):
                 holder = next((each for each in (*scope.frames, scope.module) if Attr(name) in each.slots), None)
-                if holder is not None:
-                    found.append(self.get(holder, Attr(name)))
-                    new = {each for each in found[-1].things if type(each.code) is Function} - seen
-                    pending += new
-                    seen |= new
+                found += [self.get(holder, Attr(name))] if holder else []
+                things = list(found[-1].things) if holder else []
+                for thing in things:
+                    if thing not in seen:
+                        seen.add(thing)
+                        if type(thing.code) is Function:
+                            pending.append((thing.code.node, thing.code.scope))
+                        elif thing.kind == "instance":
+                            things.append(thing.code)
+                        elif thing.kind == "class":
+                            things += [*thing.code.bases, *(x for _, part in thing.parts() for x in part.things)]
         return found
 
 
+@functools.lru_cache(8)
+def _definitions(text: str) -> list[ast.FunctionDef | ast.ClassDef]:
+    return [each for each in Source(text, str).statements() if isinstance(each, ast.FunctionDef | ast.ClassDef)]
+
+
 @functools.lru_cache(256)
-def _free_names(node: Definition) -> set[str]:
+def free_names(node: ast.AST) -> set[str]:
     names = [each for each in ast.walk(node) if isinstance(each, ast.Name)]
+    if not isinstance(node, Definition):
+        return {each.id for each in names}
     own = {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
     return {each.id for each in names} - own - {each.id for each in names if isinstance(each.ctx, ast.Store)}

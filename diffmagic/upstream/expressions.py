@@ -9,14 +9,22 @@ from typing import Any
 from diffmagic.model import tree
 from diffmagic.model.paths import Attr
 from diffmagic.upstream.calls import Calls
-from diffmagic.upstream.libraries import Arguments
-from diffmagic.upstream.values import ITEMS, UNKNOWN, Ref, Scope, Thing
+from diffmagic.upstream.libraries import Arguments, is_data
+from diffmagic.upstream.values import ITEMS, UNKNOWN, Pattern, Ref, Scope, Site, Slot, Thing
 
 _TESTS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Is: operator.is_,
     ast.IsNot: operator.is_not,
+}
+_OPERATORS = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.MatMult: "matmul",
+    ast.Pow: "pow",
 }
 
 
@@ -30,6 +38,12 @@ def _is_flag(value: Ref) -> bool:
 
 
 class Expressions(Calls):
+    accesses: dict[Slot, bool] | None = None  # while wanted: whether an index's first use on a thing was to assign
+
+    def access(self, holder: Ref, index: ast.expr, assigns: bool) -> None:
+        if self.accesses is not None:
+            self.accesses.setdefault((holder.things[0], ast.unparse(index)), assigns)
+
     def assign(self, target: ast.expr, value: Ref, scope: Scope) -> None:
         raise NotImplementedError
 
@@ -45,6 +59,19 @@ class Expressions(Calls):
             return tree.own_dict(self.live(node.value, scope)).get(node.attr, UNKNOWN)
         return UNKNOWN
 
+    def _receiver(self, node: ast.expr, scope: Scope) -> Any:
+        """The same, but a part of an array or a table counts as that."""
+        found = self.live(node, scope)
+        if found is UNKNOWN and isinstance(node, ast.Attribute | ast.Subscript):
+            return whole if is_data(whole := self._receiver(node.value, scope)) else UNKNOWN
+        return found
+
+    def iterated(self, value: Ref, site: Site) -> Ref:
+        """What a loop over a value really goes through."""
+        if len(value.things) == 1 and self.defines(value.things[0], "__iter__"):
+            return self.method(value, "__iter__", Arguments([], {}, site))
+        return value
+
     def holder(self, name: str, scope: Scope) -> Thing:
         return scope.outside.get(name) or next(
             (each for each in scope.frames if Attr(name) in each.slots), scope.module
@@ -57,7 +84,8 @@ class Expressions(Calls):
         return self.literal(node.value)
 
     def _JoinedStr(self, node: ast.JoinedStr, scope: Scope) -> Ref:
-        return self.made()
+        ends = [str(each.value) if isinstance(each, ast.Constant) else "" for each in node.values]
+        return self.literal(Pattern(ends[0], ends[-1])) if ends and (ends[0] or ends[-1]) else self.made()
 
     def _Name(self, node: ast.Name, scope: Scope) -> Ref:
         return self.variable(self.holder(node.id, scope), node.id)
@@ -77,8 +105,9 @@ class Expressions(Calls):
     def _Subscript(self, node: ast.Subscript, scope: Scope) -> Ref:
         value, index = self.value(node.value, scope), self.value(node.slice, scope)
         thing = value.things[0]
+        self.access(value, node.slice, False)
         if thing.kind == "instance" and thing.code.code.is_tuple and index.constant in thing.slots:
-            return self.get(thing, index.constant)  # type: ignore[no-any-return]
+            return self.get(thing, index.constant)
         if thing.kind == "instance":
             return self.method(value, "__getitem__", Arguments([index], {}, scope.site(node)))
         return self.item(value, index)
@@ -98,24 +127,33 @@ class Expressions(Calls):
 
     def _BinOp(self, node: ast.BinOp, scope: Scope) -> Ref:
         left, right = self.value(node.left, scope), self.value(node.right, scope)
+        if name := _OPERATORS.get(type(node.op)):
+            for first, second, method in ((left, right, f"__{name}__"), (right, left, f"__r{name}__")):
+                if self.defines(first.things[0], method):
+                    return self.method(first, method, Arguments([second], {}, scope.site(node)))
+        if isinstance(node.op, ast.BitOr) and all(thing.kind == "dict" for thing in (*left.things, *right.things)):
+            made = self.copied(left, scope.site(node), None)
+            self.method(made, "update", Arguments([right], {}, scope.site(node)))
+            return made
         lists = [each for each in (left, right) if all(thing.kind == "list" for thing in each.things)]
-        if len(lists) == 2 or (
-            lists and isinstance(node.op, ast.Mult) and int in (type(left.constant), type(right.constant))
-        ):
+        repeats = isinstance(node.op, ast.Mult) and int in (type(left.constant), type(right.constant))
+        if len(lists) == 2 or (lists and repeats):
             return self.collection(self.either(map(self.values, lists)))
         return self.combined(left, right)
 
     def _Compare(self, node: ast.Compare, scope: Scope) -> Ref:
-        parts, test = (
-            [self.value(each, scope) for each in (node.left, *node.comparators)],
-            _TESTS.get(type(node.ops[0])),
-        )
+        parts = [self.value(each, scope) for each in (node.left, *node.comparators)]
+        test, key = _TESTS.get(type(node.ops[0])), parts[0].constant
+        if isinstance(node.ops[0], ast.In | ast.NotIn):
+            self.access(parts[1], node.left, False)
+            for thing in parts[1].things:
+                self.miss(thing, ITEMS if key is UNKNOWN else key)
         if test is not None and len(parts) == 2 and all(map(_is_flag, parts)):
             return self.literal(test(parts[0].constant, parts[1].constant))
         return self.made(self.contents(*parts), how="discrete")
 
     def _BoolOp(self, node: ast.BoolOp, scope: Scope) -> Ref:
-        parts = []
+        parts: list[Ref] = []
         for each in node.values:
             value = self.value(each, scope)
             if truth(value) is isinstance(node.op, ast.Or):
@@ -161,7 +199,7 @@ class Expressions(Calls):
                 else:
                     self.add(made, self.value(node.elt, inner), scope.site(node.elt))
                 return
-            over = self.value(clauses[0].iter, inner)
+            over = self.iterated(self.value(clauses[0].iter, inner), scope.site(node))
             for item in (isinstance(node, ast.DictComp) and self.listed(over)) or [self.items(over)]:
                 self.assign(clauses[0].target, item, inner)
                 turns(clauses[1:])
@@ -189,11 +227,13 @@ class Expressions(Calls):
             return self.method(scope.owner[1], func.attr, given, scope.owner[0])
         if func.attr == "__setattr__" and self.value(func.value, scope).real is object:
             return self.call(self.imported(setattr), given)
-        return self.method(self.value(func.value, scope), func.attr, given._replace(live=self.live(func.value, scope)))
+        return self.method(
+            self.value(func.value, scope), func.attr, given._replace(live=self._receiver(func.value, scope))
+        )
 
     def _given(self, node: ast.Call, scope: Scope) -> Arguments:
-        positional: list[Ref] = []
-        named, rest, places = {}, [], dict[Any, Any]({None: scope.site(node)})
+        positional, rest = list[Ref](), list[Ref]()
+        named, places = {}, dict[Any, Any]({None: scope.site(node)})
         for each in node.args:
             value = self.value(each.value if isinstance(each, ast.Starred) else each, scope)
             if not isinstance(each, ast.Starred):

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import numbers
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -13,12 +13,13 @@ from diffmagic.core import device
 from diffmagic.core.values import is_array
 from diffmagic.model import tree
 from diffmagic.model.paths import Attr, Path
-from diffmagic.upstream.calls import Function
+from diffmagic.upstream.calls import Function, free_names
+from diffmagic.upstream.objects import is_vague, spellings
 from diffmagic.upstream.statements import Reader
-from diffmagic.upstream.values import ITEMS, UNKNOWN, VERSION, Origin, Ref, Thing
+from diffmagic.upstream.values import ITEMS, UNKNOWN, VERSION, Origin, Ref, Slot, Thing
 
-SURE, DOUBTFUL, DISCRETE = range(3)
-_STRENGTHS = {"doubtful": DOUBTFUL, "discrete": DISCRETE}
+SURE, REFILLED, UNREAD, DOUBTFUL, DISCRETE = range(5)
+_STRENGTHS = {"unread": UNREAD, "doubtful": DOUBTFUL, "discrete": DISCRETE}
 
 
 class Link(NamedTuple):
@@ -52,28 +53,25 @@ class Links:
         for leaf in leaves:
             for path in (leaf.path, *leaf.aliases):
                 self._identify(leaf, path)
-        self._data = {
-            origin for path in constant for ref, keys in self._found(path) if not keys for origin in _inside(ref)
-        }
-        self._data_parts = {
-            (x.slots.get(VERSION), keys[0])
-            for path in constant
-            for ref, keys in self._found(path)
-            if keys
-            for x in ref.things
-        }
+        self._data: set[Origin] = set()
+        self._data_parts: set[tuple[Origin | None, Any]] = set()  # those that have no origin of their own
+        for ref, keys in (each for path in constant for each in self._found(path)):
+            if keys:
+                self._data_parts |= {(thing.slots.get(VERSION), keys[0]) for thing in ref.things}
+            else:
+                self._data.update(_inside(ref))
         self._links: dict[Origin, frozenset[Link]] = {}
         self._earliest = min([origin.time for origin, own in self.own.items() if own], default=0)
 
     def _found(self, path: Path) -> list[tuple[Ref, Path]]:
         """What is known to be at a path; or the last that is known on the way, with the keys that are left."""
-        pending: list[tuple[Ref, Path]] = [(self._reader.variable(self._reader.notebook, path[0]), path[1:])]
+        pending = [(self._reader.variable(self._reader.notebook, path[0]), tuple(map(tree.hashable, path[1:])))]
         found = []
         for ref, keys in pending:
             found += [] if keys else [(ref, keys)]
             for thing in ref.things if keys else ():
-                key = tree.hashable(keys[0])
-                parts = [thing.slots.get(each) for each in (key, getattr(key, "name", key), ITEMS)]
+                key = keys[0]
+                parts = [thing.slots.get(each) for each in (key, getattr(key, "name", key), ITEMS, *thing.like(key))]
                 pending += [(part, keys[1:]) for part in dict.fromkeys(parts) if part]
                 found += [] if any(parts) else [(Ref((thing,)), keys)]
         return found
@@ -84,10 +82,11 @@ class Links:
             versions = _alternatives(thing.slots.get(VERSION) for thing in ref.things)
             bindings = [] if keys else _alternatives([ref.via])
             since = min([origin.time for origin in bindings], default=0)
+            # Entries of an array are copied when they are taken out. A slice is found to be a view by its memory.
+            is_shared = array and not (keys and is_array(at(self._reader.namespace, path[:-1])))
+            link = Link(leaf.name, False, keys, SURE, is_shared, since if array and len(path) == 1 else 0)
             for origin in versions if array or keys else bindings:
-                self.own[origin].add(
-                    Link(leaf.name, False, keys, SURE, array, since if array and len(path) == 1 else 0)
-                )
+                self.own[origin].add(link)
             for statement in {origin.statement for origin in (*bindings, *(versions if array or keys else ()))}:
                 self.setters[statement].append(leaf.path)
             self._changed[leaf.name] = max(since, min([origin.time for origin in versions], default=0))
@@ -95,7 +94,7 @@ class Links:
                 given = binding.sources[0] if binding.sources else None
                 if given is not None and given.is_local and given.statement is binding.statement:
                     self.own[given].add(Link(leaf.name, False, (), SURE, array))
-                    while given is not None and not isinstance(given.key, str):
+                    while given is not None and given.keyword is None:
                         given = given.sources[0] if given.sources and given.sources[0].is_local else None
                     self.arguments |= {given: leaf} if given else {}
             if not array and not keys:  # a number's own making is no concern
@@ -112,6 +111,7 @@ class Links:
                 places.setdefault(origin, place)
             known = all(thing.kind == "opaque" and not thing.parts() for thing in ref.things)
             shared = _shared(place.real, arrays, set()) if known else None
+            shared = shared if shared or place.exact else None  # it may be elsewhere
             for origin in versions if shared is not None else ():
                 if not self.own.get(origin):
                     self.own[origin] = {Link(name, False, (), SURE, True, self._changed[name]) for name in shared or ()}
@@ -138,7 +138,7 @@ class Links:
     def _inherited(self, origin: Origin) -> Iterator[Link]:
         found = [link for source in origin.sources for link in self._links[source] if link.after <= origin.time]
         if origin.kind == "part" and origin.key is not UNKNOWN:
-            taken = [_opened(link) for link in found if link.keys and link.keys[0] in _spellings(origin.key)]
+            taken = [_opened(link) for link in found if link.keys and link.keys[0] in spellings(origin.key)]
             yield from taken
             found = [] if taken else [link for link in found if not (link.keys and _differ(link.keys[0], origin.key))]
         for link in found:
@@ -150,8 +150,24 @@ class Links:
                 yield Link(link.leaf, True, (), max(link.strength, _STRENGTHS.get(origin.kind, SURE)))
 
     def _is_data(self, origin: Origin) -> bool:
-        keys = _spellings(origin.key) if self._data_parts and origin.kind == "part" else ()
+        keys = spellings(origin.key) if self._data_parts and origin.kind == "part" else ()
         return origin in self._data or any((each, key) in self._data_parts for each in origin.sources for key in keys)
+
+    def is_refilled(self, start: Origin, fills: Collection[Slot]) -> bool:
+        """Whether all that an array or an item has from the parameters was assigned by one of these indices."""
+        pending, seen = [start], {start}
+        for origin in pending:
+            if origin.kind == "either":
+                earlier = set(origin.sources)
+            elif origin.site and origin.site.fills in fills:
+                earlier = {origin.previous} if origin.previous else set()
+            elif any(link.held for link in self.of(origin)):
+                return False
+            else:
+                continue
+            pending += earlier - seen
+            seen |= earlier
+        return True
 
     def frontier(self, result: Iterable[Origin], start: int) -> dict[Origin, int]:
         """The origins from before `start` that lead to some later ones, each with the strength of its best way."""
@@ -164,6 +180,15 @@ class Links:
                 if not _is_blamed(origin, start):
                     pending += [(each, max(strength, _STRENGTHS.get(origin.kind, SURE))) for each in origin.sources]
         return {origin: strength for origin, strength in best.items() if _is_blamed(origin, start)}
+
+
+def at(namespace: dict[str, Any], path: Path) -> Any:
+    value: Any = namespace
+    with contextlib.suppress(LookupError, AttributeError, TypeError):
+        for key in path:
+            value = tree.get(value, key)
+        return value
+    return UNKNOWN
 
 
 def _opened(link: Link) -> Link:
@@ -185,22 +210,24 @@ def _alternatives(origins: Iterable[Origin | None]) -> list[Origin]:
     return list(found)
 
 
-def _spellings(key: Any) -> tuple[Any, ...]:
-    """A table's column, and an entry of some dicts, is an item and an attribute."""
-    return (key, key.name) if type(key) is Attr else (key, Attr(key)) if type(key) is str else (key,)
-
-
 def _differ(a: Any, b: Any) -> bool:
+    """Whether a parameter's key, in its hashable form, and another are known to pick different things."""
+    match a:
+        case ("slice", int() | None as start, int() | None as stop, None) if type(b) is int and b >= 0:
+            return b < (start or 0) or (stop is not None and 0 <= stop <= b)
     names = [getattr(key, "name", key) for key in (a, b)]
     return all(type(name) is str for name in names) or all(type(name) is int and name >= 0 for name in names)
 
 
 def _parts(thing: Thing) -> list[tuple[Any, Ref]]:
-    """With a function's closure, whose keys are unknown."""
+    """With a function's closure, and what it reads of a script's variables, whose keys are unknown."""
     if type(thing.code) is not Function:
         return [] if thing.kind == "module" and thing.real is None else thing.parts()
-    holders = [thing, *thing.code.scope.frames]
-    return [(UNKNOWN, ref) for ref in (thing.code.instance, *(x for each in holders for _, x in each.parts())) if ref]
+    scope = thing.code.scope
+    holders = [thing, *scope.frames]
+    own = [scope.module.slots.get(Attr(name)) for name in free_names(thing.code.node)] if scope.source.is_apart else []
+    refs = [thing.code.instance, *(ref for each in holders for _, ref in each.parts()), *own]
+    return [(UNKNOWN, ref) for ref in refs if ref]
 
 
 def _inside(ref: Ref) -> Iterator[Origin]:
@@ -214,6 +241,7 @@ def _inside(ref: Ref) -> Iterator[Origin]:
 def _walk(reader: Reader) -> Iterator[tuple[Ref, Place]]:
     """What the statements have left, beside what is really there, by the shortest paths first."""
     names = [(key.name, ref) for key, ref in reader.notebook.parts() if key.name in reader.namespace]
+    names.sort(key=lambda pair: pair[0] == "_")  # the last output is the least lasting name for a value
     pending, seen = deque((ref, Place((name,), True, reader.namespace[name])) for name, ref in names), set[Thing]()
     while pending:
         ref, place = pending.popleft()
@@ -223,9 +251,9 @@ def _walk(reader: Reader) -> Iterator[tuple[Ref, Place]]:
             real = place.real
             stored = {tree.hashable(key): x for key, x in tree.slots(real)} if is_container(real) else {}
             for key, part in _parts(thing):
-                if key is ITEMS or key is UNKNOWN or not place.exact or thing.kind == "function":
-                    others = [x for k, x in stored.items() if k not in thing.slots] if stored else _captured(real)
-                    pending.append((part, Place(place.path, False, others)))
+                if is_vague(key) or key is UNKNOWN or not place.exact or thing.kind == "function":
+                    others = [x for k, x in stored.items() if k not in thing.slots] or list(stored.values())
+                    pending.append((part, Place(place.path, False, others or _captured(real))))
                 else:
                     pending.append((part, Place((*place.path, key), True, stored.get(key, UNKNOWN))))
 
@@ -235,17 +263,16 @@ def _captured(real: Any) -> Any:
         return [real.args, real.keywords]
     if isinstance(real, FunctionType):
         with contextlib.suppress(ValueError):
-            return [real.__defaults__, real.__kwdefaults__, *(cell.cell_contents for cell in real.__closure__ or ())]
+            closure = [cell.cell_contents for cell in real.__closure__ or ()]
+            return [real.__defaults__, real.__kwdefaults__, *vars(real).values(), *closure]
     return UNKNOWN
 
 
 def _shared(real: Any, arrays: Sequence[Leaf], seen: set[int]) -> set[str] | None:
     """The parameters that a value looks into, if it holds no other numbers."""
     if is_array(real):
-        owner = device.owner(real)
-        return {
-            leaf.name for leaf in arrays if device.owner(leaf.value) is owner and device.overlap(leaf.value, real)
-        } or None
+        kin = [leaf for leaf in arrays if device.owner(leaf.value) is device.owner(real)]
+        return {leaf.name for leaf in kin if device.overlap(leaf.value, real)} if kin else None
     if real is None or isinstance(real, str | ModuleType | type) or id(real) in seen:
         return set()
     if isinstance(real, numbers.Number) or not is_container(real):

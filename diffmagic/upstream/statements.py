@@ -5,41 +5,84 @@ import dataclasses
 import functools
 import sys
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from diffmagic.model.paths import Attr
 from diffmagic.upstream.calls import Class, Definition, Function
 from diffmagic.upstream.expressions import Expressions, truth
 from diffmagic.upstream.libraries import Arguments
-from diffmagic.upstream.values import UNKNOWN, Ref, Scope, Site, Statement, Thing
+from diffmagic.upstream.objects import is_vague
+from diffmagic.upstream.values import UNKNOWN, Ref, Scope, Site, Source, Statement, Thing
 
 _CALLS = 200  # that are followed in one statement. A later one counts as reading all that it mentions
 _ROLES = (property, functools.cached_property, staticmethod, classmethod)
+Unwrap = Callable[[ast.stmt, Source], Source | None]  # for a statement that is a magic: the code that it runs
 
 
 class Reader(Expressions):
     """The methods for statements return True if what follows is never reached."""
 
-    _loops = 0
+    def __init__(self, namespace: dict[str, Any], unwrap: Unwrap) -> None:
+        super().__init__(namespace)
+        self.unwrap, self._loops = unwrap, 0
 
     def begin(self, site: Site | None) -> None:
         """Start on the next top-level statement."""
         self.time += 1
         self.statement, self.fuel = Statement(self.time, site), _CALLS
 
+    def top(self, node: ast.stmt, scope: Scope, is_last: bool = False, has_output: bool = False) -> None:
+        """Read a top-level statement. A cell's last one may be there to be shown."""
+        try:
+            with self.limited():
+                if not (is_last and isinstance(node, ast.Expr)):
+                    self.block([node], scope)
+                    return
+                last = node.value
+                value = self._Call(last, scope, "shown") if isinstance(last, ast.Call) else self.value(last, scope)
+        except Exception:  # no fault in reading a cell may stop another
+            self.skim(node, scope)
+            return
+        if has_output:
+            self.begin(None)  # running the statement again wouldn't assign this
+            self.bind(self.notebook, Attr("_"), self.made(self.contents(value)), scope.site(node))
+
+    def skim(self, node: ast.stmt, scope: Scope) -> None:
+        """Take it that a statement may have changed all that it mentions, by all that it mentions."""
+        mentioned, site = self.mentioned(node, scope), scope.site(node)
+        sources = self.contents(*mentioned)
+        for value in mentioned:
+            things = tuple(thing for thing in value.things if thing.kind not in ("module", "class", "function"))
+            self.change(Ref(things), sources, site, "unread")
+        for each in ast.walk(node):
+            if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store):
+                self._name(each.id, self.made(sources, how="unread"), site, scope)
+
+    def export(self, script: Thing) -> None:
+        """Give the notebook a script's variables. Its functions go on reading their own, where a number is a copy."""
+        self.begin(None)
+        for key, value in script.parts():
+            if value.via and value.via.time:
+                self.put(self.notebook, key, value)
+                self.bind(script, key, value, value.via.site)
+
     def block(self, statements: Sequence[ast.stmt], scope: Scope) -> bool:
-        return any(getattr(self, f"_{type(each).__name__}", self._pass)(each, scope) for each in statements)
+        for number, node in enumerate(statements):
+            exits, inner = scope.exits, self.unwrap(node, scope.source)
+            if inner is not None and not inner.is_apart:
+                self.block(inner.statements(), dataclasses.replace(scope, source=inner))
+            elif getattr(self, f"_{type(node).__name__}", self._pass)(node, scope):
+                return True
+            if scope.exits > exits and (rest := statements[number + 1 :]):  # one of its branches skips the rest
+                return bool(self.branches(functools.partial(self.block, rest, scope), lambda: None)[0])
+        return False
 
     def run_body(self, node: Definition, scope: Scope) -> None:
         if isinstance(node, ast.Lambda):
             scope.results.append(self.value(node.body, scope))
         else:
             self.block(node.body, scope)
-
-    def shown(self, node: ast.expr, scope: Scope) -> Ref:
-        """The last expression of a cell."""
-        return self._Call(node, scope, "shown") if isinstance(node, ast.Call) else self.value(node, scope)
 
     def _name(self, name: str, value: Ref, site: Site, scope: Scope) -> None:
         self.bind(scope.outside.get(name) or (*scope.frames, scope.module)[0], Attr(name), value, site)
@@ -55,7 +98,10 @@ class Reader(Expressions):
             if holder.things[0].kind == "instance":
                 self.method(holder, "__setitem__", Arguments([index, value], {}, site, use="dropped"))
             else:
-                whole = holder.things[0].kind == "opaque" and ast.unparse(target.slice) == ":"
+                text = ast.unparse(target.slice)
+                whole = holder.things[0].kind == "opaque" and set(text) <= set(":.(, )")
+                self.access(holder, target.slice, True)
+                site = site._replace(fills=(holder.things[0], text))
                 self.store(holder, self.literal(...) if whole else index, value, site)
         elif isinstance(target, ast.Tuple | ast.List):
             for number, part in enumerate(target.elts):
@@ -77,9 +123,10 @@ class Reader(Expressions):
         if node.value is None:
             return
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        first, given = targets[0], getattr(node.value, "elts", ())
-        if len(targets) == 1 and len(getattr(first, "elts", ())) == len(given) > 0 and "*" not in ast.unparse(first):
-            pairs = [(part, self.value(each, scope)) for part, each in zip(first.elts, given, strict=True)]  # type: ignore[attr-defined]
+        parts, given = getattr(targets[0], "elts", []), getattr(node.value, "elts", [])
+        starred = any(isinstance(each, ast.Starred) for each in (*parts, *given))
+        if len(targets) == 1 and len(parts) == len(given) > 0 and not starred:
+            pairs = [(part, self.value(each, scope)) for part, each in zip(parts, given, strict=True)]
         else:
             pairs = list(zip(targets, [self.value(node.value, scope)] * len(targets), strict=True))
         for target, value in pairs:
@@ -89,11 +136,10 @@ class Reader(Expressions):
 
     def _AugAssign(self, node: ast.AugAssign, scope: Scope) -> None:
         old, given, site = self.value(node.target, scope), self.value(node.value, scope), scope.site(node.target)
+        is_entry = not isinstance(node.target, ast.Name) and any(thing.whole for thing in old.things)
         if all(thing.kind in ("list", "dict") for thing in old.things):
             self.method(old, "extend", Arguments([given], {}, site))
-        elif self.is_rebound(old, self.live(node.target, scope)) or any(
-            thing.whole for thing in old.things if not isinstance(node.target, ast.Name)
-        ):
+        elif is_entry or self.is_rebound(old, self.live(node.target, scope)):
             self.assign(node.target, self.combined(old, given), scope)
         else:
             self.change(old, [*filter(None, [old.via]), *self.contents(given)], site)
@@ -105,15 +151,23 @@ class Reader(Expressions):
                 self.put(self.holder(target.id, scope), Attr(target.id), None)
             elif isinstance(target, ast.Attribute | ast.Subscript):
                 key = (
-                    Attr(target.attr) if isinstance(target, ast.Attribute) else self.value(target.slice, scope).constant
+                    self.value(target.slice, scope).constant if isinstance(target, ast.Subscript) else Attr(target.attr)
                 )
                 for thing in self.value(target.value, scope).things:
-                    if key in thing.slots and thing.kind != "list":
+                    if thing.kind == "list":
+                        self.method(Ref((thing,)), "pop", Arguments([], {}, scope.site(target)))
+                    elif key in thing.slots and not is_vague(key):
                         self.put(thing, key, None)
 
     def _Return(self, node: ast.Return, scope: Scope) -> bool:
         scope.results += [self.value(node.value, scope)] if node.value else []
+        return self._Break(node, scope)
+
+    def _Break(self, node: ast.stmt, scope: Scope) -> bool:
+        scope.exits += 1
         return True
+
+    _Continue = _Break
 
     def _Raise(self, node: ast.stmt, scope: Scope) -> bool:
         return True
@@ -149,24 +203,28 @@ class Reader(Expressions):
     def _With(self, node: ast.With, scope: Scope) -> bool:
         for item in node.items:
             value = self.value(item.context_expr, scope)
+            if self.defines(value.things[0], "__enter__"):
+                value = self.method(value, "__enter__", Arguments([], {}, scope.site(item.context_expr)))
             if item.optional_vars is not None:
                 self.assign(item.optional_vars, value, scope)
         return self.block(node.body, scope)
 
     def _For(self, node: ast.For | ast.While, scope: Scope) -> None:
         """A few turns show what one turn hands on to the next."""
-        over = self.value(node.iter, scope) if isinstance(node, ast.For) else None
+        over = self.iterated(self.value(node.iter, scope), scope.site(node)) if isinstance(node, ast.For) else None
         known = self.listed(over) if over and self._loops < 2 else None
         self._loops += 1
+        unknown: list[Ref | None] = [None] * max(4 - self._loops, 1 + (self._loops < 5))
+        exits = scope.exits
         try:
-            for item in known or [None] * max(4 - self._loops, 1 + (self._loops < 5)):  # type: ignore[list-item]
+            for item in known or unknown:
                 if isinstance(node, ast.For) and over:
                     self.assign(node.target, item or self.items(over), scope)
                 elif isinstance(node, ast.While):
                     self.value(node.test, scope)
                 self.block(node.body, scope)
         finally:
-            self._loops -= 1
+            self._loops, scope.exits = self._loops - 1, exits
         self.block(node.orelse, scope)
 
     _While = _For
@@ -184,12 +242,17 @@ class Reader(Expressions):
     _ImportFrom = _Import
 
     def _FunctionDef(self, node: ast.FunctionDef | ast.ClassDef, scope: Scope) -> None:
-        self._name(node.name, self.define(node, scope), scope.site(node)._replace(end_line=0), scope)
+        value, site = self.define(node, scope), scope.site(node)._replace(end_line=0)
+        for mark in node.decorator_list[::-1]:
+            head = self.value(getattr(mark, "func", mark), scope).things[0]
+            if self.is_users_function(head):
+                value = self.call(self.value(mark, scope), Arguments([value], {}, site))
+        self._name(node.name, value, site, scope)
 
     _AsyncFunctionDef = _ClassDef = _FunctionDef
 
     def define(self, node: Any, scope: Scope) -> Ref:
-        """Decorators are taken to leave a function's work as it is."""
+        """A library's decorators are taken to leave a function's work as it is."""
         marks = [getattr(each, "func", each) for each in getattr(node, "decorator_list", ())]
         reals = [self.value(mark, scope).real for mark in marks if getattr(mark, "attr", "") != "setter"]
         if isinstance(node, ast.ClassDef):
@@ -207,11 +270,8 @@ class Reader(Expressions):
         for argument, default in defaults:
             if default is not None:
                 self.bind(made.things[0], argument.arg, self.value(default, scope), scope.site(default))
-        for mark in marks:
-            if (
-                getattr(mark, "attr", "") == "setter"
-                and type((getter := self.value(mark.value, scope)).things[0].code) is Function
-            ):
+        for getter in (self.value(mark.value, scope) for mark in marks if getattr(mark, "attr", "") == "setter"):
+            if type(getter.things[0].code) is Function:
                 getter.things[0].code = dataclasses.replace(getter.things[0].code, setter=made)
                 return getter
         return made

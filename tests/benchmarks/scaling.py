@@ -3,6 +3,8 @@
 python -m tests.benchmarks.scaling
 """
 
+import contextlib
+import gc
 import pathlib
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import textwrap
 import time
 import tomllib
 import tracemalloc
+import weakref
 
 from tests.benchmarks.workloads import WORKLOADS
 from tests.notebook import Notebook
@@ -49,6 +52,63 @@ def overheads(nb):
     for n in (10, 100):
         peak = megabytes(nb, f"%%grad w --quiet --over X=batches({n})\nnp.tanh(X * w).sum()")
         print(f"{n} batches: {peak:.0f} MB")
+
+
+SESSION = [
+    "def rhs(y, k):\n    return -k * y + np.sin(y)",
+    "def simulate(k, n=5):\n    y, ys = 1.0, []\n    for _ in range(n):\n"
+    "        y += 0.1 * rhs(y, k)\n        ys.append(y)\n    return np.array(ys)",
+    "k = a * 2",
+    "ys = simulate(k)",
+    "cfg = {'n': 5, 'peak': ys.max()}",
+    "print(f'{k:.2f}', cfg)",
+    "total = total + ys.sum()",
+    "for i in range(3):\n    log.append(ys[i] * k)",
+    "t = np.linspace(0, 1, cfg['n'])",
+    "np.mean((ys - t) ** 2)",
+]
+
+
+def long_session(nb, count=10_000):
+    """What noting the cells costs. The recorder is timed itself, since a cell's own time varies by more than that."""
+    recorder, spent = nb.shell.magics_manager.registry["DiffMagics"].recorder, []
+
+    def timed(listener):
+        def call(argument):
+            began = time.perf_counter()
+            listener(argument)
+            spent.append(time.perf_counter() - began)
+
+        return call
+
+    stack = contextlib.ExitStack()
+    for event, listener in (("pre_run_cell", recorder.before_cell), ("post_run_cell", recorder.after_cell)):
+        nb.shell.events.unregister(event, listener)
+        nb.shell.events.register(event, wrapped := timed(listener))
+        stack.callback(nb.shell.events.register, event, listener)
+        stack.callback(nb.shell.events.unregister, event, wrapped)
+    with stack:
+        nb.run("a, total, log = 0.7, 0.0, []\nbig = np.ones(10**6) * a")
+        for number in range(count):
+            nb.run(SESSION[number % len(SESSION)])
+    added = sorted(1e3 * (before + after) for before, after in zip(spent[::2], spent[1::2], strict=True))
+    print(f"an ordinary cell: {sum(added) / len(added):.2f} ms more, and {added[len(added) * 99 // 100]:.1f} for 1%")
+    for loss in ("k * a", "total * a"):
+        cell = f"%%grad a --quiet\n{loss}"
+        print(f"{loss} after {count:,} cells: {seconds(nb, cell, 1):.3f} s, then {seconds(nb, cell):.3f} s")
+    watched = weakref.ref(nb["big"])
+    nb.run("del big")
+    print(f"a deleted array is {'freed' if watched() is None else 'kept alive'}")
+    print(f"what is known of these cells: {model_size(recorder.history) / 1e6:.0f} MB")
+
+
+def model_size(history):
+    seen, pending = {}, [history.reader.notebook]
+    for each in pending:
+        if id(each) not in seen and not callable(each):
+            seen[id(each)] = sys.getsizeof(each)
+            pending += gc.get_referents(each)
+    return sum(seen.values())
 
 
 def decay(nb):
@@ -94,7 +154,7 @@ def workers():
 
 
 if __name__ == "__main__":
-    for benchmark in (overheads, fits):
+    for benchmark in (overheads, fits, long_session):
         with Notebook() as notebook:
             benchmark(notebook)
     workers()

@@ -89,6 +89,71 @@ LINKED = {
     "run-twice": ("u", "u = t.copy() --- u = u * a --- u = u * a --- u @ w"),
     "non-ascii": ("λ", "µ = 2; λ = a / µ  # décroissance --- λ * a * w.sum()"),
     "swap": ("q", "p, q = 1.0, a * 2 --- p, q = q, p --- p * q * a * w.sum()"),
+    "break": ("y", "for i in range(5):\n    y = a * i\n    if i > 2:\n        break\n    y = 0.0 --- y * a * w.sum()"),
+    "continue": (
+        "y",
+        "for i in range(5):\n    if i == 4:\n        y = a * i\n        continue\n    y = 0.0 --- y * a * w.sum()",
+    ),
+    "result-of-a-function-alone": (
+        "found",
+        "import scipy.optimize\nfound = scipy.optimize.minimize_scalar(lambda x: (x - a) ** 2 + a * a) --- found.fun * a * w.sum()",
+    ),
+    "column-set-as-an-attribute": (
+        "df.y",
+        "df = pd.DataFrame(np.ones((3, 2)), columns=['x', 'y']) --- df.y = df.x * a --- df['y'].sum() * a * w.sum()",
+    ),
+    "column-scaled-in-place": (
+        "df['y']",
+        "df = pd.DataFrame(np.ones((3, 2)), columns=['x', 'y']) --- df['y'] *= a --- df.y.sum() * a * w.sum()",
+    ),
+    "column-inserted": (
+        "df.insert",
+        "df = pd.DataFrame({'x': t}) --- df.insert(0, 'y', a * t) --- df.y.sum() * a * w.sum()",
+    ),
+    "column-renamed": (
+        "df",
+        "df = pd.DataFrame({'x': t, 'p': a * t}) --- df = df.rename(columns={'p': 'y'}) --- df.y.sum() * a * w.sum()",
+    ),
+    "column-by-a-pattern": (
+        "df[f",
+        "df = pd.DataFrame({'x': t}) --- for n in (1, 2):\n    df[f'y{n}'] = t * a ** n --- df['y2'].sum() * a * w.sum()",
+    ),
+    "column-of-rows": (
+        "pd.DataFrame",
+        "df = pd.DataFrame([{'x': x, 'y': a * x} for x in t]) --- df.y.sum() * a * w.sum()",
+    ),
+    "entry-by-a-pattern": ("c[f", "c, n = {'k1': 1.0}, 1\nc[f'k{n}'] = a * a --- c['k1'] * a * w.sum()"),
+    "dicts-joined": ("a * a", "c = {'n': 2} | {'k': a * a} --- c['k'] * a * w.sum()"),
+    "method-of-a-copy": (
+        "y",
+        "class M:\n    def f(self):\n        return a * a\nm = copy.deepcopy(M()) --- y = m.f() --- y * a * w.sum()",
+    ),
+    "operator": (
+        "self.x",
+        "class V:\n    def __init__(self, x):\n        self.x = x\n    def __mul__(self, n):\n        return V(self.x * n * a)\nv = V(1.0) * 2 --- v.x * a * w.sum()",
+    ),
+    "decorator": (
+        "y",
+        "def scaled(f):\n    return lambda x: a * f(x)\n@scaled\ndef f(x):\n    return x * 2\ny = f(1.0) --- y * a * w.sum()",
+    ),
+    "iterable": ("y", "class D:\n    def __iter__(self):\n        yield from a * t\ny = sum(D()) --- y * a * w.sum()"),
+    "context": (
+        "y",
+        "class C:\n    def __enter__(self):\n        return a * a\n    def __exit__(self, *_):\n        pass\nwith C() as v:\n    y = v * 2 --- y * a * w.sum()",
+    ),
+    "memo": (
+        "memo[n]",
+        "memo = {}\ndef f(n):\n    if n not in memo:\n        memo[n] = a ** n\n    return memo[n]\nf(2) --- f(2) * a * w.sum()",
+    ),
+    "made-when-first-needed": (
+        "self.k",
+        "class M:\n    k = None\n    def get(self):\n        if self.k is None:\n            self.k = a ** 2\n        return self.k\nm = M()\nm.get() --- m.get() * a * w.sum()",
+    ),
+    "ufunc-out-by-place": ("np.multiply", "u = np.ones(4)\nnp.multiply(t, a, u) --- u.sum() * a * w.sum()"),
+    "list-popped": ("a * a", "c = [1.0, a * a]\nc.pop(0)\ny = c[0] --- y * a * w.sum()"),
+    "list-item-deleted": ("a * a", "c = [1.0, a * a]\ndel c[0]\ny = c[0] --- y * a * w.sum()"),
+    "list-slice-assigned": ("a * a", "c = [0.0, 0.0]\nc[:] = [a * a, 1.0] --- c[0] * a * w.sum()"),
+    "attribute-of-a-function": ("f.c", "def f():\n    return f.c\nf.c = a * a --- f() * a * w.sum()"),
 }
 
 QUIET = {
@@ -122,6 +187,17 @@ QUIET = {
     "number-added-to": "base = 1.0\ntotal = base\ntotal += a --- base * a * w.sum()",
     "recomputed-by-a-call": "def prepare():\n    global k\n    k = a * 2\nprepare() --- prepare()\nk * w.sum()",
     "cache-of-a-layer": "class L:\n    def __call__(self, x):\n        self.last = x * w\n        return self.last.sum()\nlayer = L()\nlayer(t) --- layer(t) * a",
+    "column-beside-a-renamed-one": "df = pd.DataFrame({'x': t, 'p': a * t}).rename(columns={'p': 'y'}) --- df.x.sum() * a * w.sum()",
+    "column-beside-an-inserted-one": "df = pd.DataFrame({'x': t}) --- df.insert(0, 'y', a * t) --- df.x.sum() * a * w.sum()",
+    "column-beside-a-pattern": "df = pd.DataFrame({'x': t}) --- for n in (1, 2):\n    df[f'y{n}'] = t * a ** n --- df['x'].sum() * a * w.sum()",
+    "other-column-of-rows": "df = pd.DataFrame([{'x': x, 'y': a * x} for x in t]) --- df.x.sum() * a * w.sum()",
+    "method-of-a-column": "df = pd.DataFrame({'x': t}) --- df.x.clip(0, a)\nprint() --- df.x.sum() * a * w.sum()",
+    "entry-beside-a-pattern": "c = {'x': t} --- for n in (1, 2):\n    c[f'y{n}'] = t * a ** n --- c['x'].sum() * a * w.sum()",
+    "other-entry-of-a-copy": "c = copy.deepcopy({'n': 2.0, 'k': 1 / a}) --- c['n'] * a * w.sum()",
+    "other-entry-of-joined-dicts": "c = {'n': 2.0, 'k': 1 / a} | {'m': 1} --- c['n'] * a * w.sum()",
+    "grid-refilled-by-the-cell": "u = np.zeros((4, 2)) --- u[:, :] = a --- u[:, :] = a * a\nu.sum() * a * w.sum()",
+    "wrapped-with-options": "f = np.vectorize(lambda x: x * a, otypes=[float]) --- f(t).sum() * a * w.sum()",
+    "own-decorator": "def timed(f):\n    @functools.wraps(f)\n    def g(*args):\n        return f(*args)\n    return g\n@timed\ndef f(x):\n    return x * a, x\ny, z = f(2.0) --- f(z)[0] * a * w.sum()",
 }
 
 

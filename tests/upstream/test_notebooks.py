@@ -1,11 +1,13 @@
 """Earlier cells as notebooks really have them, and `--upstream` beside the other flags."""
 
 import gc
+import json
 import weakref
 
 import pytest
 
-from diffmagic.upstream import history
+from diffmagic.upstream import history, survey, values
+from diffmagic.upstream.statements import Reader
 from tests.notebook import kinds
 
 RATES = "CL, V = 0.04, 0.35\nt = np.linspace(0.5, 8, 9)\nseen = np.exp(-0.05 / 0.4 * t) / 0.4"
@@ -37,6 +39,7 @@ def test_wording(nb):
         (["%%time\nk = a * 2"], True),
         (["%time k = a * 2"], True),
         (["k = %time a * 2"], True),
+        (["for i in range(2):\n    %time k = a * 2"], True),
         (["%%capture\nk = a * 2"], True),
         (["%%grad a\nk = a * 2\nk * k"], True),
         (["k = a * 2\n1 / 0\nk = 3.0"], True),
@@ -73,6 +76,94 @@ def test_a_script(nb, tmp_path):
     (finding,) = nb.run("%%grad a\nk * a").findings
     assert (finding._spans[0].place, finding.source) == (str(tmp_path / "rates.py"), "k = a * 2")
     assert nb.run("%%grad a --upstream\nk * a")["a"] == pytest.approx(2.8)
+
+
+def test_a_script_with_variables_of_its_own(nb, tmp_path):
+    script = "import numpy as np\na, w = 2.0, np.ones(2)\nk = a * 2\nf = lambda: a**2\ng = lambda: w @ w\n"
+    (tmp_path / "own.py").write_text(script)
+    nb.run(f"%run {tmp_path / 'own.py'}")
+    for loss in ("f() + a", "k + a"):
+        (finding,) = nb.run(f"%%grad a --upstream\n{loss}").findings
+        assert (finding.kind, finding.severity, "use %run -i" in finding.hint) == ("upstream", "warning", True)
+        assert nb.run(f"%%grad a {finding.hint[finding.hint.index('--constant') :]}\n{loss}").findings == ()
+    shared = nb.run("%%grad w\ng()")
+    assert (list(shared["w"]), shared.findings) == ([2, 2], ())
+    nb.run("a = 3.0\ny = f()")
+    assert nb.run("%%grad a\ny * f() * a").findings == ()
+
+
+def test_a_script_is_read_as_it_was_run(nb, tmp_path):
+    (tmp_path / "edited.py").write_text("k = a * 2\n")
+    nb.run(f"a = 0.7\n%run -i {tmp_path / 'edited.py'}")
+    (tmp_path / "edited.py").write_text("k = 5.0\n")
+    assert nb.run("%%grad a\nk * a").findings[0].source == "k = a * 2"
+    assert nb.run("%%grad a --upstream\nk * a")["a"] == pytest.approx(2.8)
+
+
+def test_another_notebook(nb, tmp_path):
+    nbformat = pytest.importorskip("nbformat")
+    cells = [nbformat.v4.new_markdown_cell("Rates"), nbformat.v4.new_code_cell("%time k = a * 2")]
+    (tmp_path / "rates.ipynb").write_text(json.dumps(nbformat.v4.new_notebook(cells=cells)))
+    nb.run(f"a = 0.7\n%run {tmp_path / 'rates.ipynb'}")
+    assert kinds(nb.run("%%grad a\nk * a")) == ["upstream"]
+    assert nb.run("%%grad a --upstream\nk * a")["a"] == pytest.approx(2.8)
+
+
+def test_an_output(nb):
+    for cell in ("a = 0.7", "a * 2", "k = _"):
+        nb.run(cell)
+    assert kinds(nb.run("%%grad a --upstream\nk * a")) == ["upstream"]
+
+
+def test_entries_of_an_array_as_parameters(nb):
+    nb.run("theta = np.array([0.5, 2.0, 3.0])\nfirst, second, _ = theta\nhead, tail = theta[:1], theta[1:]")
+    assert nb.run("%%grad theta[0]\ntheta[0] * second").findings == ()
+    assert nb.run("%%grad theta[1:]\ntail.sum() * first * head[0]").findings == ()
+    assert kinds(nb.run("%%grad theta[0]\ntheta[0] * first")) == ["upstream"]
+    assert nb.run("%%grad theta[0] --upstream\ntheta[0] * first")["theta"][0] == 1
+
+
+def test_parameters_whose_keys_were_formatted(nb):
+    nb.run("p = {}\nfor i in range(2):\n    p[f'W{i}'] = np.ones(2)")
+    nb.run("h = p['W1'] * 2")
+    assert kinds(nb.run("%%grad p\nh @ p['W1'] * p['W0'].sum()")) == ["upstream"]
+
+
+@pytest.mark.parametrize(
+    ("setup", "step", "severity"),
+    [
+        ("x = np.ones(4)", "x[i + 1] = a * x[i]", "note"),
+        ("x = {0: 1.0}", "x[i + 1] = a * i", "note"),
+        ("x = np.ones(4)\nx[0] = a", "x[i + 1] = a * x[i]", "warning"),
+        ("x = np.ones(4)", "x[i + 1] = x[i + 1] + a * x[i]", "warning"),
+    ],
+)
+def test_entries_that_an_earlier_run_filled(nb, setup, step, severity):
+    nb.run(f"a = 0.7\n{setup}")
+    for _ in range(3):
+        result = nb.run(f"%%grad a\nfor i in range(3):\n    {step}\nx[3]")
+    assert [x.severity for x in result.findings] == [severity]
+
+
+@pytest.mark.parametrize("fault", ["error", "length"])
+def test_a_statement_that_cannot_be_read(nb, monkeypatch, fault):
+    if fault == "error":
+        monkeypatch.setattr(Reader, "_While", None)
+    else:
+        monkeypatch.setattr(values, "_MOST_WORK", 40)
+    nb.run("a, k, m = 0.7, 1.0, 2.0\nwhile k > 0.5:\n    k = k * a * 1 * 1 * 1 * 1")
+    (finding,) = nb.run("%%grad a\nk * a").findings
+    assert (finding.severity, finding.line, "could not be read" in str(finding)) == ("note", 2, True)
+    assert nb.run("%%grad a\nm * a").findings == ()
+    assert nb.run("%%grad a --upstream\nk * a")["a"] == pytest.approx(3 * 0.7**2)
+
+
+def test_a_fault_in_the_survey_is_a_note(nb, monkeypatch):
+    monkeypatch.setattr(survey, "Links", None)
+    result = nb.grad("a = 0.7", "a", "a * a")
+    assert (result["a"], kinds(result, "note")) == (1.4, ["unread"])
+    assert "the earlier cells could not be read" in repr(result)
+    assert kinds(nb.run("%%grad a --upstream\na * a")) == ["unread"]
 
 
 def test_a_class_in_the_users_module(nb, tmp_path, monkeypatch):
@@ -122,6 +213,7 @@ def test_derived_attributes(nb, model):
             "class B:\n    def __init__(self):\n        self.h = 0.5\n        self.I = self.h ** 3\nb = B()\nf = lambda: b.I * b.h",
             "b.h",
         ),
+        ("async def g():\n    return a * 2\na = 1.0\nk = await g()\nf = lambda: k * a", "a"),
         ("for a in (1.0, 2.0):\n    k = a * 2\nf = lambda: k * a", "a"),
         ("a = 1.0\nxs = [a * 2, a * 3]\nf = lambda: x * a", "a --over x=xs"),
     ],
@@ -193,6 +285,20 @@ def test_with_other_flags(nb, flags):
     assert nb["ke"] == 0.04 / 0.35
 
 
+@pytest.mark.parametrize("magic", ["grad", "fit"])
+@pytest.mark.parametrize("error", ["KeyboardInterrupt", "ValueError"])
+@pytest.mark.parametrize("run", [1, 2])
+def test_a_stop_within_the_statements(nb, magic, error, run):
+    stops = iter([False] * run + [True])
+    nb.shell.user_ns["stops"] = stops.__next__
+    nb.run(f"def f(x):\n    if stops():\n        raise {error}\n    return x\na, u = 0.7, np.ones(2)")
+    nb.run("k = a * 2\nu *= k\nm = f(u.sum())")
+    before = {name: nb[name] for name in ("k", "u", "m")}
+    assert type(nb.error(f"%%{magic} a --upstream\n(m - 1) ** 2")).__name__ == error
+    assert all(nb[name] is value for name, value in before.items())
+    assert list(nb["u"]) == [1.4, 1.4]
+
+
 @pytest.mark.parametrize("line", ["", "--over _i=[0] --method lbfgs"])
 def test_a_fit_leaves_the_variables_up_to_date(nb, line):
     nb.run(RATES + "\nke = CL / V")
@@ -239,15 +345,17 @@ def test_following_some_and_holding_others(nb):
 
 def test_no_array_is_kept_alive(nb):
     nb.run("a = 0.7\nbig = np.ones(5) * a\nview = big[1:]")
+    nb.run("exec('f = lambda kept=big: kept')")
     nb.run("%%grad a --quiet\nview.sum() * a")
     watched = weakref.ref(nb["big"])
-    nb.run("del big, view")
+    nb.run("del big, view, f")
     gc.collect()
     assert watched() is None
 
 
 def test_a_long_session_is_read_as_it_goes(nb, monkeypatch):
     monkeypatch.setattr(history, "_BACKLOG", 5)
+    monkeypatch.setattr(history, "_ALLOWANCE", 60)
     nb.run("a = 0.7\nk = a")
     for _ in range(30):
         nb.run("k = k + a")
