@@ -45,8 +45,8 @@ class History:
         self._credit = 0.0
 
     def keep_up(self) -> None:
-        self._credit = min(self._credit, 0) + _ALLOWANCE
-        if self._credit > 0 and len(self.unread) > _BACKLOG and not self.unread[0].is_running:
+        self._credit = min(self._credit, 5 * _ALLOWANCE) + _ALLOWANCE
+        while self._credit > 0 and len(self.unread) > _BACKLOG and not self.unread[0].is_running:
             began = time.perf_counter()
             self._read(self.unread.popleft(), None)
             self._credit -= time.perf_counter() - began

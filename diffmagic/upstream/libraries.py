@@ -71,7 +71,7 @@ def _among(table: dict[str, str], real: Any) -> bool:
 
 def computed(calls: "Calls", given: Arguments, *more: Ref) -> list[Origin]:
     """The origins of the arguments, and of what the functions among them give."""
-    found = calls.contents(*more, *(each for each in given.all if WRAPPED not in each.things[0].slots))
+    found = calls.contents(*more, *given.all)
     for each in given.all:
         if calls.defines(each.things[0], "__iter__"):
             found += calls.contents(calls.method(each, "__iter__", Arguments([], {}, given.site)))
@@ -87,6 +87,7 @@ def call_function(calls: "Calls", function: Ref, given: Arguments) -> Ref:
         if (known := _structural(calls, real, given)) is not None:
             return known
         if first and real is hasattr and type(name := given.all[:2][-1].constant) is str:
+            calls.get(first.things[0], Attr(name))
             calls.miss(first.things[0], Attr(name))
         if _among(_FORM_ONLY, real):
             return calls.made()

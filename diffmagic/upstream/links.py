@@ -14,11 +14,12 @@ from diffmagic.core.values import is_array
 from diffmagic.model import tree
 from diffmagic.model.paths import Attr, Path
 from diffmagic.upstream.calls import Function, free_names
+from diffmagic.upstream.libraries import WRAPPED
 from diffmagic.upstream.objects import is_vague, spellings
 from diffmagic.upstream.statements import Reader
-from diffmagic.upstream.values import ITEMS, UNKNOWN, VERSION, Origin, Ref, Slot, Thing
+from diffmagic.upstream.values import ITEMS, UNKNOWN, VERSION, Origin, Ref, Slot, Statement, Thing
 
-SURE, REFILLED, UNREAD, DOUBTFUL, DISCRETE = range(5)
+SURE, REPLACED, UNREAD, DOUBTFUL, DISCRETE = range(5)
 _STRENGTHS = {"unread": UNREAD, "doubtful": DOUBTFUL, "discrete": DISCRETE}
 
 
@@ -112,6 +113,8 @@ class Links:
             known = all(thing.kind == "opaque" and not thing.parts() for thing in ref.things)
             shared = _shared(place.real, arrays, set()) if known else None
             shared = shared if shared or place.exact else None  # it may be elsewhere
+            if callable(place.real) and all(WRAPPED in thing.slots for thing in ref.things):
+                shared = set()  # it is a decorated function, and holds none of that function's results
             for origin in versions if shared is not None else ():
                 if not self.own.get(origin):
                     self.own[origin] = {Link(name, False, (), SURE, True, self._changed[name]) for name in shared or ()}
@@ -119,7 +122,8 @@ class Links:
         return places
 
     def of(self, start: Origin) -> frozenset[Link]:
-        links, pending = self._links, [start]
+        links = self._links
+        pending = [] if start in links else [start]
         while pending:
             origin = pending[-1]
             own = self.own.get(origin)
@@ -150,8 +154,9 @@ class Links:
                 yield Link(link.leaf, True, (), max(link.strength, _STRENGTHS.get(origin.kind, SURE)))
 
     def _is_data(self, origin: Origin) -> bool:
-        keys = spellings(origin.key) if self._data_parts and origin.kind == "part" else ()
-        return origin in self._data or any((each, key) in self._data_parts for each in origin.sources for key in keys)
+        if origin in self._data or not self._data_parts or origin.kind != "part":
+            return origin in self._data
+        return any((each, key) in self._data_parts for each in origin.sources for key in spellings(origin.key))
 
     def is_refilled(self, start: Origin, fills: Collection[Slot]) -> bool:
         """Whether all that an array or an item has from the parameters was assigned by one of these indices."""
@@ -191,6 +196,12 @@ def at(namespace: dict[str, Any], path: Path) -> Any:
     return UNKNOWN
 
 
+def assigned_first(statement: Statement) -> set[Origin]:
+    """The origins of what a statement assigns anew, if only on some branch, before it has looked at it."""
+    refs = [thing.slots.get(key) for thing, key in statement.writes - statement.reads.keys() if key is not VERSION]
+    return {origin for ref in refs if ref for origin in _inside(ref)}
+
+
 def _opened(link: Link) -> Link:
     """A number that is taken out of its container is a copy."""
     return link._replace(keys=link.keys[1:], held=len(link.keys) == 1 and not link.is_array)
@@ -204,7 +215,8 @@ def _alternatives(origins: Iterable[Origin | None]) -> list[Origin]:
     found = dict.fromkeys(filter(None, origins))
     pending = list(found)
     for origin in pending:
-        new = [each for each in origin.sources if each not in found] if origin.kind == "either" else []
+        others = origin.sources if origin.kind == "either" else [origin.previous] * (origin.kind == "unread")
+        new = [each for each in others if each and each not in found]
         found |= dict.fromkeys(new)
         pending += new
     return list(found)

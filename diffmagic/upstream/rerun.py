@@ -67,6 +67,9 @@ class Rerun:
         return self._parsed[site.source][site]
 
     def _awaits(self, statement: Statement) -> bool:
+        site: Any = statement.site
+        if "await" not in site.source.text and "async" not in site.source.text:
+            return False
         node = self._tree(statement)
         return not isinstance(node, ast.AsyncFunctionDef) and any(isinstance(x, _AWAITING) for x in ast.walk(node))
 

@@ -17,7 +17,7 @@ from diffmagic.model import paths, tree
 from diffmagic.model.findings import Finding, Span, joined
 from diffmagic.model.paths import Path
 from diffmagic.run.repeats import Start
-from diffmagic.upstream.links import DISCRETE, DOUBTFUL, REFILLED, SURE, UNREAD, Links, Place, at
+from diffmagic.upstream.links import DISCRETE, DOUBTFUL, REPLACED, SURE, UNREAD, Links, Place, assigned_first, at
 from diffmagic.upstream.prelude import Extended
 from diffmagic.upstream.rerun import Plan, Rerun
 from diffmagic.upstream.statements import Reader
@@ -25,7 +25,7 @@ from diffmagic.upstream.values import UNKNOWN, Origin, Scope, Site, Slot, Source
 
 _LABELS = {
     SURE: "was computed from {} before this cell, and is held constant",
-    REFILLED: "was filled from {} before this cell; entries that are read before the cell refills them are constant",
+    REPLACED: "was computed from {} before this cell, and is held constant wherever the cell doesn't replace it first",
     UNREAD: "could not be read, and whatever it computed from {} is held constant",
     DOUBTFUL: "was given a value from {} before this cell, and whatever it kept is held constant",
     DISCRETE: "was chosen by the value of {} before this cell, and is held constant",
@@ -92,7 +92,7 @@ def _surveyed(
     if not any(link.held for origin in reached for link in links.of(origin)):
         return Survey(cell), []
     places = links.note_views()
-    held = _held(links, reached, places, links.frontier(batches, start), fills)
+    held = _held(links, reached, places, links.frontier(batches, start), fills, assigned_first(last))
     rerun = Rerun(reader.notebook, links, places, last)
     followable = [each for each in held if not each.in_batches and rerun.plan(each.origins) is not None]
     plan = rerun.plan([origin for each in followable for origin in each.origins]) if follow and followable else None
@@ -134,14 +134,20 @@ def _read(reader: Reader, cell: Cell, over: Any) -> tuple[int, list[Origin], lis
 
 
 def _held(
-    links: Links, reached: dict[Origin, int], places: dict[Origin, Place], batches: Any, fills: set[Slot]
+    links: Links,
+    reached: dict[Origin, int],
+    places: dict[Origin, Place],
+    batches: Any,
+    fills: set[Slot],
+    assigned: set[Origin],
 ) -> list[Held]:
     """One for each path. Of several statements that have filled it, the latest is blamed."""
     found: dict[Any, Held] = {}
     for origin in sorted(reached, key=lambda origin: origin.time):
         own = [link for link in links.of(origin) if link.held]
         if own and origin in places and (site := _site(origin)):
-            place, weakest = places[origin], REFILLED if links.is_refilled(origin, fills) else SURE
+            place = places[origin]
+            weakest = REPLACED if origin in assigned or links.is_refilled(origin, fills) else SURE
             held = found.setdefault(paths.spell(place.path), Held(site, place))
             if not held.origins or origin.statement is not held.origins[-1].statement:
                 held.site = site

@@ -1,4 +1,4 @@
-"""How time and memory grow, a whole fit beside SciPy, and two workers beside one.
+"""How time and memory grow, a whole fit beside SciPy, a long session, and two workers beside one.
 
 python -m tests.benchmarks.scaling
 """

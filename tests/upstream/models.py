@@ -154,6 +154,10 @@ LINKED = {
     "list-item-deleted": ("a * a", "c = [1.0, a * a]\ndel c[0]\ny = c[0] --- y * a * w.sum()"),
     "list-slice-assigned": ("a * a", "c = [0.0, 0.0]\nc[:] = [a * a, 1.0] --- c[0] * a * w.sum()"),
     "attribute-of-a-function": ("f.c", "def f():\n    return f.c\nf.c = a * a --- f() * a * w.sum()"),
+    "root-of-a-function-alone": (
+        "root",
+        "import scipy.optimize\nroot = scipy.optimize.brentq(lambda x: x ** 3 - a, a=0, b=2, xtol=1e-14) --- np.exp(root) * a * w.sum()",
+    ),
 }
 
 QUIET = {
@@ -198,6 +202,7 @@ QUIET = {
     "grid-refilled-by-the-cell": "u = np.zeros((4, 2)) --- u[:, :] = a --- u[:, :] = a * a\nu.sum() * a * w.sum()",
     "wrapped-with-options": "f = np.vectorize(lambda x: x * a, otypes=[float]) --- f(t).sum() * a * w.sum()",
     "own-decorator": "def timed(f):\n    @functools.wraps(f)\n    def g(*args):\n        return f(*args)\n    return g\n@timed\ndef f(x):\n    return x * a, x\ny, z = f(2.0) --- f(z)[0] * a * w.sum()",
+    "wrapped-and-passed-on": "f = np.vectorize(lambda x: x * a) --- sum(map(f, t)) * a * w.sum()",
 }
 
 

@@ -134,11 +134,13 @@ def test_parameters_whose_keys_were_formatted(nb):
     [
         ("x = np.ones(4)", "x[i + 1] = a * x[i]", "note"),
         ("x = {0: 1.0}", "x[i + 1] = a * i", "note"),
+        ("", "if i > 1: x = np.ones(4) * a", "note"),
+        ("x = None", "if x is None: x = np.ones(4) * a", "warning"),
         ("x = np.ones(4)\nx[0] = a", "x[i + 1] = a * x[i]", "warning"),
         ("x = np.ones(4)", "x[i + 1] = x[i + 1] + a * x[i]", "warning"),
     ],
 )
-def test_entries_that_an_earlier_run_filled(nb, setup, step, severity):
+def test_what_an_earlier_run_of_the_cell_left(nb, setup, step, severity):
     nb.run(f"a = 0.7\n{setup}")
     for _ in range(3):
         result = nb.run(f"%%grad a\nfor i in range(3):\n    {step}\nx[3]")
@@ -156,6 +158,12 @@ def test_a_statement_that_cannot_be_read(nb, monkeypatch, fault):
     assert (finding.severity, finding.line, "could not be read" in str(finding)) == ("note", 2, True)
     assert nb.run("%%grad a\nm * a").findings == ()
     assert nb.run("%%grad a --upstream\nk * a")["a"] == pytest.approx(3 * 0.7**2)
+
+
+def test_an_unread_statement_cuts_no_link(nb, monkeypatch):
+    monkeypatch.setattr(Reader, "_While", None)
+    nb.run("w = np.ones(2)\nh = w * 2\nwhile w.sum() < 0:\n    pass")
+    assert kinds(nb.run("%%grad w\nh @ w")) == ["upstream"]
 
 
 def test_a_fault_in_the_survey_is_a_note(nb, monkeypatch):
