@@ -20,6 +20,7 @@ from diffmagic.core.tape import current_tape
 from diffmagic.core.values import copied
 from diffmagic.diagnose.careful import finite, weights
 from diffmagic.diagnose.hessians import hessian_product
+from diffmagic.diagnose.spectra import Spectra
 from diffmagic.dispatch.bridge import boxes
 from diffmagic.model import paths, tree
 from diffmagic.model.findings import DiffmagicError, Finding, warn
@@ -35,8 +36,8 @@ def jvp(f: Function, x: Any, v: Any) -> tuple[Any, Any]:
         return _of_gradient(loss, inputs, directions)
     with called(f, inputs, {}, several=True) as call:
         seeds = {name: weights(_ones(value, bool)) for name, (value, _) in call.ends.items()}
-        gradients, findings = _pulled(call, seeds)
-        tangents = _by_transposing(call, directions) if call.nested else _pushed(call, directions, gradients)
+        gradients, findings, spectra = _pulled(call, seeds)
+        tangents = _by_transposing(call, directions) if call.nested else _pushed(call, directions, gradients, spectra)
         found = {name: own(tangents.get(name), value, set()) for name, (value, _) in call.ends.items()}
         if call.nested:
             demote(call.tape, call.start)
@@ -59,7 +60,7 @@ def vjp(f: Function, x: Any) -> tuple[Any, Callable[[Any], Any]]:
         if current_tape() is not (call.tape if call.nested else None):
             raise DiffmagicError("A pullback must be called in the same differentiated code as the vjp that made it.")
         with turn(), call.tape.held() if call.nested else contextlib.nullcontext():
-            gradients, findings = _pulled(call, _matched(call.outputs, "result", u, "u", "f(x)"))
+            gradients, findings, _ = _pulled(call, _matched(call.outputs, "result", u, "u", "f(x)"))
             found = call.delivered(gradients, set())
         warn([finding for finding in findings if finding.kind != "zero"])  # the weights may well be the cause
         return call.inputs.arranged(found.get)
@@ -101,25 +102,28 @@ def _matched(wanted: Parameters, root: str, given: Any, name: str, other: str) -
     return found
 
 
-def _pulled(call: Call, seeds: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
-    """The gradient of a weighted sum of the outputs, and the findings."""
+def _pulled(call: Call, seeds: dict[str, Any]) -> tuple[dict[str, Any], list[Finding], Spectra]:
+    """The gradient of a weighted sum of the outputs, the findings, and what mended it at repeated eigenvalues."""
     ends = [(name, value, end) for name, (value, end) in call.ends.items() if end is not None]
     _, value, end = next((each for each in ends if not finite(each[1])), ends[0] if ends else ("", 0.0, None))
     analysis = call.analysis(value, end)
     analysis.graph.outputs = [end for *_, end in ends]
     gradients = analysis.pull_from([(end, seeds[name]) for name, _, end in ends if end.live])
     gradients = {name: np.conj(g) if np.iscomplexobj(plain(g)) else g for name, g in gradients.items()}
-    return gradients, call.conclude(analysis, gradients)
+    return gradients, call.conclude(analysis, gradients), analysis.spectra
 
 
-def _pushed(call: Call, directions: dict[str, Any], gradients: dict[str, Any]) -> dict[str, Any]:
+def _pushed(call: Call, directions: dict[str, Any], gradients: dict[str, Any], spectra: Spectra) -> dict[str, Any]:
     """A NaN is dropped if `gradients` show that it is harmless."""
     seeds = {call.leaves[name].index: np.expand_dims(direction, 0) for name, direction in directions.items()}
     rows = {name: end.index for name, (_, end) in call.ends.items() if end is not None}
     harmless = all(finite(np.where(directions[name] == 0, 0, g)) for name, g in gradients.items())
     for only_finite in (False, True):
         with boxes():
-            found = Forward(call.tape, 1, finite=only_finite).run(seeds, list(rows.values()))
+            if spectra.mended:
+                found = spectra.tangents(directions, list(rows.values()))
+            else:
+                found = Forward(call.tape, 1, finite=only_finite).run(seeds, list(rows.values()))
         if finite(found) or not harmless:
             break
     return {name: tangent[0] for name, tangent in zip(rows, found, strict=True) if tangent is not None}
@@ -141,6 +145,7 @@ def _of_gradient(loss: Function, inputs: Inputs, directions: dict[str, Any]) -> 
     with called(loss, inputs, {}, several=False) as call:
         analysis = call.analysis(*call.ends["result"])
         gradients = pull_all(analysis, False)
+        analysis.spectra.warn_of_second_order()
         findings = analysis.conclude(gradients)
         products, more = hessian_product(analysis.graph, directions)
     warn(list(dict.fromkeys(findings + more)), kinks=True)

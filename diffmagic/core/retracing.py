@@ -4,7 +4,7 @@ The gradient of the result's tangent is a product with the Hessian. Unlike a rec
 each value close to where it was made, so it too can be kept within the budget.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -28,21 +28,27 @@ class Retracing(Recomputation):
 
     def tangent(self, directions: Mapping[int, Value], result: int, finite: bool) -> Value:
         """That of the row `result`, traced; or None. With `finite`, a tangent that isn't finite is dropped."""
-        tape, sweep = self.tape, Forward(self.tape, 1, 0, result + 1, finite)
+        sweep = Forward(self.tape, 1, 0, result + 1, finite)
         sweep.prepare({row: np.expand_dims(direction, 0) for row, direction in directions.items()}, [result])
-        for index in range(result + 1):
-            deliver()
-            if tape.policy.progress is not None and not index & 0xFF:
-                tape.policy.progress("forward sweep", index, result + 1)
-            step = tape.step(index)
-            if index not in self.values and not tape.is_passive(index):
-                self._retrace(step)
+        for step in self.retraced(result + 1):
             sweep.visit(step)
-            for row in (*map(step.parent, range(step.count)), index):
-                self.release(index, row)
         return sweep.of(result)
 
-    def _retrace(self, step: Step) -> None:
+    def retraced(self, end: int) -> Iterator[Step]:
+        """Each step before `end`, once it has been recorded again and while its arguments are still held."""
+        tape = self.tape
+        for index in range(end):
+            deliver()
+            if tape.policy.progress is not None and not index & 0xFF:
+                tape.policy.progress("forward sweep", index, end)
+            step = tape.step(index)
+            if index not in self.values and not tape.is_passive(index):
+                self.retrace(step)
+            yield step
+            for row in (*map(step.parent, range(step.count)), index):
+                self.release(index, row)
+
+    def retrace(self, step: Step) -> None:
         op, index = step.op, step.index
         known = self.sealer.numbers.get(index, step.out)
         if op is DECIDE:

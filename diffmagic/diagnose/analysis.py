@@ -25,6 +25,7 @@ from diffmagic.diagnose.equalities import special_cases
 from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.recompute import filled, within
 from diffmagic.diagnose.report import Report
+from diffmagic.diagnose.spectra import Spectra, nan_wording
 from diffmagic.model.findings import Finding
 
 
@@ -53,6 +54,9 @@ class Analysis:
         self.idle: Callable[[Step], bool] = lambda step: False  # the result can't depend on the step's statement
         self.by_place: set[str] = set()  # the numbers that are followed only where a caller's container holds them
         self.earlier: Sequence[Finding] = ()  # about what earlier cells computed from the parameters
+        self.spectra = Spectra(
+            graph, self.report, lambda other, seeds: Analysis(other, 0.0, set()).pull_from(seeds, False)
+        )
         self._span = (graph.tape, graph.start, graph.end)
         self._finite_value = finite(value)
 
@@ -61,7 +65,7 @@ class Analysis:
         result = self.graph.result
         return self.pull_from([] if result is None or not result.live else [(result, seed)])
 
-    def pull_from(self, seeds: list[tuple[Step, Any]]) -> dict[str, Any]:
+    def pull_from(self, seeds: list[tuple[Step, Any]], mend: bool = True) -> dict[str, Any]:
         if not seeds:
             return {}
         sweep = Backward(*self._span)
@@ -69,9 +73,11 @@ class Analysis:
         found = self.graph.by_name(sweep.run(seeds))
         if sweep.ties:
             by_position = defaultdict(list)
-            for (row, _), tied in zip(sweep.ties, device.fetch([plain(flag) for _, flag in sweep.ties]), strict=True):
-                if tied:
-                    by_position[self.graph.tape.positions[row]].append(row)
+            flags = device.fetch([plain(flag) for _, flag in sweep.ties])
+            tied = [row for (row, _), flag in zip(sweep.ties, flags, strict=True) if flag]
+            found = (mend and self.spectra.gradients(seeds, tied)) or found
+            for row in tied:
+                by_position[self.graph.tape.positions[row]].append(row)
             for rows in by_position.values():
                 steps = list(map(self.graph.tape.step, rows))
                 self.report.add(words.TIE, self.graph.moving(steps), steps[0])
@@ -114,7 +120,7 @@ class Analysis:
                 before = plain(naive[name])
                 found[name] = np.where(mask, np.where(np.isfinite(before), np.nan, before), found[name])[()]
             if self._finite_value:
-                self.report.add(words.NAN_SLOPE, spoilt, graph.tape.step(row))
+                self.report.add(nan_wording(graph.tape.step(row)), spoilt, graph.tape.step(row))
             if mild and not spoilt:
                 self.report.add(words.CUSP, graph.moving(map(graph.tape.step, rows)), graph.tape.step(row))
         overflowed = [name for name, g in found.items() if not finite(g) and not self.report.covers(name, "nonfinite")]

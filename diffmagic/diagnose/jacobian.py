@@ -36,8 +36,9 @@ def jacobian(analysis: Analysis) -> dict[str, Any]:
         if finite(list(found.values())):
             if analysis.marks or _may_tie(graph):  # only a backward sweep tells these
                 analysis.pull(weights(graph.result.like[2].ones(shape, bool)).astype(graph.result.like[1]))
-            return found
-        if (careful := _by_careful_columns(analysis)) is not None:
+            if not analysis.spectra.mended:
+                return found
+        elif (careful := _by_careful_columns(analysis)) is not None:
             return careful
     rows = [analysis.pull(_unit(graph.result.like, index)) for index in np.ndindex(shape)]
     return {
@@ -89,6 +90,8 @@ def _by_careful_columns(analysis: Analysis) -> dict[str, Any] | None:
         first, end = parts.popleft()
         seed = weights((rows >= first) & (rows < end)).astype(dtype)
         pulled, passes = analysis.pull(seed), passes + 1
+        if analysis.spectra.mended:
+            return None
         for name, g in pulled.items():
             block, weighing = columns[name], device.module_of(columns[name]).asarray(device.to_host(seed))
             gap = abs(np.tensordot(weighing, block, len(shape)) - g)

@@ -19,6 +19,8 @@ from diffmagic.core.values import is_array, is_traced
 from diffmagic.dispatch.registry import name_of
 from diffmagic.dispatch.traits import is_pure
 
+DELICATE: set[Op] = set()  # where one of these meets its tie, only a diagnosis can tell the gradient
+
 
 class NotReplayable(BaseException):
     """Ends a recording: why, and the place to blame."""
@@ -70,7 +72,11 @@ def pulled(
         tape.finish()
         if any(step.op.kind is Kind.ESCAPE and step.live for step in tape.events):
             raise FloatingPointError(f"{name} has no gradient here")
-        gradients = Backward(tape).run((step, seed) for step, seed in seeds if step is not None and step.live)
+        sweep = Backward(tape)
+        sweep.ties = [] if any(step.op in DELICATE for step in tape.general()) else None
+        gradients = sweep.run((step, seed) for step, seed in seeds if step is not None and step.live)
+        if any(tape.step(row).op in DELICATE and tied for row, tied in sweep.ties or ()):
+            raise FloatingPointError(f"{name} has values that lie close together")
         return [gradients.get(leaf, leaf.like[2].zeros(*leaf.like[:2])) for leaf, _ in leaves.values()]
     finally:
         tape.release()

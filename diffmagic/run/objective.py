@@ -168,6 +168,7 @@ class Objective:
             require_room(layout.size, layout.size)
         directions = np.eye(layout.size) if direction is None else [layout.check(direction)]
         gradients = pull_all(analysis, False)
+        analysis.spectra.warn_of_second_order()
         findings, rows = analysis.conclude(gradients), []
         for each in directions:
             product, more = hessian_product(analysis.graph, layout.split(each))

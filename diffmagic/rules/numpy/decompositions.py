@@ -1,7 +1,8 @@
 """Cholesky, QR, eigenvalue and singular value decompositions.
 
 The formulas are written for `conj(g)`, whose product with a change is the usual Hermitian one. Where the matrix
-doesn't determine a vector, as at a repeated value, a result that uses the vector has a NaN gradient.
+doesn't determine a vector, as at a repeated value, a result that uses the vector has a NaN gradient. The `tie`
+of an op tells of values that are close, and `diagnose/spectra` then finds the gradient if there is one.
 """
 
 from typing import Any
@@ -14,37 +15,24 @@ from diffmagic.core.op import Op, Unsupported, asarray, constant
 from diffmagic.core.values import is_traced
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import defines, implements
+from diffmagic.dispatch.whole import DELICATE
 from diffmagic.rules.numpy._arrays import adjoint, conj, eye_like, hermitian, inverse_or_nan, nan_where, transposed
+from diffmagic.rules.numpy._crowding import (
+    NARROW,
+    at_crossing,
+    at_zero,
+    close,
+    divisors,
+    gaps,
+    noise,
+    precision,
+    repeated,
+)
 
 
 def _folded(g: Any) -> Any:
     """The gradient of the lower triangle, from that of the Hermitian matrix that it stands for."""
     return np.tril(g + adjoint(g), -1) + np.real(g) * eye_like(g)
-
-
-def _eps(a: Any) -> float:
-    return float(np.finfo(np.result_type(a.dtype, 1.0)).eps)
-
-
-def _noise(values: Any) -> Any:
-    """Below this, a value or a gap between two may be only rounding."""
-    return _eps(values) ** 0.8 * np.max(np.abs(values), -1, keepdims=True) if values.size else 0.0
-
-
-def _largest(g: Any) -> Any:
-    return np.max(np.abs(g)) if g.size else 0.0
-
-
-def _gaps(values: Any) -> Any:
-    return values[..., None, :] - values[..., :, None]
-
-
-def _close(values: Any) -> Any:
-    return np.abs(_gaps(values)) <= np.expand_dims(_noise(values), -1)
-
-
-def _repeated(values: Any) -> Any:
-    return (np.sum(_close(values), -1) > 1)[..., None, :]
 
 
 def _over(top: Any, bottom: Any, skipped: Any) -> Any:
@@ -59,17 +47,18 @@ def guard(name: str) -> Op:
 
 _EIGENVECTORS = guard("the eigenvectors of a repeated eigenvalue")
 _SINGULAR_VECTORS = guard("the singular vectors of a repeated or zero singular value")
+GUARDS = (_EIGENVECTORS, _SINGULAR_VECTORS)
 
 
-def _values_tie(g: Any, values: Any) -> Any:
-    """Equal values that get different gradients are a corner, like that of a maximum."""
-    if np.ndim(g) == 0:
-        return False
-    return _close(values) & (np.abs(_gaps(g)) > _eps(values) ** 0.4 * _largest(g))
+def _eigen_tie(g: Any, out: Any, a: Any, **_: Any) -> Any:
+    return type(g) is tuple and at_crossing(g[0], out[0]) | (g[1] is not None and np.any(repeated(out[0], NARROW)))
 
 
-def _tie_at(position: int) -> Any:
-    return lambda g, out, a, **_: type(g) is tuple and _values_tie(g[position], out[position])
+def _singular_tie(g: Any, out: Any, a: Any, **_: Any) -> Any:
+    if type(g) is not tuple:
+        return not isinstance(out, tuple) and at_crossing(g, out) | at_zero(g, out)
+    s, vectors = out[1], g[0] is not None or g[2] is not None
+    return _singular_tie(g[1], s, a) | (vectors and np.any(repeated(s, NARROW)) | np.any(s <= noise(s, NARROW)))
 
 
 def _phase_fixed(g: Any, vectors: Any, pivots: Any, turn: Any) -> Any:
@@ -77,7 +66,7 @@ def _phase_fixed(g: Any, vectors: Any, pivots: Any, turn: Any) -> Any:
 
     `turn` is the slope of the result along each vector's phase. If a pivot doesn't fix the phase, that must be zero.
     """
-    pivot, small = np.sum(np.where(pivots, vectors, 0), -2, keepdims=True), _eps(vectors) ** 0.5
+    pivot, small = np.sum(np.where(pivots, vectors, 0), -2, keepdims=True), precision(vectors) ** 0.5
     free = np.abs(np.real(pivot)) <= small + np.abs(np.imag(pivot)) / small
     felt = np.abs(plain(turn)) > small * np.linalg.norm(plain(g), axis=-2, keepdims=True)
     return nan_where(free & felt, g - 1j * pivots * _over(turn, np.real(pivot), free).astype(g.dtype))
@@ -103,7 +92,7 @@ def _thin(basis: Any, g: Any, k: int) -> tuple[Any, Any]:
     probe = np.cos(module_of(basis).arange(1, rest.shape[-1] + 1)[:, None] * 2.3).astype(basis.dtype)
     spin = adjoint(others) @ (slopes @ probe) - adjoint(slopes) @ (others @ probe)
     size, scale = (np.linalg.norm(each, axis=(-2, -1), keepdims=True) for each in (spin, slopes))
-    return head, nan_where(size > _eps(basis) ** 0.5 * scale, g[..., :k] - rest @ (adjoint(g_rest) @ head))
+    return head, nan_where(size > precision(basis) ** 0.5 * scale, g[..., :k] - rest @ (adjoint(g_rest) @ head))
 
 
 def _gradients(g: Any, out: Any) -> list[Any]:
@@ -135,7 +124,7 @@ def _qr_rule(g: Any, out: Any, a: Any, mode: str) -> Any:
     r, g_r, beyond, g_beyond = out[1][..., :k, :k], g_r[..., :k, :k], out[1][..., :k, k:], g_r[..., :k, k:]
     g_q = g_q + q @ (beyond @ adjoint(g_beyond))  # the columns beyond the square are adjoint(q) @ a
     lengths = np.linalg.norm(r, axis=-2)
-    dependent = np.any(np.abs(np.diagonal(r, 0, -2, -1)) <= _eps(r) ** 0.9 * lengths, -1)[..., None, None]
+    dependent = np.any(np.abs(np.diagonal(r, 0, -2, -1)) <= precision(r) ** 0.9 * lengths, -1)[..., None, None]
     top = g_q + q @ hermitian(r @ adjoint(g_r) - adjoint(g_q) @ q)
     square = adjoint(np.linalg.solve(np.where(dependent, eye_like(r), r), adjoint(top)))
     return conj(nan_where(dependent, np.concatenate([square, q @ g_beyond], -1)))
@@ -153,7 +142,7 @@ def qr(a: Any, mode: str = "reduced") -> Any:
 
 def _eigenpairs(result: Any) -> Any:
     values, vectors = result
-    return rebuild(result, [values, _EIGENVECTORS(vectors, _repeated(values))]) if is_traced(vectors) else result
+    return rebuild(result, [values, _EIGENVECTORS(vectors, repeated(values))]) if is_traced(vectors) else result
 
 
 def _eigh_rule(g: Any, out: Any, a: Any, UPLO: str) -> Any:
@@ -163,12 +152,18 @@ def _eigh_rule(g: Any, out: Any, a: Any, UPLO: str) -> Any:
         if vectors.dtype.kind == "c":
             pivots = _rows(vectors) == (0 if lower else vectors.shape[-1] - 1)
             g_vectors = _phase_fixed(g_vectors, vectors, pivots, _turn(vectors, g_vectors))
-        left = left + vectors @ _over(adjoint(vectors) @ g_vectors, _gaps(values), _close(values))
+        left = left + vectors @ _over(adjoint(vectors) @ g_vectors, divisors(values), close(values))
     whole = conj(left @ adjoint(vectors))
     return _folded(whole) if lower else transposed(_folded(transposed(whole)))
 
 
-_EIGH = Op("eigh", np.linalg.eigh, [_eigh_rule], tie=_tie_at(0))
+_EIGH = Op("eigh", np.linalg.eigh, [_eigh_rule], tie=_eigen_tie)
+_GIVEN_EIGH = Op("eigh", np.linalg.eigh, [_eigh_rule], tie=_eigen_tie, once=True)
+
+
+def given_eigh(a: Any, UPLO: str, result: Any, usual: bool) -> Any:
+    """`result` as that of `eigh`. Unless it is the `usual` one, it has another basis for values that are close."""
+    return _eigenpairs((_EIGH if usual else _GIVEN_EIGH).run(lambda *_, **__: result, (a,), {"UPLO": UPLO}))
 
 
 @implements(np.linalg.eigh)
@@ -189,7 +184,7 @@ def _eig_rule(g: Any, out: Any, a: Any) -> Any:
             pivots = _rows(vectors) == np.argmax(np.abs(vectors), -2)[..., None, :]
             g_vectors = _phase_fixed(g_vectors, vectors, pivots, _turn(vectors, g_vectors))
         g_vectors = g_vectors - vectors * np.real(np.sum(conj(vectors) * g_vectors, -2, keepdims=True))  # unit length
-        inner = inner + _over(adjoint(vectors) @ g_vectors, conj(_gaps(values)), _close(values))
+        inner = inner + _over(adjoint(vectors) @ g_vectors, conj(divisors(values)), close(values))
     left = inverse_or_nan(vectors)
     return conj(nan_where(_defective(*plain((a, values, left))), adjoint(left) @ inner @ adjoint(vectors)))
 
@@ -198,11 +193,11 @@ def _defective(a: Any, values: Any, left: Any) -> Any:
     """Whether the eigenvectors fail to span: some value is so sensitive that rounding could carry it to another."""
     condition = np.linalg.norm(left, axis=-1, keepdims=True)
     sizes = np.maximum(np.abs(values), np.abs(np.diagonal(a, 0, -2, -1)))
-    merged = np.abs(_gaps(values)) <= condition * np.expand_dims(_noise(sizes), -1)
-    return np.any(merged & (eye_like(left) == 0) & (condition > _eps(left) ** -0.25), (-2, -1), keepdims=True)
+    merged = np.abs(gaps(values)) <= condition * np.expand_dims(noise(sizes), -1)
+    return np.any(merged & (eye_like(left) == 0) & (condition > precision(left) ** -0.25), (-2, -1), keepdims=True)
 
 
-_EIG = Op("eig", np.linalg.eig, [_eig_rule], tie=_tie_at(0))
+_EIG = Op("eig", np.linalg.eig, [_eig_rule], tie=_eigen_tie)
 
 
 @implements(np.linalg.eig)
@@ -229,9 +224,9 @@ def eigvals(a: Any) -> Any:
 
 def _guarded(u: Any, s: Any, vh: Any) -> list[Any]:
     """A vector of a zero value mixes with those that complete its basis, if there are any, or has no phase."""
-    zero, repeated, guarded = (s <= _noise(s))[..., None, :], _repeated(s), []
+    zero, twice, guarded = (s <= noise(s))[..., None, :], repeated(s), []
     for basis, phased in ((u, u.dtype.kind == "c" and u.shape[-2] == vh.shape[-1]), (transposed(vh), False)):
-        unsettled = repeated | zero if basis.shape[-2] > s.shape[-1] or phased else repeated
+        unsettled = twice | zero if basis.shape[-2] > s.shape[-1] or phased else twice
         rest = np.repeat(np.any(zero, -1, keepdims=True), basis.shape[-1] - s.shape[-1], -1)
         guarded.append(_SINGULAR_VECTORS(basis, np.concatenate([unsettled, rest], -1)))
     return [guarded[0], s, transposed(guarded[1])]
@@ -250,20 +245,12 @@ def _svd_rule(g: Any, out: Any, a: Any, full_matrices: bool, hermitian: bool) ->
         g_v, g_u = g_both[..., : v.shape[-2], :], g_both[..., v.shape[-2] :, :]
     along_u, along_v = adjoint(u) @ g_u, adjoint(v) @ g_v
     spin_u, spin_v = (along_u - adjoint(along_u)) / 2, (along_v - adjoint(along_v)) / 2
-    row, zero = s[..., None, :], (s <= _noise(s))[..., None, :]
-    inner = _over(spin_u + spin_v, _gaps(s), _close(s))
+    row, zero = s[..., None, :], (s <= noise(s))[..., None, :]
+    inner = _over(spin_u + spin_v, divisors(s), close(s))
     inner = inner + _over(spin_u - spin_v, row + transposed(row), zero & transposed(zero))
     left = left + u @ inner + (_over(g_u - u @ along_u, row, zero) if u.shape[-2] > s.shape[-1] else 0)
     whole = left @ adjoint(v)
     return conj(whole + u @ adjoint(_over(g_v - v @ along_v, row, zero)) if v.shape[-2] > s.shape[-1] else whole)
-
-
-def _singular_tie(g: Any, s: Any) -> Any:
-    """A singular value of zero is a corner too, like that of `abs`."""
-    if np.ndim(g) == 0:
-        return False
-    felt = np.abs(g) > _eps(s) ** 0.4 * _largest(g)
-    return np.any(_values_tie(g, s)) | np.any(felt & (s <= _noise(s)))
 
 
 def _singular_rule(g: Any, out: Any, a: Any) -> Any:
@@ -271,15 +258,10 @@ def _singular_rule(g: Any, out: Any, a: Any) -> Any:
     return conj((u * g[..., None, :]) @ vh)
 
 
-_SVD = Op(
-    "svd",
-    lambda a, full_matrices, hermitian: np.linalg.svd(a, full_matrices),
-    [_svd_rule],
-    tie=lambda g, out, a, **_: type(g) is tuple and _singular_tie(g[1], out[1]),
-)
-SINGULAR_VALUES = Op(
-    "svd", lambda a: np.linalg.svd(a, compute_uv=False), [_singular_rule], tie=lambda g, out, a: _singular_tie(g, out)
-)
+_SVD = Op("svd", lambda a, full_matrices, hermitian: np.linalg.svd(a, full_matrices), [_svd_rule], tie=_singular_tie)
+SINGULAR_VALUES = Op("svd", lambda a: np.linalg.svd(a, compute_uv=False), [_singular_rule], tie=_singular_tie)
+DECOMPOSITIONS = (_EIGH, _GIVEN_EIGH, _EIG, _SVD, SINGULAR_VALUES)
+DELICATE.update(DECOMPOSITIONS)
 _from_triangle = hermitian  # `svd` has an argument of that name
 
 

@@ -8,8 +8,10 @@ from scipy import linalg
 from diffmagic.core.forms import Kind
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, Unsupported, constant
-from diffmagic.rules.numpy._arrays import adjoint, conj, hermitian, transposed
-from diffmagic.rules.numpy.decompositions import matched
+from diffmagic.dispatch.effects import untraced
+from diffmagic.rules.numpy._arrays import adjoint, conj, eye_like, hermitian, transposed
+from diffmagic.rules.numpy._crowding import SLIM, repeated
+from diffmagic.rules.numpy.decompositions import given_eigh, matched
 from diffmagic.rules.numpy.moves import moves
 from diffmagic.rules.scipy._equations import root
 from diffmagic.rules.scipy._formulas import array, formula_for, padded
@@ -214,16 +216,28 @@ def _signs(vectors: Any, wanted: Any) -> Any:
 
 def _spectrum(value: Any, a: Any, lower: bool, by_index: Any, by_value: Any, back: Any = None) -> Any:
     """The chosen eigenvalues of a Hermitian matrix, and if `value` has them too its vectors, passed through `back`."""
-    values, vectors = np.linalg.eigh(a, "L" if lower else "U")
-    count = np.shape(value[0] if isinstance(value, tuple | list) else value)[-1]
-    first = constant(np.sum(values <= by_value[0]) if by_value is not None else 0 if by_index is None else by_index[0])
+    triangle, pair = "L" if lower else "U", isinstance(value, tuple | list)
+    found, count = untraced(np.linalg.eigh, a, triangle), np.shape(value[0] if pair else value)[-1]
+    first = (
+        np.sum(found[0] <= plain(by_value[0]))
+        if by_value is not None
+        else 0
+        if by_index is None
+        else constant(by_index[0])
+    )
+    usual = not (pair and np.any(repeated(found[0], SLIM / 2)))
+    if not usual:  # the two libraries' vectors differ by the rounding over the gap, and the rule divides by it again
+        theirs = untraced(lambda: np.linalg.solve(back(eye_like(found[1])), value[1])) if back else value[1]
+        ours = found[1][..., first : first + count]
+        ours[...] = theirs * _signs(ours, theirs)
+    values, vectors = given_eigh(a, triangle, found, usual)
+    if by_value is not None:
+        constant(np.sum(values <= by_value[0]))  # a decision
     values, vectors = values[..., first : first + count], vectors[..., first : first + count]
-    if not isinstance(value, tuple | list):
+    if not pair:
         return values
     vectors = back(vectors) if back else vectors
-    vectors = vectors * _signs(vectors, value[1])
-    # Real vectors now differ from SciPy's only for repeated values, where they have no gradient in any case.
-    return values, vectors if vectors.dtype.kind == "c" else vectors + (value[1] - plain(vectors))
+    return values, vectors * _signs(vectors, value[1])
 
 
 @formula_for(linalg.eigh, linalg.eigvalsh)
