@@ -207,15 +207,23 @@ class Spectra:
             (one, change), (other, _) = (self._extrapolated(pulled, *self._attempt, *side) for side in _SIDES)
             if not finite([*one.values(), *other.values()]):
                 continue
-            terms = _size(value) + max(_size(g) * self._size(name) for name, g in one.items() if name is not None)
-            slack = {key: eps**0.4 * _size(x) + eps**0.25 * _size(change[key]) for key, x in one.items()}
-            same = (
-                max(_size(one.pop(None) - value), _size(other.pop(None) - value))
-                <= 4 * _size(change[None]) + eps**0.4 * terms
+            names = [name for name in one if name is not None]
+            terms = _size(value) + max(_size(one[name]) * self._size(name) for name in names)
+            # By how much each gradient's two limits differ, and each limit of the result from the run's, beyond reason.
+            excess: dict[Any, float] = {
+                name: _size(one[name] - other[name])
+                - (eps**0.4 * _size(one[name]) + eps**0.25 * _size(change[name]))
+                - eps**0.55 * terms / max(self._size(name), 1)
+                for name in names
+            }
+            excess[None] = (
+                max(_size(x[None] - value) for x in (one, other)) - 4 * _size(change[None]) - eps**0.4 * terms
             )
-            floors = {name: eps**0.55 * terms / max(self._size(name), 1) for name in one}
-            if same and all(_size(g - other[name]) <= slack[name] + floors[name] for name, g in one.items()):
-                return {name: (g + other[name]) / 2 for name, g in one.items()}
+            if max(excess.values()) > 0:  # a gradient of zero may be all rounding
+                shaken = self._measured(pulled, Move(*self._attempt, up=True, shaken=True))
+                excess = {key: x - 4 * _size(shaken[key] - (one[key] - change[key])) for key, x in excess.items()}
+            if all(x <= 0 for x in excess.values()):
+                return {name: (one[name] + other[name]) / 2 for name in names}
         return None
 
     def _size(self, name: str) -> float:

@@ -22,7 +22,7 @@ from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.recompute import revisit
 from diffmagic.dispatch.bridge import boxes
 from diffmagic.rules.numpy._arrays import adjoint, transposed
-from diffmagic.rules.numpy._crowding import NARROW, close, gaps, noise
+from diffmagic.rules.numpy._crowding import NARROW, close, gaps, noise, precision
 from diffmagic.rules.numpy.decompositions import DECOMPOSITIONS, GUARDS, matched
 
 
@@ -32,6 +32,7 @@ class Move(NamedTuple):
     size: float
     local: bool
     up: bool
+    shaken: bool = False  # the results get a few more roundings, to show what those do
 
 
 class Spectrum:
@@ -39,8 +40,7 @@ class Spectrum:
 
     def __init__(self, step: Step) -> None:
         self.family, self.out = step.op.name, snapshot(step.out)
-        forward = step.op.forward
-        self.op = Op(self.family, lambda a, **options: self.aligned(forward(a, **options)), step.op.rules)
+        self._op = step.op
         if self.family == "svd":
             whole = isinstance(self.out, tuple)
             u, self.values, vh = self.out if whole else np.linalg.svd(step.args[0], full_matrices=False)
@@ -75,7 +75,14 @@ class Spectrum:
                 total = total + flip((away - a @ (adjoint(a) @ away)) @ (unit * zero[..., None] * b))
         return device.module_of(self.values).asarray(total)
 
-    def aligned(self, out: Any) -> Any:
+    def op(self, move: Move) -> Op:
+        def forward(a: Value, **options: Any) -> Any:
+            out = self._aligned(self._op.forward(a, **options))
+            return nested_map(_shaken, out) if move.shaken else out
+
+        return Op(self.family, forward, self._op.rules)
+
+    def _aligned(self, out: Any) -> Any:
         """A nearby decomposition, with the order and the signs that the run's decisions were made for."""
         if not isinstance(out, tuple):
             return out
@@ -104,6 +111,11 @@ def _joined(near: np.ndarray) -> np.ndarray:
 def _uneven(rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     sizes = rng.uniform(0.2, 0.5, shape)
     return sizes * (np.exp(2j * np.pi * rng.random(shape)) if dtype.kind == "c" else rng.choice([-1.0, 1.0], shape))
+
+
+def _shaken(x: Value) -> Value:
+    errors = 16 * precision(x) * _uneven(np.random.default_rng(0), x.shape, x.real.dtype)
+    return x + x * device.module_of(x).asarray(errors, x.real.dtype)
 
 
 def _signs(vectors: Value, duals: Value) -> Value:
@@ -188,5 +200,5 @@ class _Moving(Retracing):
             if (spectrum := original.spectra.get(index)) is not None:
                 shift, dtype = spectrum.shift(self._move), np.result_type(args[0].dtype, 1.0)
                 args = [args[0] + (shift if dtype.kind == "c" else np.real(shift)).astype(dtype)]
-                op = spectrum.op
+                op = spectrum.op(self._move)
             self.values[index] = op.run(op.forward, args, step.options)
