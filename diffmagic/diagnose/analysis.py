@@ -10,7 +10,7 @@ from diffmagic.core import device
 from diffmagic.core.backward import Backward
 from diffmagic.core.nests import plain
 from diffmagic.core.tape import Step, using
-from diffmagic.diagnose import connection
+from diffmagic.diagnose import accuracy, connection
 from diffmagic.diagnose import report as words
 from diffmagic.diagnose.careful import (
     Careful,
@@ -132,6 +132,7 @@ class Analysis:
         """The findings, given the final gradient of each leaf that has one. Those `present` have one by other means."""
         graph, report = self.graph, self.report
         with using(None), np.errstate(all="ignore"):
+            accuracy.differences(graph, report)
             connection.lost_paths(graph, report, self.estimated)
             absent = [name for name in graph.leaves if name not in gradients and name not in present]
             connection.missing(graph, report, absent, self.whole, self.by_place, self.idle)

@@ -101,8 +101,8 @@ NUMERIC = Wording(
     "note",
     "part of the gradient for {names} comes from finite differences",
     "{op} has no rule",
-    "expect about 8 correct digits, and four calls for each input entry; for an exact gradient, write this step "
-    "with functions that have rules",
+    "it takes four calls or more for each input entry: for an exact gradient, write this step with functions that "
+    "have rules",
 )
 HOST = Wording(
     "host",

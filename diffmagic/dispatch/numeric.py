@@ -1,5 +1,6 @@
 """The fallback for a pure function without a rule: finite differences at that one step."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -16,12 +17,10 @@ from diffmagic.core.op import Op, Unsupported, decide, is_live
 from diffmagic.core.op import moved as moved_to
 from diffmagic.core.tape import using
 from diffmagic.core.values import is_traced
+from diffmagic.dispatch.differences import STEP, Accuracy, Slope, derivative, judged
 from diffmagic.dispatch.effects import silenced
 from diffmagic.dispatch.registry import identify, name_of, wraps_callback
 from diffmagic.dispatch.traits import is_pure, library, traits
-
-_STEP = 1e-5
-_AGREEMENT = 1e-3  # between the slopes over one step and over two
 
 
 def is_candidate(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -72,13 +71,16 @@ def _only_whole(function: Callable[..., Any], inputs: list[Any], i: int) -> bool
     try:
         with using(None), warnings.catch_warnings():
             warnings.simplefilter("error")
-            moved = function(*values[:i], values[i] + _STEP, *values[i + 1 :])
+            moved = function(*values[:i], values[i] + STEP, *values[i + 1 :])
             return not np.all(np.isfinite(_joined(moved)))
     except Exception:
         return True
 
 
 def numeric_op(name: str, function: Callable[..., Any], pointwise: bool, once: bool = False) -> Op:
+    """`once` is for a function that isn't a library's own, and may be less than exact."""
+    accuracy = Accuracy()
+
     def rule(g: Value, out: Value, args: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
         gradients = []
         for i in wanted:
@@ -87,21 +89,32 @@ def numeric_op(name: str, function: Callable[..., Any], pointwise: bool, once: b
                 for k, part in enumerate(g if type(g) is tuple else [g]):
                     if part is not None:
                         picked = function if type(g) is not tuple else lambda *x, k=k: function(*x)[k]
-                        slopes = numeric_op(name, _slopes(picked, i, unit, pointwise), pointwise)(*args)
+                        slopes = numeric_op(name, _slopes(picked, i, unit, pointwise, once, accuracy), pointwise)(*args)
                         part = moved_to(part, module_of(slopes))
                         change = part * slopes if pointwise else np.tensordot(slopes, part, np.ndim(part))
                         total = total + np.real(change) / unit
             gradients.append(total)
         return gradients
 
+    rule.accuracy = accuracy  # type: ignore[attr-defined]
     return Op(name, function, joint=rule, numeric=True, elementwise=pointwise, once=once)
+
+
+def take_accuracy(op: Op) -> Accuracy:
+    """What the rule of a `numeric_op` has measured since this was last asked."""
+    kept: Accuracy = op.joint.accuracy  # type: ignore[union-attr]
+    found = dataclasses.replace(kept)
+    vars(kept).update(vars(Accuracy()))
+    return found
 
 
 def _joined(result: Value) -> Value:
     return np.concatenate([np.ravel(part) for part in result]) if isinstance(result, tuple | list) else result
 
 
-def _slopes(function: Callable[..., Any], i: int, unit: complex, pointwise: bool) -> Callable[..., Any]:
+def _slopes(
+    function: Callable[..., Any], i: int, unit: complex, pointwise: bool, doubted: bool, accuracy: Accuracy
+) -> Callable[..., Any]:
     """The derivatives by input `i`: one for each entry if `pointwise`, else an array of inputs by outputs."""
 
     def slopes(*values: Any) -> Any:
@@ -114,18 +127,23 @@ def _slopes(function: Callable[..., Any], i: int, unit: complex, pointwise: bool
             point = to_host(point) if module_of(values[i]) is np else point
             try:
                 return module.asarray(function(*values[:i], point if x.ndim else point[()], *values[i + 1 :]))
-            except (ValueError, ArithmeticError, np.linalg.LinAlgError):  # off the function's domain
+            except (ValueError, ArithmeticError, AssertionError, RuntimeError):  # off the function's domain
                 return module.asarray(function(*values)) * np.nan
 
         with using(None), silenced():
             if pointwise:
-                return _derivative(functools.partial(moved, 1), abs(x))
-            rows = []
-            for index in np.ndindex(x.shape):
-                direction = module.zeros(x.shape)
-                direction[index] = 1
-                rows.append(_derivative(functools.partial(moved, direction), abs(x[index]), True))
-            return module.stack(rows).reshape(x.shape + rows[0].shape)
+                found, size = derivative(functools.partial(moved, 1), abs(x), False, doubted), abs(x)
+            else:
+                rows = []
+                for index in np.ndindex(x.shape):
+                    direction = module.zeros(x.shape)
+                    direction[index] = 1
+                    rows.append(derivative(functools.partial(moved, direction), abs(x[index]), True, doubted))
+                shape = rows[0].value.shape
+                found = Slope(*(module.stack(part).reshape(x.shape + shape) for part in zip(*rows, strict=True)))
+                size = abs(x).reshape(x.shape + (1,) * len(shape))
+            accuracy.include(judged(found, size))
+            return found.value
 
     return slopes
 
@@ -133,27 +151,3 @@ def _slopes(function: Callable[..., Any], i: int, unit: complex, pointwise: bool
 def _widened(value: Value) -> Value:
     dtype = getattr(value, "dtype", None)
     return value.astype(np.result_type(dtype, float)) if dtype is not None and dtype.kind in "fc" else value
-
-
-def _derivative(moved: Callable[[Any], Any], size: Value, together: bool = False) -> Value:
-    """The slope of `moved` at zero, or NaN where there is none to be seen, as at a jump.
-
-    The step is relative to `size`, unless that drowns in rounding and an absolute one does better.
-    """
-    best: Any = None
-    best_error = level = best
-    for scale in (np.where(size > 0, size, 1.0), np.maximum(size, 1.0), np.where(size > 0, size, 1.0) / 100):
-        h = _STEP * scale
-        ahead, behind = moved(h), moved(-h)
-        near, far = (ahead - behind) / (2 * h), (moved(2 * h) - moved(-2 * h)) / (4 * h)
-        rounding = 1e-15 * abs(ahead) / h
-        error = np.nan_to_num(abs(near - far) + rounding, nan=np.inf)
-        slope = near + (near - far) / 3
-        if best is None:
-            best, best_error, level = slope, error, 1e-6 * abs(ahead) / np.maximum(size, 1.0)
-        else:
-            best, best_error = np.where(error < best_error, slope, best), np.minimum(error, best_error)
-        if np.all(best_error <= 1e-7 * abs(best) + 1e-3 * level):
-            break
-    magnitude = np.nanmax(abs(best), initial=0) if together and type(best) is np.ndarray else abs(best)
-    return np.where(best_error <= _AGREEMENT * (magnitude + level), best, np.nan)[()]
