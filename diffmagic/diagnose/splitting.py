@@ -55,7 +55,7 @@ class Spectrum:
         left, right = device.to_host(self.left), device.to_host(self.right)
         rng, together = np.random.default_rng(move.up), _joined(close(values, NARROW))
         count, sizes, eye = np.sum(together, -1), np.abs(values), np.eye(values.shape[-1])
-        zero = np.any(together & (sizes <= noise(values))[..., None, :], -1)
+        zero = np.any(together & (sizes <= noise(values, NARROW))[..., None, :], -1)
         largest = np.max(sizes, -1, keepdims=True, initial=0)
         reach = np.where(largest > 0, largest, 1.0) * np.ones(values.shape)
         if move.local:

@@ -96,6 +96,19 @@ def shrunk(a):
     return np.sum(P[:, :2] * (u * np.tanh(s) @ vt))
 
 
+def likelihood(p):
+    x = np.linspace(0, 1, 30)
+    w, v = la.eigh(np.exp(-((x[:, None] - x) ** 2) / p[0] ** 2))
+    return np.sum((v.T @ np.sin(5 * x)) ** 2 / (w + p[1]) + np.log(w + p[1]))
+
+
+def charges(potential):
+    n, hop = np.full(6, 0.5), np.roll(np.eye(6), 1, 0)
+    for _ in range(5):
+        n = np.sum(la.eigh(np.diag(potential + n / 2) - hop - hop.T)[1][:, :3] ** 2, 1)
+    return n @ np.arange(6.0)
+
+
 K = np.array([0.3, -0.5, 0.8, 0.4])
 SMOOTH = {
     "logarithm at the identity": (lambda a: through(np.log, a)[1, 0], EYE),
@@ -116,6 +129,9 @@ SMOOTH = {
     "filled bands": (filled_bands, K),
     "filled bands by scipy": (lambda k: filled_bands(k, sl.eigh), K),
     "a band that never splits": (lambda k: bands(k)[0][0], K),
+    "Gaussian process": (likelihood, np.array([0.3, 0.1])),
+    "self-consistent ring": (charges, np.zeros(6)),
+    "null space": (lambda a: np.sum(P * (la.svd(a)[2][1:].T @ la.svd(a)[2][1:])), P[:1]),
     "loop": (flow, having(1, 1, 2)),
     "entry by entry": (entry_by_entry, having(1, 1, 2)),
     "eig": (by_eig, (P + EYE) @ np.diag([1.0, 1, 2]) @ la.inv(P + EYE)),
@@ -173,6 +189,11 @@ def test_no_gap_costs_digits(eigh, value):
         found = gradient(lambda a: exponential(a, eigh), a)
         assert not found.findings
         np.testing.assert_allclose(found["a"], sl.expm_frechet(a, sym(P))[1], atol=1e-7)
+
+
+def test_eig_at_the_identity():
+    """Finite differences would pass through Jordan blocks."""
+    np.testing.assert_allclose(gradient(by_eig, EYE)["a"], np.e * P, atol=1e-7)
 
 
 def test_single_precision():
