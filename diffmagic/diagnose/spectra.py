@@ -45,6 +45,10 @@ UNDETERMINED = NAN_SLOPE._replace(
     label="{op} aren't determined, and the gradient depends on the choice",
     hint=f"{_TOGETHER}; inside another gradient, {_NO_VECTORS}",
 )
+ARBITRARY = NAN_SLOPE._replace(
+    label="the matrix doesn't determine what is used of {op}, such as a phase or a vector that completes a basis",
+    hint="use only what it does determine, such as a projector or an absolute value, or a function of the whole matrix",
+)
 SECOND = Wording(
     "kink",
     "warning",
@@ -55,11 +59,12 @@ SECOND = Wording(
 
 Seeds = list[tuple[Step, Any]]
 Gradients = dict[str, Any]
+Measure = Callable[[Rerun], dict[Any, Value]]
 _SIDES = ((True, 1.0), (False, 1.6))  # with unequal steps, a gradient that grows without bound has two "limits"
 
 
 def nan_wording(step: Step) -> Wording:
-    return UNDETERMINED if step.op in GUARDS else NAN_SLOPE
+    return UNDETERMINED if step.op in GUARDS else ARBITRARY if step.op in DECOMPOSITIONS else NAN_SLOPE
 
 
 class _Survey(Backward):
@@ -202,42 +207,54 @@ class Spectra:
         def weighed(values: dict[int, Value]) -> Value:
             return sum(np.sum(np.where(g == 0, 0, g * values[step.index])) for step, g in seeds)
 
-        value, size = weighed(original.values), eps ** (1 / 3)
-        for self._attempt in ((size, False), (size / 50, False), (size, True)):
-            (one, change), (other, _) = (self._extrapolated(pulled, *self._attempt, *side) for side in _SIDES)
-            if not finite([*one.values(), *other.values()]):
-                continue
-            names = [name for name in one if name is not None]
-            terms = _size(value) + max(_size(one[name]) * self._size(name) for name in names)
-            # By how much each gradient's two limits differ, and each limit of the result from the run's, beyond reason.
-            excess: dict[Any, float] = {
-                name: _size(one[name] - other[name])
-                - (eps**0.4 * _size(one[name]) + eps**0.25 * _size(change[name]))
-                - eps**0.55 * terms / max(self._size(name), 1)
-                for name in names
-            }
-            excess[None] = (
-                max(_size(x[None] - value) for x in (one, other)) - 4 * _size(change[None]) - eps**0.4 * terms
-            )
-            if max(excess.values()) > 0:  # a gradient of zero may be all rounding
-                shaken = self._measured(pulled, Move(*self._attempt, up=True, shaken=True))
-                excess = {key: x - 4 * _size(shaken[key] - (one[key] - change[key])) for key, x in excess.items()}
-            if all(x <= 0 for x in excess.values()):
-                return {name: (one[name] + other[name]) / 2 for name in names}
-        return None
+        size, passed = eps**0.375, []
+        for attempt in ((size, False), (size / 30, False), (size, True)):
+            if found := self._common_limit(pulled, attempt, weighed(original.values), eps):
+                passed.append((*found, attempt))
+            if passed and (passed[0][0] <= eps**0.5 or attempt[0] < size):  # or else a smaller move may do better
+                break
+        if not passed:
+            return None
+        _, gradients, self._attempt = min(passed, key=lambda each: each[0])
+        return gradients
+
+    def _common_limit(
+        self, pulled: Measure, attempt: tuple[float, bool], value: Value, eps: float
+    ) -> tuple[float, Gradients] | None:
+        """The relative difference between the two sides' limits, and their mean. The result's must be `value`."""
+        (one, change), (other, _) = (self._extrapolated(pulled, *attempt, *side) for side in _SIDES)
+        if not finite([*one.values(), *other.values()]):
+            return None
+        apart = {name: _size(g - other[name]) for name, g in one.items() if name is not None}
+        terms = _size(value) + max(_size(one[name]) * self._size(name) for name in apart)
+        excess: dict[Any, float] = {
+            name: gap
+            - eps**0.4 * _size(one[name])
+            - eps**0.25 * _size(change[name])
+            - eps**0.55 * terms / max(self._size(name), 1)
+            for name, gap in apart.items()
+        }
+        excess[None] = max(_size(x[None] - value) for x in (one, other)) - 4 * _size(change[None]) - eps**0.4 * terms
+        if max(excess.values()) > 0:  # a gradient of zero may be all rounding
+            shaken = self._measured(pulled, Move(*attempt, up=True, shaken=True))
+            excess = {key: x - 4 * _size(shaken[key] - (one[key] - change[key])) for key, x in excess.items()}
+        if not all(x <= 0 for x in excess.values()):
+            return None
+        worst = max(gap / (_size(one[name]) or 1) for name, gap in apart.items())
+        return worst, {name: (one[name] + other[name]) / 2 for name in apart}
 
     def _size(self, name: str) -> float:
         return _size(self._graph.tape.step(self._graph.leaves[name].index).out)
 
     def _extrapolated(
-        self, measure: Callable[[Rerun], dict[Any, Value]], size: float, local: bool, up: bool, stretch: float
+        self, measure: Measure, size: float, local: bool, up: bool, stretch: float
     ) -> tuple[dict[Any, Value], dict[Any, Value]]:
         """What `measure` tends to as the move shrinks, and how much that differs from the nearest measurement."""
         near, far = (self._measured(measure, Move(k * size * stretch, local, up)) for k in (1, 2))
         with np.errstate(all="ignore"):
             return {key: 2 * x - far[key] for key, x in near.items()}, {key: x - far[key] for key, x in near.items()}
 
-    def _measured(self, measure: Callable[[Rerun], dict[Any, Value]], move: Move) -> dict[Any, Value]:
+    def _measured(self, measure: Measure, move: Move) -> dict[Any, Value]:
         """One gradient holds one rerun at a time. The rows of a Jacobian share them, unless they are long."""
         assert self._original is not None
         if move not in self._reruns:

@@ -41,6 +41,7 @@ class Spectrum:
     def __init__(self, step: Step) -> None:
         self.family, self.out = step.op.name, snapshot(step.out)
         self._op = step.op
+        self.values: Value
         if self.family == "svd":
             whole = isinstance(self.out, tuple)
             u, self.values, vh = self.out if whole else np.linalg.svd(step.args[0], full_matrices=False)

@@ -131,7 +131,7 @@ SMOOTH = {
     "a band that never splits": (lambda k: bands(k)[0][0], K),
     "Gaussian process": (likelihood, np.array([0.3, 0.1])),
     "self-consistent ring": (charges, np.zeros(6)),
-    "null space": (lambda a: np.sum(P * (la.svd(a)[2][1:].T @ la.svd(a)[2][1:])), P[:1]),
+    "null space": (lambda a: np.sum(P * ((rest := la.svd(a)[2][1:]).T @ rest)), P[:1]),
     "loop": (flow, having(1, 1, 2)),
     "entry by entry": (entry_by_entry, having(1, 1, 2)),
     "eig": (by_eig, (P + EYE) @ np.diag([1.0, 1, 2]) @ la.inv(P + EYE)),

@@ -98,16 +98,11 @@ def test_determined_vector_beside_undetermined_ones(expression):
     check(expression, SCOPE | {"twice": TWICE, "flat": flat, "S0": INPUTS["S"]}, order=1, single=False)
 
 
-def logarithm(a):
-    values, vectors = np.linalg.eigh(a)
-    return (vectors * np.log(values)) @ vectors.T
-
-
 @pytest.mark.parametrize(
     ("loss", "a"),
     [
-        (lambda a: logarithm(a)[1, 0], np.eye(3)),  # every gradient that reaches eigh is zero
-        (lambda a: logarithm(a)[1, 0], TWICE),
+        (lambda a: np.linalg.eigh(a)[1][1, 0] ** 2, np.eye(3)),  # every gradient that reaches eigh is zero
+        (lambda a: np.linalg.eigh(a)[1][1, 2] ** 2, TWICE),
         (lambda a: np.linalg.svd(a)[0][0, 0], TWICE),
         (lambda a: np.linalg.eig(a)[1][0].real.sum(), TWICE),
         (lambda a: np.linalg.svd(a)[0][0, 3], INPUTS["K"]),
@@ -131,6 +126,7 @@ def test_one_of_two_equal_values_is_a_corner():
     assert differentiate(lambda a: np.linalg.norm(a, "nuc"), np.diag([1.0, 2.0, 0.0]))[1] == {"kink"}
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_second_derivative_at_repeated_values_is_not_made_up():
-    assert np.isnan(diffmagic.hessian(lambda a: np.sum(np.linalg.eigvalsh(a) ** 2))(np.eye(2))).any()
+@pytest.mark.filterwarnings("error")
+def test_second_derivative_at_repeated_values():
+    found = diffmagic.hessian(lambda a: np.sum(np.linalg.eigvalsh(a) ** 2))(np.eye(2))
+    np.testing.assert_allclose(found.reshape(4, 4), np.diag([2, 0, 4, 2]), atol=1e-8)
