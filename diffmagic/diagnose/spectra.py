@@ -6,7 +6,8 @@ and extrapolated back. If two ways of moving them lead to one limit, the loss is
 
 import contextlib
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -67,45 +68,54 @@ def nan_wording(step: Step) -> Wording:
     return UNDETERMINED if step.op in GUARDS else ARBITRARY if step.op in DECOMPOSITIONS else NAN_SLOPE
 
 
+class _Fault(Enum):
+    ZERO = auto()  # a singular value of zero has an adjoint
+    CROSSING = auto()  # equal values have different adjoints
+    DIGITS = auto()  # a gap magnifies rounding
+    GUARDED = auto()  # some vectors are undetermined
+    USED = auto()  # and those have an adjoint
+
+
 class _Survey(Backward):
     """Finds the decompositions whose rules can't be trusted with the adjoints that reach them."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph.tape, graph.start, graph.end)
-        self.unsure: set[int] = set()  # their gradient is finite, but may be wrong
-        self.corners: set[int] = set()  # they are at a singular value of zero
-        self.guarded: dict[int, bool] = {}  # guards of undetermined vectors, and whether an adjoint reached those
-        self.vectors = False  # it isn't only about values
         self.precision = 0.0
+        self._flags: list[tuple[_Fault, int, Value]] = []
+
+    def faults(self, seeds: Seeds) -> dict[_Fault, set[int]]:
+        """The rows that have each. One transfer tells them all."""
+        self.run([(step, plain(g)) for step, g in seeds])
+        found: dict[_Fault, set[int]] = {fault: set() for fault in _Fault}
+        for (fault, row, _), raised in zip(self._flags, device.fetch([x for *_, x in self._flags]), strict=True):
+            if raised:
+                found[fault].add(row)
+        return found
 
     def pull(self, step: Step, g: Any, wanted: list[int]) -> Sequence[Any]:
         if step.op in GUARDS:
-            if np.any(step.args[1]):
-                self.guarded[step.index] = bool(np.any(step.args[1] & (g != 0)))
+            self._flags.append((_Fault.GUARDED, step.index, np.any(step.args[1])))
+            self._flags.append((_Fault.USED, step.index, np.any(step.args[1] & (g != 0))))
             return [g]
         parts = super().pull(step, g, wanted)
         if step.op in DECOMPOSITIONS:
-            self._look(step, g, parts[0])
+            self._flags += [(fault, step.index, flag) for fault, flag in self._look(step, g, parts[0])]
         return parts
 
-    def _look(self, step: Step, g: Any, pulled: Value) -> None:
+    def _look(self, step: Step, g: Any, pulled: Value) -> Iterator[tuple[_Fault, Value]]:
         singular, out = step.op.name == "svd", step.out
         if type(g) is not tuple:
             g, out = (None, g, None), (None, out, None)
         values, g_values = out[singular], g[singular]
         self.precision = max(self.precision, crowding.precision(values))
-        if singular and crowding.at_zero(g_values, values):
-            self.corners.add(step.index)
-        if crowding.at_crossing(g_values, values):
-            self.unsure.add(step.index)
-        bases = [g[0], None if g[2] is None else adjoint(g[2])] if singular else [g[1]]
-        for side in bases:
-            if side is not None and _loses_digits(values, side, pulled, singular):
-                self.unsure.add(step.index)
-                self.vectors = True
+        yield _Fault.ZERO, singular and crowding.at_zero(g_values, values)
+        yield _Fault.CROSSING, crowding.at_crossing(g_values, values)
+        for side in [g[0], None if g[2] is None else adjoint(g[2])] if singular else [g[1]]:
+            yield _Fault.DIGITS, side is not None and values.size and _loses_digits(values, side, pulled, singular)
 
 
-def _loses_digits(values: Value, g: Value, pulled: Value, singular: bool) -> bool:
+def _loses_digits(values: Value, g: Value, pulled: Value, singular: bool) -> Value:
     """Whether a gap magnifies the rounding in the vectors, or in their adjoint `g`, until it shows in `pulled`."""
     eps, sizes = crowding.precision(values), np.linalg.norm(g, axis=-2)[..., : values.shape[-1], None]
     gaps, largest = np.abs(crowding.gaps(values)), np.max(np.abs(values), -1, keepdims=True)[..., None]
@@ -115,7 +125,7 @@ def _loses_digits(values: Value, g: Value, pulled: Value, singular: bool) -> boo
     result = np.linalg.norm(pulled, axis=(-2, -1), keepdims=True)
     magnified = eps * sizes > eps**0.5 * result * gaps
     blurred = (gaps <= eps**crowding.BLURRED * largest) & (sizes > eps**0.25 * result * gaps)
-    return bool(np.any(narrow & (magnified | blurred)))
+    return np.any(narrow & (magnified | blurred))
 
 
 class Spectra:
@@ -146,18 +156,18 @@ class Spectra:
             return None
         survey = _Survey(graph)
         with using(None):
-            survey.run([(step, plain(g)) for step, g in seeds])
-            guarded = any(survey.guarded.values()) or self._reaches(seeds, survey.guarded)
-        found = None
-        if (survey.unsure or guarded) and not graph.tape.running:
+            faults = survey.faults(seeds)
+            guarded = bool(faults[_Fault.USED]) or self._reaches(seeds, faults[_Fault.GUARDED])
+        found, unsure = None, faults[_Fault.CROSSING] | faults[_Fault.DIGITS]
+        if (unsure or guarded) and not graph.tape.running:
             self._pulls += 1
             with contextlib.suppress(ArithmeticError, TypeError, ValueError, Unsupported, DiffmagicError):
                 found = self._limit(seeds, survey.precision)
         if found is not None:
-            self.mended, self.vectors = steps, self.vectors or guarded or survey.vectors
+            self.mended, self.vectors = steps, self.vectors or guarded or bool(faults[_Fault.DIGITS])
         elif not guarded:  # a guard's NaN has its own warning
-            self._warn(UNEQUAL, [graph.tape.step(row) for row in sorted(survey.unsure)])
-        tied += sorted(survey.corners)
+            self._warn(UNEQUAL, [graph.tape.step(row) for row in sorted(unsure)])
+        tied += sorted(faults[_Fault.ZERO])
         return found
 
     def tangents(self, directions: Mapping[str, Any], rows: Sequence[int]) -> list[Value]:
