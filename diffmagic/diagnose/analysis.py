@@ -12,7 +12,7 @@ from diffmagic.core import device
 from diffmagic.core.backward import Backward
 from diffmagic.core.nests import plain
 from diffmagic.core.tape import Step, current_tape, using
-from diffmagic.diagnose import connection
+from diffmagic.diagnose import accuracy, connection
 from diffmagic.diagnose import report as words
 from diffmagic.diagnose.careful import (
     Careful,
@@ -29,6 +29,7 @@ from diffmagic.diagnose.growth import runaway
 from diffmagic.diagnose.jumps import Jumps, moving_counts
 from diffmagic.diagnose.recompute import filled, within
 from diffmagic.diagnose.report import Report
+from diffmagic.diagnose.spectra import Spectra, nan_wording
 from diffmagic.model.findings import Finding
 
 
@@ -59,6 +60,9 @@ class Analysis:
         self.earlier: Sequence[Finding] = ()  # about what earlier cells computed from the parameters
         self.jumps: Jumps | None = None
         self._weighed: dict[str, Any] | None = None  # the gradients from the sweep that weighed the masks
+        self.spectra = Spectra(
+            graph, self.report, lambda other, seeds: Analysis(other, 0.0, set()).pull_from(seeds, False)
+        )
         self._span = (graph.tape, graph.start, graph.end)
         self._finite_value = finite(value)
 
@@ -71,11 +75,13 @@ class Analysis:
         if np.size(self.value) == 1 and not self.estimated and current_tape() is None and self._weighed is None:
             self.jumps = self.jumps or Jumps(self.graph)  # the same sweep can weigh the masks
             sweep = self.jumps.sweep
-        found = self.pull_from([(result, seed)] if result.live or sweep else [], sweep)
+        found = self.pull_from([(result, seed)] if result.live or sweep else [], sweep=sweep)
         self._weighed = found if sweep else self._weighed
         return found
 
-    def pull_from(self, seeds: list[tuple[Step, Any]], sweep: Backward | None = None) -> dict[str, Any]:
+    def pull_from(
+        self, seeds: list[tuple[Step, Any]], mend: bool = True, sweep: Backward | None = None
+    ) -> dict[str, Any]:
         if not seeds:
             return {}
         sweep, size = sweep or Backward(*self._span), self.graph.tape.size
@@ -84,9 +90,11 @@ class Analysis:
         self.graph.tape.workspace.traced_sweeps += [range(size, self.graph.tape.size)] * sweep.traced
         if sweep.ties:
             by_position = defaultdict(list)
-            for (row, _), tied in zip(sweep.ties, device.fetch([plain(flag) for _, flag in sweep.ties]), strict=True):
-                if tied:
-                    by_position[self.graph.tape.positions[row]].append(row)
+            flags = device.fetch([plain(flag) for _, flag in sweep.ties])
+            tied = [row for (row, _), flag in zip(sweep.ties, flags, strict=True) if flag]
+            found = (mend and self.spectra.gradients(seeds, tied)) or found
+            for row in tied:
+                by_position[self.graph.tape.positions[row]].append(row)
             for rows in by_position.values():
                 steps = list(map(self.graph.tape.step, rows))
                 self.report.add(words.TIE, self.graph.moving(steps), steps[0])
@@ -129,7 +137,7 @@ class Analysis:
                 before = plain(naive[name])
                 found[name] = np.where(mask, np.where(np.isfinite(before), np.nan, before), found[name])[()]
             if self._finite_value:
-                self.report.add(words.NAN_SLOPE, spoilt, graph.tape.step(row))
+                self.report.add(nan_wording(graph.tape.step(row)), spoilt, graph.tape.step(row))
             if mild and not spoilt:
                 self.report.add(words.CUSP, graph.moving(map(graph.tape.step, rows)), graph.tape.step(row))
         overflowed = [name for name, g in found.items() if not finite(g) and not self.report.covers(name, "nonfinite")]
@@ -141,6 +149,7 @@ class Analysis:
         """The findings, given the final gradient of each leaf that has one. Those `present` have one by other means."""
         graph, report = self.graph, self.report
         with using(None), np.errstate(all="ignore"):
+            accuracy.differences(graph, report)
             connection.lost_paths(graph, report, self.estimated)
             absent = [name for name in graph.leaves if name not in gradients and name not in present]
             connection.missing(graph, report, absent, self.whole, self.by_place, self.idle)

@@ -106,8 +106,6 @@ def lost_paths(graph: Graph, report: Report, estimated: bool) -> None:
             report.add(words.SHARED, graph.moving(step.parents))
         elif step.op.kind is Kind.HOST:
             report.add(words.HOST, graph.leaves, step)
-        elif step.live and step.op.numeric and step in graph.feeding:
-            report.add(words.NUMERIC, graph.moving([step]), step)
 
 
 def missing(
