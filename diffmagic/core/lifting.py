@@ -18,13 +18,13 @@ def lift(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[C
     def hole(item: object) -> Any:
         if type(item) is Scalar or type(item) is Array or type(item) in MODULES:
             inputs.append(item)
-            return _Hole(len(inputs) - 1)
+            return Hole(len(inputs) - 1)
         return plain(item)
 
     template = own_lists(nested_map(hole, (tuple(args), kwargs)))
 
     def function(*values: Any) -> Any:
-        filled = nested_map(lambda item: values[item.index] if type(item) is _Hole else item, template)
+        filled = nested_map(lambda item: values[item.index] if type(item) is Hole else item, template)
         return func(*filled[0], **filled[1])
 
     function.call = func, template  # type: ignore[attr-defined]
@@ -37,5 +37,7 @@ def key_of_call(function: Callable[..., Any]) -> object:
 
 
 @dataclass(frozen=True)
-class _Hole:
+class Hole:
+    """Stands in a lifted call for its input of this number."""
+
     index: int

@@ -157,9 +157,9 @@ class Analysis:
                 self._blame_value(list(gradients) or list(graph.leaves))
             fragile_decisions(graph, report, list(gradients), lambda x: only_checks(*x.position) or self.idle(x))
             moving_counts(graph, report, gradients, lambda step: counts_turns(*step.position))
-            norms = squared_norms(list(gradients.values()))
+            square, *norms = squared_norms([self.value, *gradients.values()])
             if self._finite_value and not self.estimated:
-                runaway(graph, report, self.value, dict(zip(gradients, norms, strict=True)), self._any_seed)
+                runaway(graph, report, square**0.5, dict(zip(gradients, norms, strict=True)), self._any_seed)
                 # A first derivative that is flat between its jumps has all of the second in those.
                 names = [*gradients, *(absent if graph.tape.workspace.traced_sweeps else ())] if jumps else []
                 self._report_jumps([name for name in names if not report.covers(name, "escaped", "sampled")])
@@ -168,10 +168,10 @@ class Analysis:
             zero = [name for name in zero if np.size(plain(gradients[name])) and not np.any(plain(gradients[name]))]
             zero = [name for name in zero if not report.covers(name, "escaped", "sampled", "nonfinite", "jump")]
             earlier = connection.held_constant(self.earlier, report, graph.leaves, absent)
-            if zero := set(zero).difference(
+            if unexplained := set(zero).difference(
                 *(x.params for x in earlier if x.kind == "upstream" and x.severity == "warning")
             ):
-                self._blame_zero(zero)
+                self._blame_zero(unexplained)
         return earlier + report.findings()
 
     def _any_seed(self) -> Any:

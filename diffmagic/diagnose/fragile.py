@@ -5,8 +5,10 @@ how the decisions that may fail it are found, since the test takes a sweep.
 """
 
 import bisect
+import dis
+import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.backward import Backward
+from diffmagic.core.lifting import Hole
 from diffmagic.core.scalars import CODES
 from diffmagic.core.tape import Step
 from diffmagic.diagnose import report as words
@@ -29,6 +32,7 @@ _RUN, _EARLIER = 4, 16  # a search has that many close calls in a row, beside it
 _MOST_VISITS = 64  # of one place, that are tested
 _EQUALITIES = (np.equal, np.not_equal, bool)
 _CLOSENESS = (np.isclose, np.allclose, math.isclose)
+_UP = (np.ceil, math.ceil)
 _ZERO_TESTS = (np.nonzero, np.flatnonzero, np.argwhere, np.sign)
 
 
@@ -51,7 +55,7 @@ def fragile_decisions(graph: Graph, report: Report, names: Collection[str], igno
         if wording is not words.TIE and group[0].step not in graph.computing and ignored(group[0].step):
             continue
         slopes, sizes = _slopes(graph, group, OneSided)
-        room = sum(float(np.sum(weights(each.mask) * each.room)) for each in group)
+        room = sum(float(np.nansum(weights(each.mask) * each.room)) for each in group)
         moved = [name for name in names if np.sum(abs(slopes.get(name, 0.0))) > 1e-6 * sizes.get(name, 0.0)]
         moved = [name for name in moved if MOVE * np.sum(abs(slopes[name]) * graph.scale(name)) > room]
         if moved and any(each.step in graph.steering for each in group):
@@ -85,7 +89,7 @@ def _of_numbers(graph: Graph) -> Iterator[Suspect]:
         equality = column("codes")[here] >= CODES[np.equal]
         for row in here[equality & (x == y)][:_MOST_VISITS].tolist():
             yield Suspect(step := tape.step(row), words.SPECIAL_CASE, sides(step))
-        if equality.all():
+        if equality.all() or not _is_the_users(tape.step(int(here[0]))):
             continue
         for k, (value, bound) in enumerate([(x, y), (y, x)]):
             within = (value >= 0) & (value < bound) & (bound <= _LOOSEST) & (column("flags")[parents[k]] & 1 > 0)
@@ -96,8 +100,14 @@ def _of_numbers(graph: Graph) -> Iterator[Suspect]:
         gaps = abs(x - y)
         close = gaps < _SHRUNK * np.r_[np.full(_EARLIER, gaps[:2].max()), gaps][: len(gaps)]
         close[close] = ~np.isin(here[close], list(tape.workspace.afresh))
-        if (i := _end_of_run(close)) is not None:
-            yield Suspect(step := tape.step(int(here[i])), words.SEARCH, sides(step), True, gaps[i])
+        if (end := _end_of_run(close)) is not None:
+            yield Suspect(step := tape.step(int(here[end])), words.SEARCH, sides(step), True, gaps[end])
+
+
+def _is_the_users(step: Step) -> bool:
+    """Whether a comparison is written in the user's code. A rule knows its own tolerances."""
+    context, offset = step.position
+    return context is not None and dis.opname[context.code.co_code[offset]] == "COMPARE_OP"
 
 
 def _unconverged(values: np.ndarray, bounds: np.ndarray, within: np.ndarray) -> Iterator[tuple[int, float]]:
@@ -111,55 +121,44 @@ def _unconverged(values: np.ndarray, bounds: np.ndarray, within: np.ndarray) -> 
 def _end_of_run(close: np.ndarray) -> int | None:
     """Of the first run of close calls."""
     found = np.flatnonzero(close)
-    starts = found[: max(len(found) - _RUN + 1, 0)][
-        found[_RUN - 1 :] - found[: max(len(found) - _RUN + 1, 0)] == _RUN - 1
+    starts = [
+        first for first, last in zip(found.tolist(), found[_RUN - 1 :].tolist(), strict=False) if last - first < _RUN
     ]
-    if not starts.size:
-        return None
-    return int(starts[0] + np.append(close[starts[0] :][: 2 * _EARLIER], False).argmin() - 1)
+    return starts[0] + int(np.append(close[starts[0] :][: 2 * _EARLIER], False).argmin()) - 1 if starts else None
 
 
 def _of_steps(graph: Graph) -> list[Suspect]:
     """Among the other decisions. Their arguments are looked at as they were, and for arrays only in some turns."""
+    visits: dict[Any, list[Step]] = defaultdict(list)
+    for step in filter(moves, graph.flat_steps):
+        visits[step.place, call_of(step)[0], step.count].append(step)
+    rounds_up, rounded = any(function in _UP for _, function, _ in visits), list[Any]()
     looks: dict[int, Callable[[Step], Iterator[Suspect]]] = {}
     found: list[Suspect] = []
-    visits, floors = defaultdict(list), list[Any]()
-    for step in filter(moves, graph.flat_steps):
-        function, _, keywords = call_of(step)
-        visits[step.place].append(step)
-        if any(function is each for each in _EQUALITIES) and step.out is not None:
-            found += _equal(step)
-        elif any(function is each for each in _EQUALITIES):
-            looks[step.index] = _equal
-        elif (
-            any(function is each for each in _ZERO_TESTS)
-            or keywords.get("dtype") == np.bool_
-            or (function in (np.any, np.all) and type(step.out) is np.bool_ and not step.out)
-        ):
-            looks[step.index] = _zero
-        elif any(function is each for each in _CLOSENESS) and len(visits[step.place]) <= _RUN:
-            looks[step.index] = _Closeness(visits[step.place])
-        elif function in (np.floor, math.floor, np.ceil, math.ceil) and len(visits[step.place]) <= _MOST_VISITS:
-            looks[step.index] = lambda step: _whole(step, floors)
-    if not any(call_of(steps[0])[0] in (np.ceil, math.ceil) for steps in visits.values()):
-        looks = {
-            row: look for row, look in looks.items() if call_of(graph.tape.step(row))[0] not in (np.floor, math.floor)
-        }
-    for steps in visits.values():
-        if abs(height(steps[0])) == 1 and len(sides(steps[0])) == 2:
-            comparing = _Comparing(steps)
-            looks |= dict.fromkeys(comparing.rows, comparing)
-    kept: dict[Any, int] = defaultdict(int)
+    for (_, function, _), steps in visits.items():
+        rows = [step.index for step in steps]
+        if function in _EQUALITIES:
+            found += [suspect for step in steps if step.out is not None for suspect in _equal(step)]
+            looks |= {step.index: _equal for step in steps if step.out is None}
+        elif function in _ZERO_TESTS or call_of(steps[0])[2].get("dtype") == np.bool_:
+            looks |= dict.fromkeys(rows, _zero)
+        elif function in (np.any, np.all):
+            looks |= {step.index: _zero for step in steps if type(step.out) is np.bool_ and not step.out}
+        elif function in _CLOSENESS:
+            looks |= {row: functools.partial(_close, row == rows[0]) for row in rows[:_RUN]}
+        elif rounds_up and function in (*_UP, np.floor, math.floor):
+            looks |= dict.fromkeys(rows[:_MOST_VISITS], functools.partial(_whole, rounded))
+        elif height(steps[0]) and _is_the_users(steps[0]):
+            looks |= dict.fromkeys((comparing := _Comparing(steps)).rows, comparing)
+    found = _held(found)
     for batch in as_they_were(graph.tape, sorted(looks), lambda step: list(looks[step.index](step))):
-        found += [each for suspects in batch for each in suspects]
-        found = _held(found, kept)
-    return _held(found, kept)
+        found += _held([each for suspects in batch for each in suspects])
+    return found
 
 
-def _held(suspects: list[Suspect], counts: dict[Any, int]) -> list[Suspect]:
+def _held(suspects: list[Suspect]) -> list[Suspect]:
     """Those with any entries, up to a number for each place."""
-    counts.clear()
-    found = []
+    counts, found = Counter[Any](), []
     for each, held in zip(suspects, device.fetch([np.any(each.mask) for each in suspects]), strict=True):
         counts[each.step.place] += bool(held)
         found += [each] if held and counts[each.step.place] <= _MOST_VISITS else []
@@ -177,42 +176,32 @@ def _zero(step: Step) -> Iterator[Suspect]:
         yield Suspect(step, wording, [(step.parent(0), 1)], np.equal(step.args[0], 0))
 
 
-def _whole(step: Step, earlier: list[Any]) -> Iterator[Suspect]:
+def _whole(earlier: list[Any], step: Step) -> Iterator[Suspect]:
     """Rounding down holds only upward from a whole number, and rounding up only downward."""
-    up, x = call_of(step)[0] in (np.ceil, math.ceil), np.asarray(device.to_host(step.args[0]))
+    up, x = call_of(step)[0] in _UP, np.asarray(device.to_host(step.args[0]))
     if any(way != up and np.array_equal(x, other) for way, other in earlier):
         yield Suspect(step, words.WHOLE_NUMBER, [(step.parent(0), 1)], np.equal(step.args[0], np.floor(step.args[0])))
     earlier[:] = [*earlier[-_EARLIER:], (up, x.copy())]
 
 
-class _Closeness:
-    """For `isclose` and its relatives. In a loop that has closed a gap, they are a test for convergence."""
-
-    def __init__(self, visits: list[Step]) -> None:
-        self._visits = visits
-
-    def __call__(self, step: Step) -> Iterator[Suspect]:
-        function, args, keywords = call_of(step)
-        (a, row), (b, other) = (
-            (x, -1) if not hasattr(x, "index") else (step.args[x.index], step.parent(x.index))
-            for x in [*args, *keywords.values()][:2]
-        )
-        if function is math.isclose:
-            room = max(keywords.get("rel_tol", 1e-9) * abs(b), keywords.get("abs_tol", 0))
-        else:
-            given = {"rtol": 1e-5, "atol": 1e-8} | dict(zip(("rtol", "atol"), args[2:], strict=False)) | keywords
-            room = (
-                given["atol"] + given["rtol"] * np.abs(b)
-                if np.isscalar(given["atol"]) and np.isscalar(given["rtol"])
-                else 0
-            )
-        gap = np.abs(np.subtract(a, b))
-        whole = np.ndim(step.out) == 0
-        held = np.broadcast_to(step.out, np.shape(gap)) if whole else step.out & (gap <= _SHRUNK * room)
-        if step.index == self._visits[0].index or not np.any(gap * held):
-            yield Suspect(
-                step, words.CONVERGED if np.any(gap * held) else words.SHORTCUT, [(row, 1), (other, -1)], held, room
-            )
+def _close(is_first: bool, step: Step) -> Iterator[Suspect]:
+    """For `isclose` and its relatives. After their first turn, they test a convergence unless the gap is zero."""
+    function, args, keywords = call_of(step)
+    given = dict(zip(("a", "b", "rtol", "atol"), args, strict=False)) | keywords
+    rows = {name: step.parent(x.index) for name, x in given.items() if type(x) is Hole}
+    given |= {name: step.args[given[name].index] for name in rows}
+    if any(isinstance(given[name], list | tuple) for name in "ab"):
+        return
+    if function is math.isclose:
+        room = max(given.get("rel_tol", 1e-9) * abs(given["b"]), given.get("abs_tol", 0))
+    else:
+        room = given.get("atol", 1e-8) + given.get("rtol", 1e-5) * abs(given["b"])
+    gap = abs(given["a"] - given["b"])
+    held = (gap <= room) & bool(step.out) if np.ndim(step.out) == 0 else gap <= _SHRUNK * room
+    exact = not np.any(np.where(held, gap, 0))
+    if is_first or exact:
+        both = [(rows.get("a", -1), 1), (rows.get("b", -1), -1)]
+        yield Suspect(step, words.SHORTCUT if exact else words.CONVERGED, both, held, np.where(held, room, 0))
 
 
 class _Comparing:
@@ -226,21 +215,22 @@ class _Comparing:
         late = {row for end in self._ends for row in alike[alike.index(end) - _RUN + 1 :][:_RUN]}
         bounds = [x for k, x in enumerate(steps[0].args) if steps[0].parent(k) < 0 and np.isscalar(x)]
         self._has_tolerance = all(0 < np.real(bound) <= _LOOSEST for bound in bounds)
-        self._first, self._gap, self._close = alike[0], None, list[Any]()
+        self._first, self._close = alike[0], list[Any]()
+        self._gap: Any = None
         self.rows = [self._first, *late] if late or self._has_tolerance else []
 
     def __call__(self, step: Step) -> Iterator[Suspect]:
         x, y = step.args
         if step.index != self._first:
-            gap = np.abs(np.subtract(x, y, dtype=float))
+            gap = abs(x * 1.0 - y)
             self._close = [*self._close[1 - _RUN :], gap < _SHRUNK * self._gap]
             if step.index in self._ends:
                 close = np.all(np.stack(self._close), 0)
-                yield Suspect(step, words.SEARCH, sides(step), close & (4 * np.mean(close) >= 1), gap)
+                yield Suspect(step, words.SEARCH, sides(step), close & (4 * np.sum(close) >= close.size), gap)
             return
-        self._gap = np.abs(np.subtract(x, y, dtype=float)) if self._ends else None
+        self._gap = abs(x * 1.0 - y) if self._ends else None
         for k, (value, bound) in enumerate([(x, y), (y, x)] if self._has_tolerance else []):
             if step.tape.is_live(step.parent(k)):
                 within = (value >= 0) & (value < bound) & (bound <= _LOOSEST)
                 held = within & (np.all(within) | (value <= _SHRUNK * bound))
-                yield Suspect(step, words.SHORTCUT, [(step.parent(k), 1)], held, bound)
+                yield Suspect(step, words.SHORTCUT, [(step.parent(k), 1)], held, np.where(held, bound, 0))

@@ -34,11 +34,10 @@ class _Watching(Backward):
         return super().pull(step, g, wanted)
 
 
-def runaway(graph: Graph, report: Report, value: Any, norms: dict[str, float], seed: Any) -> None:
-    """`norms` are the squared norms of the gradients."""
+def runaway(graph: Graph, report: Report, size: float, norms: dict[str, float], seed: Any) -> None:
+    """`size` is the norm of the result, and `norms` are the squared norms of the gradients."""
     if graph.end - graph.start < _SHORTEST or graph.result is None or not norms:
         return
-    size = float(np.max(np.abs(value), initial=0))
     steep = [name for name, norm in norms.items() if norm**0.5 > _STEEP * size > 0]
     steep = [name for name in steep if norms[name] ** 0.5 * float(np.max(graph.scale(name))) > _STEEP * size]
     if steep:

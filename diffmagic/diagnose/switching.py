@@ -17,6 +17,7 @@ from diffmagic.core.tape import LIVE, Step, Tape
 from diffmagic.diagnose.thresholds import call_of
 
 _REACH = 200  # rows after a masked read, in which its entries are followed
+_NEARBY = 30  # rows before a choice, in which its guard is looked for
 
 
 class Switches:
@@ -99,7 +100,7 @@ def _has_rules(step: Step, parents: list[int]) -> bool:
     op = step.op
     if op.structural or op.joint is not None:
         return bool(op.structural or op.replayable)
-    return not op.once and all(op.rules[k] is not None for k in range(step.count) if step.parent(k) in parents)
+    return not op.once and all(any(op.rules[k : k + 1]) for k in range(step.count) if step.parent(k) in parents)
 
 
 class Switching(Backward):
@@ -147,10 +148,25 @@ class Switching(Backward):
         self._masks = [*self._masks[-4:], mask]
         return any(np.all(each == mask) or np.all(each != mask) for each in later) and unused()
 
+    def _guarded_side(self, step: Step) -> Value:
+        """If a recent choice by the same mask put in a constant: the entries that kept their own value."""
+        tape, mask = self.tape, step.args[0]
+        for row in self._special.intersection(range(max(step.index - _NEARBY, self.first), step.index)):
+            other = tape.step(row)
+            if other.op.forward is np.where and np.shape(own := other.args[0]) == np.shape(mask):
+                moving = [tape.is_live(other.parent(k)) for k in (1, 2)]
+                if sum(moving) == 1 and (np.all(own == mask) or np.all(own != mask)):
+                    return own if moving[0] else ~own
+        return None
+
     def _through_choice(self, step: Step, g: Value) -> None:
         (mask, a, b), row, flags = step.args, step.parent(0), self.tape.column("flags")
         if not self._is_covered(mask, lambda: not (np.any(np.where(mask, g, 0)) and np.any(np.where(mask, 0, g)))):
-            self.give(row, np.real(g * (a * 1.0 - b)))
+            change, side = np.real(g * (a * 1.0 - b)), self._guarded_side(step)
+            if side is not None:
+                self._switches.partial |= self._switches.behind([row])
+                change = np.where(side, 2 * change, 0)
+            self.give(row, change)
         flags[row] ^= LIVE  # `where` has no rule for it
         try:
             super().visit(step)

@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -195,7 +195,7 @@ class DiffMagics(Magics):
 
     @contextlib.contextmanager
     def _running(self, given: Arguments, body: str, inline: bool) -> Iterator[tuple[Objective, Meter, Survey]]:
-        declared = given.paths or list(self.declared) or None
+        declared: Sequence[Path] | None = given.paths or list(self.declared) or None
         for flag in ("-o", "--function"):
             if any(path[0] == given[flag] for path in declared or ()):
                 raise UsageError(f"{flag} {given[flag]} would overwrite that parameter. Choose another name.")

@@ -5,8 +5,10 @@ import functools
 import numbers
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from diffmagic.capture.state.parameters import Leaf, is_container
 from diffmagic.core import device
@@ -282,7 +284,8 @@ def _captured(real: Any) -> Any:
 
 def _shared(real: Any, arrays: Sequence[Leaf], seen: set[int]) -> set[str] | None:
     """The parameters that a value looks into, if it holds no other numbers."""
-    if is_array(real):
+    real = real.__self__ if type(real) is BuiltinFunctionType else real
+    if is_array(real) or isinstance(real, np.ndarray):
         kin = [leaf for leaf in arrays if device.owner(leaf.value) is device.owner(real)]
         return {leaf.name for leaf in kin if device.overlap(leaf.value, real)} if kin else None
     if real is None or isinstance(real, str | ModuleType | type) or id(real) in seen:

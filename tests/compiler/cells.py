@@ -10,7 +10,7 @@ shuffled = xp.asarray(np.random.default_rng(0).permutation(n))
 """
 CELLS = {
     "chain": "xp.mean((w[0] * xp.exp(-a * t) * xp.cos(w[1] * t) + w[2] - t) ** 2)",
-    "pairwise": "p = rows[:90] * w\nd = xp.sqrt(xp.sum((p[:, None] - p[None]) ** 2, axis=-1) + a**2)\nxp.sum((d - 1) ** 3 * (d < 1.5))",
+    "pairwise": "p = rows[:90] * w\nd = xp.sqrt(xp.sum((p[:, None] - p[None]) ** 2, axis=-1) + a**2)\nxp.sum((d - 1.5) ** 3 * (d < 1.5))",
     "sums": "g = xp.sin(grid * a + w[0])\nxp.sum(g.sum(0) ** 2) + xp.sum(g.mean(1) ** 2) * w[1] + (g.T[::-2] ** 2).sum() * w[2]",
     "three-axes": "g = xp.tanh(grid.reshape(-1, 5, 8) * a)\nxp.sum((g.sum((0, 2)) * w[0]) ** 2) + xp.sum(xp.cos(g.sum(1, keepdims=True) * w[1] + g * w[2]))",
     "stencil": "u = grid * a\nfor i in range(3):\n    u[1:-1, 1:-1] += w[i] * (u[2:, 1:-1] + u[1:-1, :-2] - 2 * u[1:-1, 1:-1])\nxp.sum(u**2)",

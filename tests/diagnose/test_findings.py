@@ -171,7 +171,9 @@ def test_lines_count_as_in_the_editor(nb):
     ],
 )  # fmt: skip
 def test_one_lost_path_of_two_is_reported(nb, setup, body, kind):
-    assert kinds(nb.grad(SETUP + setup, "a w", f"{body} + a + w.sum()")) == [kind]
+    assert kinds(
+        nb.grad(SETUP + setup, "a w" + " --constant hidden" * ("for x in w" in setup), f"{body} + a + w.sum()")
+    ) == [kind]
 
 
 @pytest.mark.parametrize("use", ["np.where(z > 0, z, 0)", "z * (z > 0)", "np.sort(z)[3:]", "[x for x in z if x > 0]"])

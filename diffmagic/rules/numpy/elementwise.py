@@ -110,9 +110,9 @@ for _choice, _loses in ((np.maximum, np.less), (np.minimum, np.greater)):
         lambda g, out, x, y, *, loses=_loses: _unless(loses(y, x), g, x == y),
         tie=lambda g, out, x, y: (x == y) & (g != 0),
     )
-for _choice in (np.fmax, np.fmin):
+for _lenient in (np.fmax, np.fmin):
     elementwise(
-        _choice,
+        _lenient,
         lambda g, out, x, y: _share(g, (x == out) | (out != out), y == out),
         lambda g, out, x, y: _share(g, (y == out) | (out != out), x == out),
         tie=lambda g, out, x, y: (x == y) & (g != 0),
