@@ -30,6 +30,7 @@ _MATTERS = 0.01  # of the gradient
 _FINE = 0.01  # a rounding is fine if its entries take a step between them when they move by this share
 _MANY_STEPS = 20
 _WIDTH = 2.0  # of the kernel, in standard deviations of the margins, over the cube root of their number
+_PLAINLY = 6  # standard errors, past which the entries' changes agree so well that no trial is needed
 _TRIALS = 6  # sweeps for a rough standard error
 
 
@@ -111,7 +112,9 @@ class Jumps:
             share = self.share(group, lambda near: near.weights)
             sizes = {name: _norm(share[name]) for name in names if name in share}
             moved = [name for name, size in sizes.items() if size > _MATTERS * _norm(gradients.get(name, 0.0))]
-            if moved and group[0].distance.size:
+            weights = np.concatenate([near.weights for near in group])
+            plainly = weights.sum() ** 2 > _PLAINLY**2 * (weights @ weights)
+            if moved and group[0].distance.size and not plainly:
                 trials = [
                     self.share(group, lambda x: x.weights * rng.choice([-1, 1], x.index.size)) for _ in range(_TRIALS)
                 ]
