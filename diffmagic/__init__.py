@@ -10,6 +10,7 @@ from diffmagic.api.annotations import blackbox, showgrad, stop_gradient
 from diffmagic.api.function import CellFunction
 from diffmagic.api.products import jvp, vjp
 from diffmagic.api.transforms import grad, gradient, hessian, jacobian, value_and_grad
+from diffmagic.fitting.function import fit
 from diffmagic.model.findings import DiffmagicError, Finding, GradientWarning, MutationError
 from diffmagic.model.results import Fit, Gradients
 
@@ -22,6 +23,7 @@ __all__ = [
     "Gradients",
     "MutationError",
     "blackbox",
+    "fit",
     "grad",
     "gradient",
     "hessian",
@@ -32,6 +34,8 @@ __all__ = [
     "value_and_grad",
     "vjp",
 ]
+
+Fit.__module__ = __name__  # the name under which it is pickled
 
 
 def load_ipython_extension(shell: Any) -> None:

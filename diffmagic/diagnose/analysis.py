@@ -213,7 +213,13 @@ class Analysis:
             if step in reach.outputs and not finite(step.out):
                 several = isinstance(step.out, tuple | list)
                 if several or np.any(~np.isfinite(step.out) & reach.outputs[step]):
-                    culprits.append((step.index, not finite(step.args), not several and bool(np.isnan(step.out).any())))
+                    inherited = not finite(step.args)
+                    if inherited and step.op.elementwise and not several:  # one entry's NaN doesn't excuse another's
+                        born = ~np.isfinite(step.out) & reach.outputs[step]
+                        for arg in step.args:
+                            born = born & np.isfinite(arg)
+                        inherited = not np.any(born)
+                    culprits.append((step.index, inherited, not several and bool(np.isnan(step.out).any())))
 
         reach.seed(self._probe(~np.isfinite(self.value)))
         for first, last in filled(*self._span):

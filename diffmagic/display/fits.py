@@ -20,7 +20,7 @@ from diffmagic.display.describe import (
 )
 from diffmagic.display.parts import Part, Table, Text
 from diffmagic.display.summary import number, summaries
-from diffmagic.model.results import Fit
+from diffmagic.model.results import Fit, tabulate
 from diffmagic.run.flattening import entry_name
 
 _FEW_ENTRIES = 12  # an array up to this size gets a row for each entry, even in a full table
@@ -60,6 +60,19 @@ def _summary(result: Fit, name: str) -> list[list[Text]]:
     return [[name_cell(name), *cells, status_cell(result, name)], *(_entry(result, name, tuple(i)) for i in marked)]
 
 
+@tabulate.register
+def _frame(result: Fit) -> Any:
+    import pandas as pd
+
+    rows = {}
+    for name, value in result.params.items():
+        columns = [np.asarray(device.to_host(x)) for x in (result._start[name], value)]
+        error = result.stderr[name]
+        columns.append(np.full(np.shape(value), np.nan) if error is None else np.asarray(device.to_host(error)))
+        rows |= {entry_name(name, at): [x[at] for x in columns] for at in np.ndindex(np.shape(value))}
+    return pd.DataFrame.from_dict(rows, "index", columns=["start", "value", "stderr"]).rename_axis("parameter")
+
+
 @parts.register
 def _fit(result: Fit) -> list[Part]:
     names, more = shown_rows(list(result.params), result.findings)
@@ -78,6 +91,9 @@ def _fit(result: Fit) -> list[Part]:
     header = ["parameter", "start", "fitted", "std. error", "status"]
     title = Text(result._summary, "title", curve(result.history) if len(result.history) > 1 else None)
     found: list[Part] = [title, Table(header, rows, tuple(header[1:4])).trimmed(), *more]
+    if result._constraints:
+        slacks = [[name_cell(text), *map(Text, numbers)] for text, *numbers in result._constraints]
+        found.append(Table(["constraint", "slack", "multiplier"], slacks, ("slack", "multiplier")))
     found += [Text(note, "muted") for note in result._notes[-_MOST_NOTES:]]
     found += [*skipped_lines(result.params._skipped), *rerun_lines(result._rerun)]
     if result.correlation is not None:

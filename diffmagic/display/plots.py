@@ -144,7 +144,7 @@ def _heat_map(panel: Any, values: np.ndarray, least_scale: float) -> None:
     panel.figure.colorbar(image, ax=panel, label="\n".join(remarks))
 
 
-def _residuals(panel: Any, values: np.ndarray) -> None:
+def _residuals(panel: Any, values: np.ndarray, noise: float | None) -> None:
     """Each as a dot. Where dots would merge, how many fall in each cell, with the rare ones darkest."""
     at = np.flatnonzero(np.isfinite(values))
     if at.size <= _MOST_POINTS:
@@ -154,19 +154,26 @@ def _residuals(panel: Any, values: np.ndarray) -> None:
         panel.figure.colorbar(mesh, ax=panel, label="entries")
         panel.use_sticky_edges = False
         panel.autoscale()
-    _mark_not_finite(panel, values)
+    if noise and math.isfinite(noise):
+        for width in (noise, 2 * noise):
+            panel.axhspan(-width, width, color="gray", alpha=0.15, linewidth=0)
+        panel.set_title("bands: 1 and 2 standard deviations", fontsize="medium")
     panel.axhline(0, color="gray", linewidth=0.8)
-    panel.set(xlabel="entry", ylabel="residual")
+    panel.set(xlabel="entry", ylabel="residual / noise" if noise == 1 else "residual")
 
 
 def _fit(result: Fit) -> Any:
     correlated = result.correlation is not None and len(result.correlation) > 1
-    drawn, axes = _panels(1 + (result._residuals is not None) + correlated)
+    drawn, axes = _panels(1 + (result.residuals is not None) + correlated)
     history = np.asarray(result.history)
     _line(axes[0], history)
     axes[0].set(xlabel="step", ylabel="loss", yscale="linear" if np.any(history <= 0) else "log")
-    if result._residuals is not None:
-        _residuals(axes[1], np.ravel(device.to_host(result._residuals)))
+    if result._validation:
+        axes[0].lines[0].set_label("training batch")
+        axes[0].plot(*(np.transpose(result._validation) - [[1], [0]]), "o-", markersize=3, label="validation")
+        axes[0].legend()
+    if result.residuals is not None:
+        _residuals(axes[1], np.ravel(result.residuals), result._noise)
     if correlated:
         _heat_map(axes[-1], result.correlation, 1)
         axes[-1].set_title("correlation")

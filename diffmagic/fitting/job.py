@@ -2,68 +2,52 @@
 
 import contextlib
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from diffmagic.batches import Batched
 from diffmagic.batches.state import State
 from diffmagic.core.interrupts import uninterrupted
+from diffmagic.core.limits import LIMITS
 from diffmagic.core.values import copied
 from diffmagic.estimate import Smooth
 from diffmagic.estimate.estimator import Estimator
-from diffmagic.fitting import methods, verdicts
+from diffmagic.fitting import errors, methods, verdicts
 from diffmagic.fitting.aliases import other_names
 from diffmagic.fitting.assessment import Assessment, one_value, varies
+from diffmagic.fitting.constrained import Constrained
+from diffmagic.fitting.constraints import Constraints
+from diffmagic.fitting.data import look_at
 from diffmagic.fitting.level import Tail
-from diffmagic.fitting.problem import Problem
-from diffmagic.model.findings import DiffmagicError, Finding, merged
+from diffmagic.fitting.plan import Plan
+from diffmagic.fitting.problem import Problem, held
+from diffmagic.fitting.profiles import Profiles
+from diffmagic.fitting.residuals import Residuals
+from diffmagic.fitting.saddles import leave_saddle
+from diffmagic.fitting.suspects import suspects
+from diffmagic.fitting.unsmoothed import finish_exactly
+from diffmagic.fitting.validation import Validation
+from diffmagic.model.findings import DiffmagicError, Finding, listed, merged
 from diffmagic.model.results import ByPath, Fit
-from diffmagic.run.bounds import Bounds
-from diffmagic.run.evaluate import as_result
 from diffmagic.run.objective import Objective
 from diffmagic.run.repeats import silenced
 from diffmagic.run.workers import Meter, Repeated, run_for_real
 
-_NAMES = {"lsq": "least squares", "lbfgs": "L-BFGS", "adam": "Adam"}
+_NAMES = {"lsq": "least squares", "lbfgs": "L-BFGS", "adam": "Adam", "constrained": "constrained search"}
 _ADAM_STEPS, _ESTIMATED_STEPS = 1000, 200
-
-
-@dataclass
-class Plan:
-    """The flags of a fit. `announce` is told the warnings about the starting point, before the first step."""
-
-    announce: Callable[[tuple[Finding, ...]], None]
-    method: str | None = None
-    steps: int | None = None
-    rate: float | None = None
-    maximize: bool = False
-    errors: bool = False
-    bounds: Bounds = ()
-    strict: bool = False  # a warning will undo the fit
-
-
-def _sum_of_squares(residuals: Any) -> Any:
-    return np.sum(as_result(residuals) ** 2)
 
 
 def run_fit(objective: Objective, plan: Plan, meter: Meter) -> tuple[Fit, KeyboardInterrupt | None]:
     """Fit, and leave the best values in the parameters. An interrupt ends the fit early, and is returned."""
-    objective.meter = None
-    objective.hold(True)
-    try:
-        with objective.exclusive():
-            job = _Job(objective, plan, meter)
-            try:
-                return job.run()
-            except BaseException:
-                job.problem.assignment.reclaim()
-                raise
-    finally:
-        objective.hold(False)
-        objective.cell.finish = objective.meter = None
+    with held(objective):
+        job = _Job(objective, plan, meter)
+        try:
+            return job.run()
+        except BaseException:
+            job.problem.assignment.reclaim()
+            raise
 
 
 class _Job:
@@ -71,21 +55,28 @@ class _Job:
         self.objective, self.plan, self.meter = objective, plan, meter
         self.single = objective.single()
         with silenced():
-            first = one_value(objective)
+            self.data = data = look_at(objective, plan)
+            first = data.first if data.finish.kept is None and plan.noise is None else one_value(objective)
             self.random = objective.estimated or (not isinstance(self.single, Estimator) and varies(objective, first))
-        self.count, self.shape = first.size, first.shape
-        self.method = self._method(first.size != 1)
-        if first.size != 1 and self.method != "lsq":
-            if plan.errors:
+        self.zeros, residuals = np.ravel(first) == 0, data.first.size != 1
+        self.method = self._method(residuals)
+        self.findings: list[Finding] = []
+        if not isinstance(objective, Batched):
+            with silenced():
+                objective.cell.finish = Residuals()
+                self.findings += suspects(objective, plan.errors)
+                objective.cell.finish = data.finish
+        if residuals and self.method != "lsq":
+            if plan.errors and self.method != "constrained":
                 raise DiffmagicError(
                     "Only --method lsq gives standard errors for residuals, and it takes neither --over nor an "
                     "estimator. With those, end the cell in a negative log-likelihood: np.sum(residuals**2) / "
                     "(2 * sigma**2)."
                 )
-            objective.cell.finish = _sum_of_squares
+            objective.cell.finish = data.summed()
         with silenced():
             start = objective.gradients(as_jacobian=self.method == "lsq")
-        self.findings = [finding for finding in start.findings if finding.kind not in ("noisy", "kink", "zero")]
+        self.findings += [finding for finding in start.findings if finding.kind not in ("noisy", "kink", "zero")]
         free = [name for name, gradient in start.items() if gradient is not None]
         fatal = [f for f in start.findings if f.kind == "nonfinite" or (f.severity == "warning" and not free)]
         if fatal or not free:
@@ -102,9 +93,16 @@ class _Job:
         self.parameters = objective.parameters()
         self.start = {name: copied(value) for name, value in self.parameters.values().items()}
         self.problem = Problem(objective, self.parameters, free, plan.bounds, -1 if plan.maximize else 1, meter)
-        self.problem.latest = (self.problem.x0, start) if self.method == "lsq" else None
+        self.problem.latest = (self.problem.given, start) if self.method == "lsq" else None
         self.notes = other_names(objective.cell, self.parameters, free, self.single.inputs)
-        self.found = Assessment(self.problem)
+        self.found, self.problem.robust = Assessment(self.problem), plan.robust
+        if outside := self.problem.layout.marked(self.problem.given != self.problem.x0):
+            self.notes.append(f"{listed(list(outside))} began outside --bounds, so the fit started at the nearest end")
+        if plan.robust and plan.noise is None:
+            self.notes.append("--robust takes residuals beyond 1 for large; give their usual size with --noise")
+        self.constraints: Constraints | None = None
+        self.validation: Validation | None = None
+        self.slacks: list[tuple[str, ...]] = []
 
     def _allow_for_state(self) -> None:
         if self.state.matters and self.plan.method == "lbfgs":
@@ -125,9 +123,22 @@ class _Job:
             raise DiffmagicError("--method lsq doesn't go with --maximize, --over or an estimator. Use lbfgs or adam.")
         if plan.method == "lsq" and not residuals:
             raise DiffmagicError("--method lsq needs a cell that ends in an array of residuals, not in one number.")
+        if plan.constraints:
+            if plan.method or plan.rate or self.random or not direct:
+                raise DiffmagicError(
+                    "--subject-to has its own optimiser, which needs the same loss in every run. So it doesn't go with "
+                    "--method, --lr, --over, an estimator or a cell that draws. Add a penalty to the loss instead."
+                )
+            return "constrained"
         if plan.method:
             return plan.method
-        return "adam" if self.random or plan.rate else "lsq" if residuals and direct else "lbfgs"
+        return (
+            "adam"
+            if self.random or plan.rate or plan.epochs or plan.validate
+            else "lsq"
+            if residuals and direct
+            else "lbfgs"
+        )
 
     def run(self) -> tuple[Fit, KeyboardInterrupt | None]:
         problem, interrupt = self.problem, None
@@ -143,6 +154,8 @@ class _Job:
                 run_for_real(self.objective)  # so that the cell's prints and variables are those of the fit
         except KeyboardInterrupt as caught:
             interrupt = caught
+            if self.validation and self.validation.best:
+                problem.best = self.validation.best[1]
             self._keep_best()
             if self.found.covariance is None and (self.plan.errors or self.method == "lsq"):
                 self.notes.append("interrupted before the standard errors were ready")
@@ -159,22 +172,45 @@ class _Job:
 
     def _optimise(self) -> str | None:
         problem, plan, objective = self.problem, self.plan, self.objective
+        self.constraints = Constraints(problem, plan.constraints) if plan.constraints else None
+        self.validation = Validation(problem, plan.validate, self.batches) if plan.validate else None
         if self.method == "lsq":
-            return methods.least_squares(problem, self.count, plan.steps)
+            trouble = methods.least_squares(problem, self.data.count, plan.steps)
+            doubtful = trouble is None and not plan.robust and self._is_degenerate()
+            if doubtful and leave_saddle(problem, problem.slope_of_squares):
+                return methods.least_squares(problem, self.data.count, plan.steps)
+            return trouble
+        if self.constraints:
+            self.solver = Constrained(problem, self.constraints, plan.steps)
+            return self.solver.run()
         if self.method == "lbfgs":
             if isinstance(objective, Batched) and self.state.changes:
                 problem.after_step = lambda: self._carry(objective)
             trouble = methods.lbfgs(problem, plan.steps)
             return trouble or ("the loss is random, which misleads L-BFGS: use --method adam" if self.random else None)
         steps = plan.steps or (_ESTIMATED_STEPS if isinstance(self.single, Estimator) else _ADAM_STEPS)
-        tail = Tail(steps, self.batches, self.random)
+        tail = Tail(plan.epochs * self.batches if plan.epochs else steps, self.batches, self.random)
         if not isinstance(objective, Batched):
             return methods.adam(problem, tail, plan.rate, self.random)
-        problem.by_batch = True
-        if self.state.changes:
-            problem.after_step = lambda: problem.assignment.reclaim(problem.layout.spans)
+        problem.by_batch, problem.after_step = True, self._after_batch
         with contextlib.closing(objective.one_by_one(self.state.changes)) as batches:
-            return methods.adam(problem, tail, plan.rate, True, lambda: next(batches)())
+            trouble = methods.adam(problem, tail, plan.rate, True, lambda: next(batches)())
+        if self.validation:
+            self.notes.append(self.validation.keep_best())
+        return None if self.validation and self.validation.stopped_early() else trouble
+
+    def _after_batch(self) -> None:
+        if self.validation:
+            self.validation.after_step()
+        if self.state.changes:
+            self.problem.assignment.reclaim(self.problem.layout.spans)
+
+    def _is_degenerate(self) -> bool:
+        """Least squares comes to rest on a saddle only where its Jacobian nearly lacks a direction."""
+        try:
+            return errors.from_jacobian(self.problem.jacobian(self.problem.best), 1e-8).rank < self.problem.layout.size
+        except FloatingPointError:
+            return False
 
     def _carry(self, objective: Batched) -> None:
         """The passes that L-BFGS asks for are trials, so each of its steps is followed by one that counts."""
@@ -182,15 +218,34 @@ class _Job:
         self._keep_best()
 
     def _assess(self) -> None:
+        found, known = self.found, self.plan.noise is not None
         if self.method == "lsq":
-            self.found.of_residuals(self.count)
+            found.of_residuals(self.zeros, known)
             return
-        self.found.settle(self.random)
+        if self.constraints:
+            self._assess_constrained(self.constraints)
+            return
+        found.settle(self.random)
+        if isinstance(self.objective, Smooth):
+            self.notes += finish_exactly(self.problem, self.objective)
         self._keep_best()
         self.found.of_loss(self.random)
         if self.plan.errors:
             self.objective.meter = self.meter
             self.found.of_likelihood()
+
+    def _assess_constrained(self, constraints: Constraints) -> None:
+        found, best, multipliers = self.found, self.problem.best, self.solver.multipliers()[0]
+        self.slacks = constraints.described(best, multipliers)
+        found.findings += constraints.unmet(best)
+        found.held = constraints.at(best)[1][constraints.active(best)]
+        self._keep_best()
+        found.of_loss(False)
+        if self.data.first.size != 1 and self.data.count * best.size <= LIMITS.jacobian:
+            self.objective.cell.finish = self.data.finish
+            found.of_residuals(self.zeros, self.plan.noise is not None)
+        elif self.plan.errors:
+            found.of_likelihood(lambda: constraints.curvature(multipliers))
 
     def _stepwise(self) -> bool:
         """Whether each step saw only a sample of the loss."""
@@ -199,7 +254,9 @@ class _Job:
     def _headline(self, trouble: str | None) -> tuple[float, str]:
         """The loss at the fitted values, or what is known of it after an interrupt; and the table's title."""
         problem, value = self.problem, self.found.value
-        what = f"sum of {'×'.join(map(str, self.shape))} squares" if self.count != 1 else "loss"
+        shape = self.data.first.shape if self.data.finish.kept is None else (self.data.count,)
+        what = f"sum of {'×'.join(map(str, shape))} squares" if self.data.first.size != 1 else "loss"
+        what = f"{self.plan.robust} loss of {self.data.count:,} residuals" if self.plan.robust else what
         if math.isnan(value) and problem.history:
             value = problem.history[-1] if self._stepwise() else problem.sign * problem.best_loss
             what += (" of the last batch" if problem.by_batch else " in the last step") * self._stepwise()
@@ -222,7 +279,15 @@ class _Job:
         marks = verdicts.marks(problem, found.open | found.symmetric)
         findings = merged([*self.findings, *found.findings, *problem.findings], (), ())
         findings += verdicts.about_entries(marks, harmless=not found.open.any())
-        findings += [verdicts.unconverged(problem, trouble, kept)] if trouble else []
+        unmet = any(finding.kind == "unconverged" for finding in findings)
+        findings += [verdicts.unconverged(problem, trouble, kept)] if trouble and not unmet else []
+        residuals = None if found.residuals is None else self.data.spread(found.residuals)
+        findings += verdicts.left_out(self.data.spread(np.zeros(self.data.count)) if residuals is None else residuals)
+        if residuals is not None and self.plan.errors:
+            findings.append(verdicts.idle_errors(residuals))
+        if found.dof and found.chi2 is not None and self.plan.noise is not None and not self.plan.robust:
+            chance = special.chdtrc(found.dof, found.chi2)
+            found.notes.append(f"χ² = {found.chi2:.4g} for {found.dof:,} degrees of freedom (p = {chance:.2g})")
         values = self.start
         if self.state.changes:  # a leaf without a gradient may be part of it
             now = self.objective.parameters().values()
@@ -240,9 +305,18 @@ class _Job:
             self.start,
             summary,
             problem.layout.labels() if correlation is not None else [],
-            found.residuals,
-            problem.assignment.reclaim,
-            self.announced,
             marks,
             self.notes + found.notes,
+            found.covariance,
+            residuals,
+            found.dof,
+            found.chi2,
+            found.aic,
+            found.bic,
+            1.0 if self.plan.noise is not None else math.sqrt(found.variance),
+            self.slacks,
+            self.validation.curve if self.validation else (),
+            _announced=self.announced,
+            _undo=problem.assignment.reclaim,
+            _interval=Profiles(problem, self.plan, found, self.data),
         )

@@ -8,6 +8,7 @@ from scipy import optimize
 
 from diffmagic.fitting.level import Tail
 from diffmagic.fitting.problem import Problem
+from diffmagic.fitting.saddles import leave_saddle
 from diffmagic.model.results import Gradients
 
 _RESTARTS = 8
@@ -16,17 +17,25 @@ _MOST_FAILURES = 10
 
 
 def least_squares(problem: Problem, count: int, steps: int | None) -> str | None:
-    def jacobian(x: np.ndarray) -> np.ndarray:
+    free = problem.low < problem.high
+
+    def whole(z: np.ndarray) -> np.ndarray:
+        x = problem.x0.copy()
+        x[free] = z
+        return x
+
+    def jacobian(z: np.ndarray) -> np.ndarray:
         problem.step_done(problem.best_loss)
-        return problem.jacobian(x)
+        return problem.jacobian(whole(z))[:, free]
 
     tolerance = max(1e-14, 10 * problem.eps)
     try:
         found = optimize.least_squares(
-            lambda x: problem.residuals(x, count),
-            problem.x0,
+            lambda z: problem.residuals(whole(z), count),
+            problem.best[free],
             jacobian,
-            (problem.low, problem.high),
+            (problem.low[free], problem.high[free]),
+            loss=problem.robust or "linear",
             x_scale="jac",
             ftol=tolerance,
             xtol=tolerance,
@@ -39,7 +48,7 @@ def least_squares(problem: Problem, count: int, steps: int | None) -> str | None
         return "it ran out of steps"
     if problem.failed:
         return "the loss is not finite just beyond these values"
-    if problem.coarse:
+    if problem.coarse and free.all() and not problem.robust:
         _polish(problem, found, count)
     return None
 
@@ -94,8 +103,9 @@ def lbfgs(problem: Problem, steps: int | None) -> str | None:
             return "the loss falls without limit"
         if len(problem.history) > steps:
             return None if found.success else "it ran out of steps"
+        level = restart and not problem.best_loss < before - problem.eps**0.6 * abs(before)
         if abs(problem.best_loss) <= problem.eps**2 * abs(first) or (
-            restart and not problem.best_loss < before - problem.eps**0.6 * abs(before)
+            level and not leave_saddle(problem, lambda x: problem.probe(x)[1])
         ):
             break
         unit = 1e-3 * abs(problem.best_loss)

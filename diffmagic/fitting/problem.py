@@ -1,7 +1,8 @@
 """A cell as a function of a flat vector to be minimised, which remembers the best point that it has seen."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from diffmagic.capture.state.assign import Assignment
 from diffmagic.capture.state.parameters import Parameters
 from diffmagic.core import device
+from diffmagic.fitting.residuals import total
 from diffmagic.fitting.slopes import Slopes
 from diffmagic.model.findings import ABSENCES, DiffmagicError, Finding
 from diffmagic.model.results import Gradients, Progress
@@ -18,6 +20,19 @@ from diffmagic.run.objective import Objective
 from diffmagic.run.workers import Meter
 
 _OFF_DOMAIN = (ArithmeticError, ValueError, AssertionError, np.linalg.LinAlgError)
+
+
+@contextlib.contextmanager
+def held(objective: Objective) -> Iterator[None]:
+    """A span in which only the parameters change."""
+    objective.meter = None
+    objective.hold(True)
+    try:
+        with objective.exclusive():
+            yield
+    finally:
+        objective.hold(False)
+        objective.cell.finish = objective.meter = None
 
 
 class Problem:
@@ -30,12 +45,8 @@ class Problem:
         self.layout = Flattening({name: value for name, value in parameters.values().items() if name in free})
         self.assignment = Assignment(objective.cell, parameters)
         self.low, self.high = limits(bounds, parameters, self.layout)
-        self.x0 = self.best = self.layout.join(self.layout.values)
-        for label, x, low, high in zip(
-            self.layout.labels() if bounds else (), self.x0, self.low, self.high, strict=False
-        ):
-            if not low <= x <= high:
-                raise DiffmagicError(f"{label} starts at {x:g}, outside its bounds {low:g}:{high:g}. Start it inside.")
+        self.given = self.layout.join(self.layout.values)
+        self.x0 = self.best = np.clip(self.given, self.low, self.high)
         self.scales = self.layout.scales()
         self.eps = max(np.finfo(np.result_type(v, 1.0)).eps for v in self.layout.values.values())
         self.best_loss = math.inf
@@ -49,6 +60,10 @@ class Problem:
         self.by_batch = False  # whether those were the slopes of single batches
         self.latest: tuple[np.ndarray, Gradients] | None = None  # a point, and the Jacobian there
         self.after_step: Callable[[], None] = lambda: None
+        self.robust: str | None = None
+
+    def cost(self, residuals: np.ndarray) -> float:
+        return float(total(residuals, self.robust) if self.robust else residuals @ residuals)
 
     def move(self, x: np.ndarray) -> None:
         self.assignment.set(self.layout.split(x))
@@ -67,7 +82,7 @@ class Problem:
         if loss <= self.best_loss and not self.failed:
             self.best, self.best_loss = x.copy(), loss
 
-    def _keep_findings(self, gradients: Gradients) -> None:
+    def keep_findings(self, gradients: Gradients) -> None:
         self.findings |= {
             f: None for f in gradients.findings if f.kind not in (*ABSENCES, "nonfinite", "kink") and f._spans
         }
@@ -84,7 +99,7 @@ class Problem:
         found = self._trial(x, compute or self.objective.gradients)
         loss, gradient = self._flat(found)
         if found is not None:
-            self._keep_findings(found)
+            self.keep_findings(found)
         if compute is None and not self.objective.estimated:
             self._seen(x, loss)
         if not np.isfinite(gradient).all():
@@ -108,7 +123,7 @@ class Problem:
         """The loss of a probe, or the sum of squares of its residuals."""
         found = self._aside(x, self.objective.value)
         values = np.ravel(np.asarray(math.nan if found is None else device.to_host(found), float))
-        return self.sign * values.item() if values.size == 1 else float(values @ values)
+        return self.sign * values.item() if values.size == 1 else self.cost(values)
 
     def residuals(self, x: np.ndarray, count: int) -> np.ndarray:
         found = self._trial(x, self.objective.value)
@@ -116,7 +131,7 @@ class Problem:
         if flat.size != count:
             raise DiffmagicError(f"The number of residuals changed from {count} to {flat.size} during the fit.")
         self.coarse = getattr(found, "dtype", None) == np.float32
-        self._seen(x, float(flat @ flat))
+        self._seen(x, self.cost(flat))
         return flat
 
     def jacobian(self, x: np.ndarray) -> np.ndarray:
@@ -124,13 +139,21 @@ class Problem:
         if self.latest is None or not np.array_equal(x, self.latest[0]):
             self.latest = x.copy(), self.objective.gradients(as_jacobian=True)
         found = self.latest[1]
-        self._keep_findings(found)
+        self.keep_findings(found)
         matrix: np.ndarray = self.layout.join(found, np.shape(found.value)).reshape(-1, x.size)
         if not np.isfinite(matrix).all():
             self.findings |= dict.fromkeys(f for f in found.findings if f.kind == "nonfinite")
             raise FloatingPointError("the Jacobian is not finite")
         self.slopes.idle &= ~matrix.any(0)
         return matrix
+
+    def slope_of_squares(self, x: np.ndarray) -> np.ndarray:
+        """At a probe."""
+        found = self._aside(x, lambda: self.objective.gradients(as_jacobian=True))
+        if found is None:
+            return np.full(x.size, np.nan)
+        matrix = self.layout.join(found, np.shape(found.value)).reshape(-1, x.size)
+        return np.asarray(2 * np.ravel(device.to_host(found.value)) @ matrix)
 
     def step_done(self, loss: float) -> None:
         self.history.append(self.sign * loss)

@@ -48,6 +48,21 @@ def about_entries(marks: Marks, harmless: bool) -> list[Finding]:
     return found
 
 
+def left_out(residuals: np.ndarray) -> list[Finding]:
+    count = int(np.isnan(residuals).sum())
+    message = f"{count:,} of {residuals.size:,} residuals were left out"
+    label = "their data are NaN, masked or without weight, so they are no degrees of freedom"
+    return [Finding("missing", "note", (), message, "they are NaN in the result's .residuals", label)] * bool(count)
+
+
+def idle_errors(residuals: np.ndarray) -> Finding:
+    """For `--errors` on an array. Entries of one sign look like the terms of a likelihood."""
+    terms = bool(np.nanmin(residuals) > 0 or np.nanmax(residuals) < 0)
+    hint = "if the entries are terms of a negative log-likelihood, put np.sum around them; otherwise drop --errors"
+    label = "the standard errors are those of least squares; for residuals that are weighted already, add --noise 1"
+    return Finding("suspect", "warning" if terms else "note", (), "--errors has no effect on an array", hint, label)
+
+
 def no_errors(error: DiffmagicError) -> Finding:
     why, spans = (error.finding.message, error.finding._spans) if error.finding else (str(error), ())
     hint = "the fitted values don't depend on them: drop --errors to do without"

@@ -1,5 +1,6 @@
 """The magics' lines: paths and flags. Whatever is typed, the only failure is a usage error."""
 
+import ast
 import difflib
 import keyword
 import math
@@ -56,14 +57,42 @@ def _whole(least: int) -> Callable[[str], int]:
     return read
 
 
-def _bounds(text: str) -> tuple[Path, float, float]:
-    path, _, limits = text.rpartition("=")
-    low, colon, high = limits.partition(":")
-    expected = "PATH=LOW:HIGH with plain numbers, LOW below HIGH, such as rate=0:1 or rate=0:"
-    ends = _number(low or "-inf", expected), _number(high or "inf", expected)
-    if not path or not colon or ends[0] >= ends[1]:
+def _expression(text: str) -> str:
+    """Python's text for a value, without the quotes that keep its spaces together."""
+    try:
+        node = ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, RecursionError, MemoryError):
+        raise ValueError("a Python expression, in quotes or brackets if it has spaces") from None
+    return _expression(node.value) if isinstance(node, ast.Constant) and isinstance(node.value, str) else text.strip()
+
+
+def _bounds(text: str) -> tuple[Path, float | str, float | str]:
+    """An end that is not a plain number stays text, until the notebook's variables are at hand."""
+
+    def end(word: str) -> float | str:
+        try:
+            return _number(word)
+        except ValueError:
+            return _expression(word)
+
+    expected = "PATH=LOW:HIGH with LOW below HIGH, such as rate=0:1, rate=0: or rate=0:top"
+    try:
+        path, limits = _split(text[1:-1] if text[0] in "'\"" else text, "=")
+        low, high = _split(limits, ":")
+        ends = end(low or "-inf"), end(high or "inf")
+    except ValueError:
+        raise ValueError(expected) from None
+    if not path or (isinstance(ends[0], float) and isinstance(ends[1], float) and ends[0] >= ends[1]):
         raise ValueError(expected)
-    return paths.parse(path), *ends
+    return paths.parse(path.strip()), *ends
+
+
+def _assignment(text: str) -> tuple[list[Path], str]:
+    """`PATH=VALUE` or `PATH,PATH=VALUE`, with the value as text."""
+    names, *values = _split(text, "=")
+    if len(values) != 1 or not names or not values[0]:
+        raise ValueError("PATH=VALUE")
+    return [paths.parse(name.strip()) for name in _split_commas(names.strip("() "))], values[0]
 
 
 def _over(text: str) -> tuple[tuple[str, ...], str]:
@@ -120,6 +149,18 @@ FLAGS = {
         "--maximize": Flag("look for the greatest value"),
         "--no-compile": Flag("never replay a recording"),
         "--errors": Flag("the cell is a negative log-likelihood: give standard errors"),
+        "--noise": Flag("the residuals' known standard deviations, or their covariance matrix", "EXPR", _expression),
+        "--robust": _choice("give large residuals less weight", "huber", "soft_l1", "cauchy"),
+        "--subject-to": Flag("a constraint, with <=, >= or ==; repeatable", '"EXPR <= EXPR"', _expression),
+        "--epochs": Flag("with --over: how many passes over the data", "N", _whole(1)),
+        "--validate": Flag("a loss to take after each epoch, whose best parameters are kept", "EXPR", _expression),
+    },
+    "uncertainty": {name: _SHARED[name] for name in ("-o", "--quiet", "--strict", "--plot", "--upstream", "--constant")}
+    | {
+        "--from": Flag("take a fit's parameters, with their covariance", "FIT", _expression),
+        "--correlation": Flag("the correlation of two inputs; repeatable", "A,B=R", _assignment),
+        "--samples": Flag("check the linear answer with so many random runs", "N", _whole(4)),
+        "--seed": Flag("make those runs repeatable", "N", _whole(0)),
     },
 }
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
@@ -149,9 +190,20 @@ def _words(line: str) -> Iterator[tuple[str, int]]:
         yield line[start:], start
 
 
+def _split(text: str, separator: str) -> list[str]:
+    """At the separators that are outside brackets and quotes."""
+    pieces, depth = [""], 0
+    for token in re.findall(r"""'[^']*'|"[^"]*"|.""", text):
+        depth += (token in _CLOSERS) - (token in _CLOSERS.values())
+        if token == separator and depth <= 0:
+            pieces.append("")
+        else:
+            pieces[-1] += token
+    return pieces
+
+
 def _split_commas(word: str) -> list[str]:
-    """Commas separate paths, but not inside a subscript."""
-    return re.findall(r"""(?:\[(?:'[^']*'|"[^"]*"|[^\]'"])*\]|[^,])+""", word) if "," in word else [word]
+    return [piece for piece in _split(word, ",") if piece]
 
 
 class Arguments:
@@ -161,6 +213,7 @@ class Arguments:
         self.magic, self._flags = magic, FLAGS[magic]
         self._spelled = f"%{magic}" if expression or magic == "params" else f"%%{magic}"
         self.paths: list[Path] = []
+        self.sigmas: list[tuple[Path, str]] = []  # the words PATH=SIGMA of %%uncertainty
         self.rest = ""
         self._values: dict[str, Any] = {}
         words = list(_words(line))
@@ -176,10 +229,25 @@ class Arguments:
                         raise UsageError(f"Flags go before the expression: %{magic} {late[0]} EXPRESSION.")
                     self.rest = line[start:]
                     break
+                elif magic == "uncertainty":
+                    self._sigma(word, words)
                 else:
                     self.paths += map(paths.parse, _split_commas(word))
         except DiffmagicError as error:
             raise UsageError(str(error)) from None
+
+    def _sigma(self, word: str, words: list[tuple[str, int]]) -> None:
+        while words and (word.endswith("=") or words[0][0].startswith(("=", "%"))):
+            word += words.pop(0)[0]
+        for piece in _split_commas(word):
+            try:
+                (path,), sigma = _assignment(piece)
+            except ValueError:
+                raise UsageError(
+                    f"Give inputs as PATH=SIGMA, such as V=0.01 or V=2%, not {piece[:40]!r}."
+                ) from None
+            self.paths.append(path)
+            self.sigmas.append((path, sigma))
 
     def _flag(self, word: str, words: list[tuple[str, int]]) -> None:
         name, equals, text = word.partition("=")
@@ -196,6 +264,8 @@ class Arguments:
             return
         if not equals and words and not words[0][0].startswith("--"):
             text = words.pop(0)[0]
+        while flag.read is _expression and words and _continues(text, words[0][0]):
+            text += " " + words.pop(0)[0]
         while "=" in flag.placeholder and words and not words[0][0].startswith("--") and _unfinished(text, words[0][0]):
             text += words.pop(0)[0]  # spaces around its punctuation
         while name == "--bounds" and words and re.fullmatch(r"[^-].*=.*:.*", words[0][0]):
@@ -207,6 +277,8 @@ class Arguments:
                 raise ValueError(flag.placeholder)
             if name in ("--bounds", "--constant"):
                 self._values[name] = [*self._values.get(name, ()), *map(flag.read, _split_commas(text))]
+            elif name in ("--subject-to", "--correlation"):
+                self._values[name] = [*self._values.get(name, ()), flag.read(text.rstrip(","))]
             else:
                 self._values[name] = flag.read(text.rstrip(","))
         except ValueError as error:
@@ -214,6 +286,9 @@ class Arguments:
 
     def __getitem__(self, flag: str) -> Any:
         return self._values.get(flag)
+
+    def __setitem__(self, flag: str, value: Any) -> None:
+        self._values[flag] = value
 
     def drop(self, flag: str) -> bool:
         """Go on without a flag, and say whether it was given."""
@@ -226,6 +301,12 @@ def _unfinished(text: str, following: str) -> bool:
         or following.startswith(("=", ":"))
         or (text.endswith(":") and following[0] in "-.0123456789")
     )
+
+
+def _continues(text: str, following: str) -> bool:
+    """Whether an operator joins the next word to an expression that was typed without quotes."""
+    operators = tuple("+-*/@<>=")
+    return not re.match("--[a-zA-Z]|-o$", following) and (text.endswith(operators) or following.startswith(operators))
 
 
 def usage(magic: str) -> str:

@@ -164,7 +164,7 @@ class DiffMagics(Magics):
 
         The result is bound to `fit`, and `fit.undo()` restores the starting values.
         """
-        from diffmagic.fitting import run_fit  # SciPy's optimisers are slow to import
+        from diffmagic.fitting.job import run_fit  # SciPy's optimisers are slow to import
 
         given = Arguments("fit", line)
         if cell is None:

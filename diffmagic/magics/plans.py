@@ -1,5 +1,6 @@
 """From a magic's flags to the objects that carry them out. Each is imported when asked for, since some are slow to."""
 
+import copy
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +21,8 @@ from diffmagic.upstream.survey import Survey, survey
 _FIT_SAMPLES = 32  # for each step: the steps average the noise too
 # A flag, and those of which it needs one.
 _NEEDS = {"--samples": ("--estimator",), "--seed": ("--estimator",), "--cluster": ("--over", "--estimator")}
-_CLASHES = [("--compile", "--no-compile"), ("--over", "--lines"), ("--jacobian", "--lines")]
+_NEEDS |= {"--epochs": ("--over",), "--validate": ("--over",)}
+_CLASHES = [("--epochs", "--steps"), ("--compile", "--no-compile"), ("--over", "--lines"), ("--jacobian", "--lines")]
 
 
 def _check_flags(given: Arguments) -> None:
@@ -32,8 +34,28 @@ def _check_flags(given: Arguments) -> None:
             raise UsageError(f"{a} and {b} don't go together.")
     if given["--estimator"] != "smooth" and (given["--sigma"] or (given["--bounds"] and given.magic == "grad")):
         raise UsageError(f"{'--sigma' if given['--sigma'] else '--bounds'} has no effect without --estimator smooth.")
+    if (given["--epochs"] or given["--validate"]) and given["--method"] not in (None, "adam"):
+        raise UsageError("--epochs and --validate go with Adam, which takes a step for each batch. Drop --method.")
     if given["--lr"] and given["--method"] not in (None, "adam"):
         raise UsageError("--lr is Adam's learning rate, and the other methods choose their own steps.")
+
+
+def _evaluate(given: Arguments, namespace: dict[str, Any]) -> None:
+    """Put values in place of the expressions that are worked out once."""
+
+    def value(flag: str, text: Any) -> Any:
+        try:
+            found = eval(text, namespace) if isinstance(text, str) else text
+        except Exception as error:
+            raise UsageError(f"{flag} can't work out {text}: {type(error).__name__}: {error}") from None
+        if found is None:
+            raise UsageError(f"{flag} needs numbers, but {text} is None.")
+        return copy.deepcopy(found) if hasattr(found, "dtype") else found  # it may be a parameter's memory
+
+    if given["--noise"]:
+        given["--noise"] = value("--noise", given["--noise"])
+    if given["--bounds"]:
+        given["--bounds"] = [(path, *(value("--bounds", end) for end in ends)) for path, *ends in given["--bounds"]]
 
 
 def _set_aside(given: Arguments) -> None:
@@ -75,6 +97,7 @@ def surveyed(
 
 def objective_for(given: Arguments, cell: Cell, declared: Sequence[Path] | None, meter: Meter) -> Objective:
     _check_flags(given)
+    _evaluate(given, cell.namespace)
     if given["--estimator"]:
         _set_aside(given)
     objective = _estimator(given, cell, declared) if given["--estimator"] else _direct(given, cell, declared)
@@ -125,7 +148,9 @@ def _cluster(text: str, namespace: dict[str, Any]) -> Any:
 
 
 def fit_plan(given: Arguments, announce: Callable[..., None]) -> Any:
-    from diffmagic.fitting import Plan
+    from diffmagic.fitting.plan import Plan
 
     flags = (given["--method"], given["--steps"], given["--lr"], bool(given["--maximize"]), bool(given["--errors"]))
-    return Plan(announce, *flags, given["--bounds"] or (), bool(given["--strict"]))
+    data = given["--noise"], given["--robust"], given["--subject-to"] or ()
+    passes = given["--epochs"], given["--validate"]
+    return Plan(announce, *flags, given["--bounds"] or (), bool(given["--strict"]), *data, *passes)

@@ -2,11 +2,11 @@
 
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import singledispatch
 from typing import Any
 
-from diffmagic.model import paths
+from diffmagic.model import paths, stored
 from diffmagic.model.findings import DiffmagicError, Finding, listed
 from diffmagic.model.tree import Tree
 
@@ -20,6 +20,12 @@ def render(result: Any, form: str) -> str:
 @singledispatch
 def draw(result: Any) -> Any:
     """A result as a Matplotlib figure. The display layer registers how."""
+    raise NotImplementedError
+
+
+@singledispatch
+def tabulate(result: Any) -> Any:
+    """A result as a DataFrame. The display layer registers how."""
     raise NotImplementedError
 
 
@@ -179,8 +185,9 @@ class Progress(Shown):
 class Fit(Shown):
     """The outcome of `%%fit`.
 
-    `params` and `stderr` go by path. `correlation` is a matrix over all entries, in the order of the table, and is
-    None when there are no standard errors. `value` is the best loss and `history` the loss at each step.
+    `params` and `stderr` go by path. `covariance` and `correlation` are matrices over all entries, in the order of the
+    table, and are None when there are no standard errors. `value` is the best loss and `history` the loss at each
+    step. Least squares also gives `residuals`, in units of any known noise, with `chi2`, `dof`, `aic` and `bic`.
     """
 
     params: ByPath
@@ -193,17 +200,52 @@ class Fit(Shown):
     _start: dict[str, Any]
     _summary: str
     _labels: list[str]
-    _residuals: Any
-    _undo: Callable[[], None]
-    _announced: tuple[Finding, ...]  # the findings that were shown before the fit began
     _marks: dict[str, dict[str, Any]]  # for a kind of finding and a leaf, a mask of the entries that it is about
     _notes: list[str]
+    covariance: Any = None
+    residuals: Any = None
+    dof: int | None = None
+    chi2: float | None = None
+    aic: float | None = None
+    bic: float | None = None
+    _noise: float | None = None  # the standard deviation of `residuals`
+    _constraints: Sequence[tuple[str, ...]] = ()  # each with its slack and multiplier, as text
+    _validation: Sequence[tuple[int, float]] = ()  # steps, with the loss of --validate
     _rerun: Sequence[str] = ()
+    _announced: tuple[Finding, ...] = ()  # the findings that were shown before the fit began
+    _undo: Callable[[], None] = field(default_factory=lambda: _without_cell)
+    _interval: Callable[[str, float], Any] = field(default_factory=lambda: _without_cell)
 
     def undo(self) -> None:
         """Give the parameters the values that they had before the fit."""
         self._undo()
 
+    def interval(self, path: str, level: float = 0.95) -> tuple[Any, Any]:
+        """The low and high ends of a parameter's confidence interval, by profile likelihood. The cell runs again."""
+        if not 0 < level < 1:
+            raise DiffmagicError(f"level must lie between 0 and 1, such as 0.95, but it is {level}.")
+        low, high = self._interval(path, level)
+        return low, high
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame with a row for each entry: its `start`, `value` and `stderr`."""
+        return tabulate(self)
+
+    def __copy__(self) -> "Fit":
+        return replace(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return stored.state_of(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fields, tree = stored.fields_from(state), stored.tree_of(state["params"])
+        params, stderr = (ByPath(state[name], tree, state["skipped"]) for name in ("params", "stderr"))
+        vars(self).update(vars(Fit(params, stderr, **fields)))
+
     def plot(self) -> Any:
         """Draw the loss at each step, and any residuals and correlations. Returns the Matplotlib figure."""
         return draw(self)
+
+
+def _without_cell(*_: object) -> Any:
+    raise DiffmagicError("This fit was pickled, which keeps its results but not its cell. Run the fit again for that.")

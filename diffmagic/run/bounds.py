@@ -1,16 +1,18 @@
 """`--bounds` in the flat layout."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from diffmagic.capture.state.parameters import Parameters
+from diffmagic.core import device
 from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError, listed
 from diffmagic.model.paths import Path
 from diffmagic.run.flattening import Flattening
 
-Bounds = Sequence[tuple[Path, float, float]]
+Bounds = Sequence[tuple[Path, Any, Any]]
 
 
 def limits(bounds: Bounds, parameters: Parameters, layout: Flattening) -> tuple[np.ndarray, np.ndarray]:
@@ -31,5 +33,14 @@ def limits(bounds: Bounds, parameters: Parameters, layout: Flattening) -> tuple[
                 ]
             except (IndexError, TypeError) as error:
                 raise DiffmagicError(f"--bounds names {paths.spell(path)}, which can't be read: {error}") from None
-            lows[entries], highs[entries] = low, high
+            try:
+                for ends, end in ((lows, low), (highs, high)):
+                    ends[entries] = np.asarray(device.to_host(end), float)[..., None]
+            except (ValueError, TypeError):
+                shape = entries.shape[:-1]
+                raise DiffmagicError(
+                    f"The ends of --bounds for {paths.spell(path)} must be real numbers that suit its shape, {shape}."
+                ) from None
+            if not np.all(lows[entries] <= highs[entries]):
+                raise DiffmagicError(f"--bounds for {paths.spell(path)} has a low end above its high one, or a NaN.")
     return lows, highs

@@ -78,7 +78,7 @@ def test_warnings(nb, line, body, kind, names):
     ("line", "body", "words"),
     [
         ("a", "round(a)", "no gradient for a"),
-        ("a --bounds a=2:3", "a", "outside its bounds"),
+        ("a --bounds a=3:a", "a", "low end above"),
         ("a --bounds b=0:1", "a", "not a parameter"),
     ],
 )
