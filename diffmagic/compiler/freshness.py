@@ -4,6 +4,8 @@ import dis
 import functools
 import itertools
 import pickle
+import sys
+from collections import OrderedDict
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -26,6 +28,7 @@ from diffmagic.dispatch.routing import RECORDABLE
 from diffmagic.dispatch.whole import NotReplayable
 from diffmagic.model import tree
 
+_BASES = (float, int, complex, str, bytes, set, frozenset)  # whose subclasses hold a value beside their attributes
 _PIECE = 2**21  # bytes that one thread goes over at a time
 
 
@@ -50,6 +53,10 @@ class Surroundings(Walk):
         for code in cell.codes:
             _require_no_except(code)
         self.reach_names(cell.namespace, tuple(name for name in cell.names if name not in cell.outputs))
+        if "getattr" in self._mentioned and self._modules:
+            raise NotReplayable("it reaches variables by names in text", ())
+        if "bit_generator" in self._mentioned:
+            raise NotReplayable("it reaches into a generator's state", ())
 
     def _fact(self, value: Any) -> Any:
         """Containers and arrays have facts of their own. Here they count by the order in which they are met."""
@@ -66,18 +73,23 @@ class Surroundings(Walk):
                     pending += [part] if inner else []
                     facts.append(inner or (None if (id(holder), key) in self._skipped else [self._fact(part)]))
             return facts
-        return self._own.get(id(value)) or self._numbers.setdefault(id(value), len(self._numbers))
+        number = self._own.get(id(value)) or self._numbers.setdefault(id(value), len(self._numbers))
+        base = next((base for base in _BASES if issubclass(type(value), base)), None)
+        return number if base is None else (number, base.__repr__(value))
 
     def _names(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
-        if not INDIRECT.isdisjoint(names) or (
-            "getattr" in names
-            and any(isinstance(namespace.get(n), ModuleType) and is_user_module(namespace[n]) for n in names)
-        ):
+        if not INDIRECT.isdisjoint(names):
             raise NotReplayable("it reaches variables by names in text", ())
         done = self.scopes.get(id(namespace), (None, ()))[1]
         names = tuple(name for name in names if name not in done and (id(namespace), name) not in self._skipped)
         self.facts += [(name, self._fact(namespace[name])) for name in names if name in namespace]
         super()._names(namespace, names)
+        for name in names:
+            if name.startswith("__") and not name.endswith("__"):
+                self._visit(namespace.get(name))
+            for spelled in (name, f"{namespace.get('__package__')}.{name}"):  # the code may import it as it runs
+                if isinstance(module := sys.modules.get(spelled), ModuleType) and is_user_module(module):
+                    self._visit(module)
 
     def convert(self, value: Any) -> Any:
         if type(value) in RECORDABLE and (parts := RECORDABLE[type(value)](value)) is not None:
@@ -97,6 +109,9 @@ class Surroundings(Walk):
         slots = [(None, holder.cell_contents)] if type(holder) is CellType else tree.slots(holder)
         self.facts.append(type(holder))
         self.facts += [(k, self._fact(v)) for k, v in slots if (id(holder), tree.hashable(k)) not in self._skipped]
+        if isinstance(holder, dict):
+            keys = tuple((OrderedDict if isinstance(holder, OrderedDict) else dict).keys(holder))
+            self.facts.append(keys if ATOMS.issuperset(map(type, keys)) else self._fact(self._visit(keys)))
 
     def function(self, function: FunctionType) -> None:
         _require_no_except(function.__code__)
@@ -107,10 +122,10 @@ class Surroundings(Walk):
             self.facts += [(name, self._fact(part)) for name, part in vars(value).items()]
         if (callable(value) and hasattr(value, "__name__")) or isinstance(value, ModuleType):
             self.facts += [getattr(value, "__func__", value), self._fact(getattr(value, "__self__", None))]
-        if type(value) is np.ndarray or hasattr(value, "func"):
-            self.facts.append(
-                self._fact(tuple(value.flat) if type(value) is np.ndarray else getattr(value, "args", ()))
-            )
+        if type(value) is np.ndarray:
+            self.facts += [value.shape, self._fact(tuple(value.flat))]
+        elif hasattr(value, "func"):
+            self.facts += [self._fact(getattr(value, "args", ())), self._fact(value.func)]
         super()._expand(value)
 
     def other(self, value: Any) -> None:
@@ -132,6 +147,7 @@ class Surroundings(Walk):
     def keep(self) -> None:
         """Note the arrays' present entries, to compare with later."""
         self._entries = list(map(_entries, self.arrays.values()))
+        self._extents = [_extent(array) if array.nbytes >= LONG else None for array in self.arrays.values()]
         self.seen, self.tuples = {}, {}
 
     def matches(self, now: "Surroundings") -> bool:
@@ -139,8 +155,11 @@ class Surroundings(Walk):
 
     def has_entries_of(self, now: "Surroundings") -> bool:
         """A recording may look into the old arrays, so those must be unchanged even where others have their names."""
-        for old, new, entries in zip(self.arrays.values(), now.arrays.values(), self._entries, strict=True):
-            if not _has_entries(new, entries) or not (new is old or old.nbytes < LONG or _has_entries(old, entries)):
+        both = self.arrays.values(), now.arrays.values()
+        for old, new, entries, extent in zip(*both, self._entries, self._extents, strict=True):
+            if extent and not (extent == _extent(old) and (new is old or _has_entries(old, entries))):
+                return False
+            if not _has_entries(new, entries):
                 return False
         return True
 
@@ -159,6 +178,11 @@ def _require_no_except(code: CodeType) -> None:
         for a, b in itertools.pairwise(each.opname for each in dis.get_instructions(inner)):
             if a == "CHECK_EXC_MATCH" or (a, b) == ("PUSH_EXC_INFO", "POP_TOP"):
                 raise NotReplayable("it catches exceptions", ())
+
+
+def _extent(array: Any) -> tuple[int, int]:
+    """Where its memory lies. `resize` can move that."""
+    return device.address(array), array.nbytes
 
 
 def _entries(array: Any) -> Any:

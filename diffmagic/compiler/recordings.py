@@ -9,7 +9,7 @@ from diffmagic.compiler.program import Mode, Program
 from diffmagic.compiler.rows import Rows
 from diffmagic.compiler.turns import Turns
 from diffmagic.core import device
-from diffmagic.core.forms import FLOAT64, REAL
+from diffmagic.core.forms import FLOAT64, REAL, Kind
 from diffmagic.core.nests import plain
 from diffmagic.core.randomness import Bookmark
 from diffmagic.core.tape import Step
@@ -28,6 +28,8 @@ def turns_of(run: Run, answer: Answer, redraw: bool) -> Turns:
         raise NotReplayable("it seeds a shared generator, or makes one without a seed", ())
     if tape.escapes.texts:
         raise NotReplayable("it makes text from a value, and doesn't just print it", tape.escapes.texts[0][1].spans())
+    if not (redraw or tape.policy.seeded) and any(step.op.kind in (Kind.NOISE, Kind.DRAW) for step in tape.events):
+        raise NotReplayable("it draws from a copy of a generator", ())
     return Turns(Rows(tape, run.step, redraw, answer != "value"))
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from diffmagic.compiler.masks import uniform_masks
 from diffmagic.compiler.nodes import NOTHING, as_constant
 from diffmagic.compiler.windows import Window, at_offsets, window
 from diffmagic.core.forms import FLOAT64, Form, Kind, form_of
@@ -18,6 +19,7 @@ from diffmagic.core.op import DATA, DECIDE, LEAF, PICK, READ, WRITE
 from diffmagic.core.recomputation import drawn_again
 from diffmagic.core.sealing import key_of
 from diffmagic.core.tape import LIVE, READ_CODE, WRITE_CODE, Step, Tape
+from diffmagic.diagnose.thresholds import LOOSEST
 from diffmagic.dispatch.whole import NotReplayable
 
 _TYPE_BITS = 0b111100  # of `flags`: the types of a bare row's result and of its constant
@@ -43,6 +45,7 @@ class Rows:
 
     def __init__(self, tape: Tape, result: Step | None, redraw: bool, differentiated: bool) -> None:
         _require_recordable(tape)
+        self._masks = uniform_masks(tape)
         tape.checkpoints.close()
         tape.checkpoints.unload()
         self.tape, self.result = tape, -1 if result is None else result.index
@@ -63,6 +66,10 @@ class Rows:
         live = np.append(flags & LIVE != 0, False)
         equalities = self._steps(lambda step: step.op.forward is np.equal or step.op.forward is np.not_equal)
         self.guards = tape.decisions() | equalities & (live[self.lefts] | live[rights])  # one that holds is a finding
+        self.guards[list(self._masks)] = True
+        tolerances = (tape.column("kinds") != 0) & ~general & (live[self.lefts] != live[rights])
+        bounds = tape.column("constants")
+        self.guards |= tolerances & (np.minimum(self.lefts, rights) < 0) & (bounds > 0) & (bounds <= LOOSEST)
         self.draws = draws & redraw
         self.effects = self.draws | self._steps(_has_free_shape) & ~self.sources
         self.effects |= self.picks & self.effects[self.lefts]
@@ -119,7 +126,7 @@ class Rows:
     def value(self, row: int) -> Any:
         """What a source, or a step that decides, was in the run."""
         step = self.tape.step(row)
-        found = self.tape.checkpoints.sealer.numbers.get(row, step.out)
+        found = self._masks.get(row, self.tape.checkpoints.sealer.numbers.get(row, step.out))
         if found is None and step.op.kind not in (Kind.NOISE, Kind.DRAW):
             raise NotReplayable(f"{step.op.name} can't be recorded", step.spans())
         return drawn_again(step) if found is None else found

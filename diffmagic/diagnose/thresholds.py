@@ -8,6 +8,8 @@ import numpy as np
 from diffmagic.core.forms import Kind, Value
 from diffmagic.core.tape import Step
 
+LOOSEST = 1e-2  # the largest bound that may be a tolerance
+CLOSENESS = (np.isclose, np.allclose, math.isclose)
 _HEIGHTS = {np.greater: 1, np.greater_equal: 1, np.less: -1, np.less_equal: -1, np.sign: 2, np.heaviside: 1}
 _TO_WHOLE = (np.floor, np.ceil, np.rint, np.trunc, np.fix, math.floor, math.ceil, math.trunc, int)
 
@@ -27,6 +29,12 @@ def moves(step: Step) -> bool:
 def height(step: Step) -> int:
     """How much a comparison's result rises as its `margin` rises through zero. It is 0 for any other step."""
     return _HEIGHTS.get(step.op.forward, 0) if type(step.op.forward) is np.ufunc else 0
+
+
+def has_tolerance(step: Step) -> bool:
+    """Whether it tests for closeness, or compares with a small constant."""
+    bounds = [x for k, x in enumerate(step.args[: step.count]) if step.parent(k) < 0 and np.isscalar(x)]
+    return call_of(step)[0] in CLOSENESS or (bool(height(step)) and any(0 < np.real(x) <= LOOSEST for x in bounds))
 
 
 def sides(step: Step) -> list[tuple[int, int]]:

@@ -271,7 +271,7 @@ class _Marker:
         elif not (result is None or is_traced(result) or isinstance(result, np.dtype | type | MethodType)):
             step = escape(self.tape, self.name, self.sources, None, self.why)
             self.tape.escapes.marked[id(result)] = (result, step)
-            if _unwatchable(result):
+            if _unwatchable(result) or (kind is bytes and not step.live):
                 assume_used(self.tape, step)
         return result
 

@@ -91,9 +91,8 @@ class Recorder:
 
     def _is_cell(self, frame: FrameType) -> bool:
         code = frame.f_code
-        return (
-            code.co_name == "<module>" and frame.f_globals is self._shell.user_ns and code.co_filename[:7] != "<timed "
-        )
+        is_top = code.co_name.startswith(("<module>", "<cell line"))  # the second is IPython 7's
+        return is_top and frame.f_globals is self._shell.user_ns and code.co_filename[:7] != "<timed "
 
     def _lines(self) -> list[int]:
         """Where the running cells have come to, from the outermost."""

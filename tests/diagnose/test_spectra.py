@@ -47,7 +47,7 @@ def kabsch(points):
 
 def pseudoinverse(a):
     u, s, vt = la.svd(a, full_matrices=False)
-    keep = s > 1e-4
+    keep = s > 0.1
     return (vt[keep].T / s[keep]) @ u[:, keep].T
 
 
