@@ -7,7 +7,7 @@ the slope of their margin. A kernel over the nearest entries gives the first two
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,13 @@ import numpy as np
 from diffmagic.core import device
 from diffmagic.core.backward import Backward
 from diffmagic.core.forms import Value
-from diffmagic.core.op import READ
 from diffmagic.core.tape import Step
 from diffmagic.diagnose import report as words
 from diffmagic.diagnose.careful import Finite, finite
 from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.report import Report
 from diffmagic.diagnose.switching import Switches, Switching
-from diffmagic.diagnose.thresholds import height, margin, moves, rounding, sides
+from diffmagic.diagnose.thresholds import height, is_ranked, margin, moves, rounding, sides, wraps
 
 FEWEST = 50  # entries of a mask. With fewer, the slope between the jumps is the answer
 _MOST_VISITS = 16  # of one place that are looked at for a warning
@@ -30,30 +29,56 @@ _MATTERS = 0.01  # of the gradient
 _FINE = 0.01  # a rounding is fine if its entries take a step between them when they move by this share
 _MANY_STEPS = 20
 _WIDTH = 2.0  # of the kernel, in standard deviations of the margins, over the cube root of their number
+_VANISHING = 0.4  # a change that goes with a higher power of the distance vanishes, as a square root does
+_NEAREST = 4  # entries, by which two comparisons are known to have the same threshold
 _TRIALS = 6  # sweeps for a rough standard error
 
 
 @dataclass
 class Near:
-    """Some entries of a step, by their flat `index`: each one's `distance` in the kernel, and its part in the share."""
+    """Some entries of a step, by their flat `index`. A rounding has all of its entries, and no `distance`."""
 
     step: Step
     index: np.ndarray
-    distance: np.ndarray
-    change: np.ndarray
-    weights: np.ndarray
-    contrast: np.ndarray | None = None  # the same for half the difference between the two sides' estimates
+    distance: np.ndarray  # the margin, in widths of the kernel
+    change: np.ndarray  # in the loss, if the entry switched
+    kernel: Any
+    contrast: np.ndarray | None = None  # weights for half the difference between the two sides' estimates
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Each entry's part in the share."""
+        return self.change * self.kernel
+
+    def swapping(self) -> "Near":
+        """What is left of the change if, for each entry that crosses, another crosses the other way."""
+        change = self.change.copy()
+        for side in (self.distance < 0, self.distance > 0):
+            if total := self.kernel[side].sum():
+                change[side] -= self.weights[side].sum() / total
+        return replace(self, change=change, contrast=None)
+
+
+class Signs:
+    """Random signs for a standard error. Entries in the same position, as those of one path are, agree."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._rng, self._drawn = rng, dict[int, np.ndarray]()
+
+    def of(self, step: Step) -> np.ndarray:
+        if (size := math.prod(step.like[0])) not in self._drawn:
+            self._drawn[size] = self._rng.integers(2, size=size, dtype=np.int8) * 2 - 1
+        return self._drawn[size]
+
+    def weights(self, near: Near) -> np.ndarray:
+        return near.weights * self.of(near.step)[near.index]
 
 
 class Jumps:
     """With `all_visits`, as for an estimate, no turn of a loop is left out."""
 
     def __init__(self, graph: Graph, all_visits: bool = False) -> None:
-        self._graph, self.places = graph, defaultdict[Any, list[Step]](list)
-        for step in filter(moves, graph.flat_steps) if graph.tape.switching else ():
-            size = math.prod(step.like[0]) if step.like else 0
-            if (height(step) and size >= FEWEST) or (rounding(step) and not step.decides and not _wraps(step)):
-                self.places[step.place, step.op.name].append(step)
+        self._graph, self.places = graph, _places(graph)
         self._strides = {key: 1 if all_visits else -(-len(x) // _MOST_VISITS) for key, x in self.places.items()}
         self._keys = {x.index: key for key, steps in self.places.items() for x in steps[:: -self._strides[key]]}
         self.near: dict[Any, list[Near]] = defaultdict(list)
@@ -76,18 +101,24 @@ class Jumps:
             near = _near(step, g * height(step), step.index in self.switches.partial)
         elif step.index not in self.switches.lost and _FINE * np.sum(abs(step.args[0])) >= steps.step:
             change = np.nan_to_num(np.ravel(device.to_host(g)) * steps.slope, posinf=0, neginf=0)
-            near = Near(step, np.arange(change.size), np.zeros(0), change, change)
+            near = Near(step, np.arange(change.size), np.zeros(0), change, 1.0)
         else:
             near = None
         if near is not None:
-            near.weights = near.weights * self._strides[key]
+            near.kernel = near.kernel * self._strides[key]
             self.near[key].append(near)
 
     def discontinuous(self) -> Iterator[list[Near]]:
-        """The places at which the change doesn't vanish at the threshold."""
-        for group in self.near.values():
-            if not group[0].distance.size or any(_stays(group, side) for side in (0, 1, -1)):
-                yield group
+        """The thresholds at which the change doesn't vanish. Those of `x < 1` and `x >= 1` are one."""
+        thresholds = defaultdict[Any, list[Near]](list)
+        for key, group in self.near.items():
+            if not group[0].distance.size:
+                thresholds[key] = group
+            elif any(_stays(group, side) for side in (0, 1, -1)):
+                first, ranked = group[0], is_ranked(group[0].step)
+                nearest = first.index[np.argsort(abs(first.distance))[:_NEAREST]]
+                thresholds[first.step.like[0], *nearest] += [x.swapping() if ranked else x for x in group]
+        return iter(thresholds.values())
 
     def share(self, group: Sequence[Near], weights: Callable[[Near], Any], more: Sequence[Any] = ()) -> dict[str, Any]:
         """What some `weights` on the entries' margins come to for each leaf, in autograd's convention."""
@@ -112,13 +143,21 @@ class Jumps:
             sizes = {name: _norm(share[name]) for name in names if name in share}
             moved = [name for name, size in sizes.items() if size > _MATTERS * _norm(gradients.get(name, 0.0))]
             if moved and group[0].distance.size:
-                trials = [
-                    self.share(group, lambda x: x.weights * rng.choice([-1, 1], x.index.size)) for _ in range(_TRIALS)
-                ]
+                trials = [self.share(group, Signs(rng).weights) for _ in range(_TRIALS)]
                 noises = {name: sum(_norm(each[name]) ** 2 for each in trials) / _TRIALS for name in moved}
                 moved = [name for name in moved if sizes[name] ** 2 > _standing_out(share[name]) * noises[name]]
             step = group[-1].step
             report.add(words.JUMP if group[0].distance.size else words.ROUNDED, moved, blamed(step))
+
+
+def _places(graph: Graph) -> dict[Any, list[Step]]:
+    """The visits to each comparison of many entries and to each rounding, but for those that wrap a value around."""
+    places = defaultdict(list)
+    for step in filter(moves, graph.flat_steps) if graph.tape.switching else ():
+        size = math.prod(step.like[0]) if step.like else 0
+        if (height(step) and size >= FEWEST) or (rounding(step) and not step.decides and not wraps(step)):
+            places[step.place, step.op.name].append(step)
+    return {key: steps for key, steps in places.items() if not (height(steps[0]) and wraps(steps[0]))}
 
 
 def _norm(x: Any) -> float:
@@ -130,25 +169,38 @@ def _standing_out(share: Any) -> float:
     return 1 + 7 / math.sqrt(min(np.size(share), 25))
 
 
-def _near(step: Step, change: Value, partial: bool) -> Near | None:
-    margins = np.ravel(margin(step))
+def _window(margins: Value) -> tuple[np.ndarray, np.ndarray, float]:
+    """The index and the margin of the entries in the kernel, and its width."""
     sample = np.asarray(device.to_host(margins[:: margins.size // 1009 | 1]), float)
     sample = np.sort(sample[np.isfinite(sample) & (sample != 0)])
-    if sample.size < 4:
-        return None
-    spread = (sample[3 * sample.size // 4] - sample[sample.size // 4]) / 1.35 or np.std(sample)
-    width = _WIDTH * spread * margins.size ** (-1 / 3)
+    width = 0.0
+    if sample.size >= 4:
+        spread = (sample[3 * sample.size // 4] - sample[sample.size // 4]) / 1.35 or np.std(sample)
+        width = _WIDTH * spread * margins.size ** (-1 / 3)
     index = np.flatnonzero((margins < width) & (margins > -width))
-    distance, change = (np.asarray(device.to_host(np.ravel(x)[index]), float) for x in (margins, change))
-    ties, kept = np.count_nonzero(distance == 0), (distance != 0) & np.isfinite(change)
-    index, distance, change = np.asarray(device.to_host(index))[kept], distance[kept] / width, change[kept]
-    one_sided = not (distance.size and distance.min() < 0 < distance.max())
-    if not distance.size or (one_sided and ties <= distance.size):  # with many ties, entries come to rest at it
+    index, inside = np.asarray(device.to_host(index)), np.asarray(device.to_host(margins[index]), float)
+    sizes, most = abs(inside[inside != 0]), int(_WIDTH * margins.size ** (2 / 3))
+    if sizes.size > most:  # they crowd here more than at a normal peak, so their density changes on a finer scale
+        width = np.partition(sizes, most)[most]
+    return index[abs(inside) < width], inside[abs(inside) < width], width
+
+
+def _on_both_sides(margins: np.ndarray) -> bool:
+    return bool(margins.size and margins.min() < 0 < margins.max())
+
+
+def _near(step: Step, change: Value, partial: bool) -> Near | None:
+    index, margins, width = _window(np.ravel(margin(step)))
+    resting = 2 * np.count_nonzero(margins) < margins.size  # with many ties, entries come to rest at the threshold
+    change = np.asarray(device.to_host(np.ravel(change)[index]), float)
+    kept = (margins != 0) & np.isfinite(change)
+    if not kept.any() or not (resting or _on_both_sides(margins)):
         return None
-    edge = change * (2 - 3 * abs(distance)) / width  # each side alone is right to the first order
-    if partial or one_sided:
-        return Near(step, index, distance, change, edge * (1 + one_sided))
-    return Near(step, index, distance, change, change * 0.75 * (1 - distance**2) / width, edge * np.sign(distance))
+    index, distance, change = index[kept], margins[kept] / width, change[kept]
+    edge = (2 - 3 * abs(distance)) / width  # each side alone is right to the first order
+    if partial or not _on_both_sides(distance):
+        return Near(step, index, distance, change, edge if partial else 2 * edge)
+    return Near(step, index, distance, change, 0.75 * (1 - distance**2) / width, change * edge * np.sign(distance))
 
 
 def _stays(group: list[Near], side: int) -> bool:
@@ -166,26 +218,7 @@ def _stays(group: list[Near], side: int) -> bool:
         return False
     slope = x @ y / (x @ x)
     error = math.sqrt(np.mean((y - slope * x) ** 2) / (x @ x))
-    return bool(slope < 0.5 and slope + 3 * error < 1)
-
-
-def _wraps(step: Step) -> bool:
-    """Whether a rounding is taken from what was rounded, to leave a fraction or the nearest image."""
-    tape, before, after = step.tape, {step.parent(0)}, {step.index}
-    for _ in range(3):
-        before |= {each.parent(k) for each in map(tape.step, before - {-1}) for k in range(each.count)}
-    for later in tape.steps(step.index + 1, min(step.index + 12, tape.size)):
-        parents = {later.parent(k) for k in range(later.count)} - {-1}
-        if (
-            parents & after
-            and later.op.forward in (np.subtract, np.add)
-            and parents - after <= before
-            and parents - after
-        ):
-            return True
-        after |= {later.index} if parents & after else set()
-        before |= {later.index} if later.op is READ and parents <= before else set()
-    return False
+    return bool(slope < _VANISHING and slope + 3 * error < 1)
 
 
 def blamed(step: Step) -> Step:

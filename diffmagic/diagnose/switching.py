@@ -96,6 +96,15 @@ def _is_mask(x: Value) -> bool:
     return x is not None and np.result_type(x).kind == "b"
 
 
+def _averages(step: Step, count: int) -> bool:
+    """Whether a step is a mean of `count` entries, or a sum that is at once divided by their number, as in `var`."""
+    if step.op.name == "mean" or step.index + 1 >= step.tape.size:
+        return step.op.name == "mean"
+    after = step.tape.step(step.index + 1)
+    divides = after.op.forward is np.divide and (after.parent(0), after.parent(1)) == (step.index, -1)
+    return step.op.name == "sum" and divides and np.isscalar(after.args[1]) and after.args[1] in (count, count - 1)
+
+
 def _has_rules(step: Step, parents: list[int]) -> bool:
     op = step.op
     if op.structural or op.joint is not None:
@@ -201,7 +210,7 @@ class Switching(Backward):
             effect = Buffer(g).at(path, step.like)[0][key] * (record.target[key] * 1.0 - record.old)
         else:
             (part,), x = step.op.pull(g, step.out, step.args, [k], step.options), step.args[k]
-            effect = part * (x - np.mean(x, 0) if step.op.name == "mean" and np.size(x) else x)
+            effect = part * (x - np.mean(x, 0) if np.size(x) and _averages(step, len(x)) else x)
         if mask is not None and np.shape(effect)[:1] == (int(np.count_nonzero(mask)),):
             whole = device.module_of(mask).zeros(np.shape(mask))
             whole[mask != 0] = 2 * np.sum(np.real(effect), tuple(range(1, np.ndim(effect))))

@@ -8,10 +8,12 @@ import numpy as np
 from diffmagic.capture.state.parameters import Parameters
 from diffmagic.core import device
 from diffmagic.core.nests import plain
+from diffmagic.core.tape import Step
 from diffmagic.diagnose.analysis import Analysis
-from diffmagic.diagnose.jumps import FEWEST, Jumps, Near, blamed
+from diffmagic.diagnose.jumps import FEWEST, Jumps, Near, Signs, blamed
+from diffmagic.diagnose.recompute import as_they_were
 from diffmagic.diagnose.report import Wording
-from diffmagic.diagnose.thresholds import height, moves
+from diffmagic.diagnose.thresholds import height, margin, moves
 from diffmagic.estimate.estimator import Estimate, Estimator
 from diffmagic.model.results import Gradients
 from diffmagic.run.evaluate import Run, pull_all, require_scalar
@@ -62,25 +64,9 @@ class Jump(Estimator):
             return np.asarray(layout.join({name: np.conj(g) for name, g in found.items()}))
 
         def trial() -> np.ndarray:
-            """Entries that are counted in the same place, as those of one path are, get the same sign."""
-            signs: dict[int, np.ndarray] = {}
-
-            def of(shape: tuple[int, ...]) -> np.ndarray:
-                size = math.prod(shape)
-                return signs[size] if size in signs else signs.setdefault(size, rng.choice([-1.0, 1.0], size))
-
-            totals = [
-                (x, g * x.like[2].asarray((of(x.like[0]) - of(x.like[0]).mean()).reshape(x.like[0])))
-                for x, g in jumps.totals or ()
-            ]
-            sampled = [near for near in entries if near.distance.size]
-            return flat(
-                jumps.share(
-                    sampled,
-                    lambda near: near.weights * of(near.step.like[0])[near.index],
-                    [(x, g) for x, g in totals if x.live],
-                )
-            )
+            signs = Signs(rng)
+            totals = [(x, g * _centred(signs, x)) for x, g in jumps.totals or () if x.live]
+            return flat(jumps.share([near for near in entries if near.distance.size], signs.weights, totals))
 
         share = jumps.share(entries, lambda near: near.weights)
         variance = np.mean([trial() ** 2 for _ in range(_TRIALS_IN_A_FIT if self.steady else _TRIALS)], 0)
@@ -99,6 +85,21 @@ class Jump(Estimator):
         return Estimate(title, value, gradient, reached, findings, None, np.sqrt(variance))
 
 
+def _centred(signs: Signs, step: Step) -> Any:
+    shape, _, module = step.like
+    return module.asarray((signs.of(step) - signs.of(step).mean()).reshape(shape))
+
+
+def _divides_entries(steps: list[Step]) -> bool:
+    """Whether some visit to a comparison has entries on each side. A check of a domain has them all on one."""
+
+    def look(step: Step) -> bool:
+        margins = margin(step)
+        return bool(np.any(margins > 0) and np.any(margins < 0))
+
+    return sum(map(sum, as_they_were(steps[0].tape, [step.index for step in steps], look))) > 0
+
+
 def _report_gaps(analysis: Analysis, jumps: Jumps) -> None:
     graph, report = analysis.graph, analysis.report
     lost = jumps.switches.lost if jumps.sweep else set()
@@ -106,9 +107,11 @@ def _report_gaps(analysis: Analysis, jumps: Jumps) -> None:
         lost |= jumps.switches.behind(jumps.sweep.unfollowed)
     for key, steps in jumps.places.items():
         near: list[Near] = jumps.near.get(key, [])
-        if height(steps[0]) and any(step.index in lost for step in steps) and not analysis.idle(steps[0]):
+        if not height(steps[0]):
+            continue
+        if any(step.index in lost for step in steps) and not analysis.idle(steps[0]) and _divides_entries(steps):
             report.add(_LEFT, graph.moving(steps[0].parents), steps[0])
-        elif height(steps[0]) and jumps.reached[key] and sum(x.distance.size for x in near) < _ENOUGH:
+        elif jumps.reached[key] and sum(x.distance.size for x in near) < _ENOUGH:
             report.add(_FEW, graph.moving(steps[0].parents), blamed(steps[0]))
     single = [step for step in graph.cuts if moves(step) and height(step) and math.prod(step.like[0]) < FEWEST]
     for step in {step.place: step for step in single}.values():

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy.stats import norm
+from scipy.stats import norm, truncnorm
 
 from tests.notebook import kinds
 
@@ -18,6 +18,15 @@ CELLS = {
     "both": ("np.mean((np.stack([z, other]) + a > 1).all(0))", 2 * TAIL * DENSITY),
     "either": ("np.mean((z + a > 1) | ~(other + a <= 1))", 2 * (1 - TAIL) * DENSITY),
     "tail-mean": ("s = a + z\ns[s > 1].mean()", 1 + (K - A) * DENSITY / TAIL - (DENSITY / TAIL) ** 2),
+    "tail-variance": (
+        "s = a + z\ns[s > 0].var()",
+        (truncnorm.var(-A - 1e-5, 99) - truncnorm.var(-A + 1e-5, 99)) / 2e-5,
+    ),
+    "best-fifth": (
+        "s = a * z + other\nnp.mean(z * (s > np.quantile(s, 0.8)))",
+        norm.pdf(norm.ppf(0.8)) / (1 + A * A) ** 1.5,
+    ),
+    "skewed": ("np.mean(a * np.exp(3 * z) > 0.1)", norm.pdf(np.log(0.1 / A) / 3) / (3 * A)),
     "gamma": ("diffmagic.grad(lambda s: np.mean(np.maximum(s + z - 1, 0)))(a)", DENSITY),
     "call": ("s = a + z\nnp.mean((s > 1) * (s - 1))", TAIL),
 }
@@ -61,6 +70,13 @@ def test_a_rounding_has_its_trend(nb):
 def test_what_it_cannot_estimate(nb, cell, words):
     (finding,) = [x for x in nb.grad(SETUP, "a --estimator jump", cell).findings if x.severity == "warning"]
     assert (finding.kind, words in str(finding)) == ("jump", True)
+
+
+def test_a_check_of_a_domain_leaves_nothing_out(nb):
+    found = nb.grad(
+        SETUP + "\nimport scipy.stats", "a --estimator jump", "scipy.stats.gamma.logpdf(np.exp(z), 2, scale=a).mean()"
+    )
+    assert (kinds(found), found["a"]) == ([], pytest.approx(np.exp(nb["z"]).mean() / A**2 - 2 / A))
 
 
 def test_a_switch_that_the_loss_is_not_linear_in_has_a_wide_error(nb):
