@@ -100,7 +100,7 @@ def _of_numbers(graph: Graph) -> Iterator[Suspect]:
         gaps = abs(x - y)
         close = gaps < _SHRUNK * np.r_[np.full(_EARLIER, gaps[:2].max()), gaps][: len(gaps)]
         close[close] = ~np.isin(here[close], list(tape.workspace.afresh))
-        if (end := _end_of_run(close)) is not None:
+        if (end := _end_of_run(close)) is not None and not _is_converging(x[: end + 1], y[: end + 1]):
             yield Suspect(step := tape.step(int(here[end])), words.SEARCH, sides(step), True, gaps[end])
 
 
@@ -116,6 +116,15 @@ def _unconverged(values: np.ndarray, bounds: np.ndarray, within: np.ndarray) -> 
     unshrunk, zero = within & (_SHRUNK * largest < bounds), within & (values == 0)
     for i in np.flatnonzero(unshrunk)[:1] if unshrunk.any() else np.flatnonzero(zero)[:_RUN]:
         yield int(i), max(bounds[i], MOVE * _LOOSEST * largest[i])
+
+
+def _is_converging(x: np.ndarray, y: np.ndarray) -> bool:
+    """Whether the last visits have a residual that falls towards a tolerance. A search goes back and forth instead."""
+    x, y = x[-_EARLIER:], y[-_EARLIER:]
+    return any(
+        0 < bound[0] <= _LOOSEST and np.all(bound == bound[0]) and value[-1] >= 0 and np.all(value[:-1] > bound[0])
+        for value, bound in [(x, y), (y, x)]
+    )
 
 
 def _end_of_run(close: np.ndarray) -> int | None:

@@ -31,7 +31,8 @@ _MANY_STEPS = 20
 _WIDTH = 2.0  # of the kernel, in standard deviations of the margins, over the cube root of their number
 _VANISHING = 0.4  # a change that goes with a higher power of the distance vanishes, as a square root does
 _NEAREST = 4  # entries, by which two comparisons are known to have the same threshold
-_TRIALS = 6  # sweeps for a rough standard error
+_TRIALS, _MORE_TRIALS = 6, 24  # sweeps for a rough standard error, and for a better one
+_CLEARLY = 4  # a share that stands out this many times over needs no better one
 
 
 @dataclass
@@ -137,17 +138,23 @@ class Jumps:
 
     def report(self, report: Report, gradients: dict[str, Any], names: Collection[str]) -> None:
         """Warn where the share stands out from its own noise, and matters beside the `gradients` of the same seed."""
-        rng = np.random.default_rng(0)
         for group in self.discontinuous():
-            share = self.share(group, lambda near: near.weights)
-            sizes = {name: _norm(share[name]) for name in names if name in share}
-            moved = [name for name, size in sizes.items() if size > _MATTERS * _norm(gradients.get(name, 0.0))]
-            if moved and group[0].distance.size:
-                trials = [self.share(group, Signs(rng).weights) for _ in range(_TRIALS)]
-                noises = {name: sum(_norm(each[name]) ** 2 for each in trials) / _TRIALS for name in moved}
-                moved = [name for name in moved if sizes[name] ** 2 > _standing_out(share[name]) * noises[name]]
-            step = group[-1].step
-            report.add(words.JUMP if group[0].distance.size else words.ROUNDED, moved, blamed(step))
+            share, sampled = self.share(group, lambda near: near.weights), bool(group[0].distance.size)
+            moved = {x: share[x] for x in names if _norm(share.get(x, 0.0)) > _MATTERS * _norm(gradients.get(x, 0.0))}
+            blame = self._above_noise(group, moved) if sampled and moved else list(moved)
+            report.add(words.JUMP if sampled else words.ROUNDED, blame, blamed(group[-1].step))
+
+    def _above_noise(self, group: list[Near], shares: dict[str, Any]) -> list[str]:
+        rng, squares = np.random.default_rng(0), {name: list[float]() for name in shares}
+        for count in (_TRIALS, _MORE_TRIALS):
+            for trial in (self.share(group, Signs(rng).weights) for _ in range(count)):
+                for name, so_far in squares.items():
+                    so_far.append(_norm(trial[name]) ** 2)
+            noise = {name: _standing_out(shares[name]) * np.mean(squares[name]) for name in shares}
+            found = [name for name in shares if _norm(shares[name]) ** 2 > noise[name]]
+            if not found or any(_norm(shares[name]) ** 2 > _CLEARLY * noise[name] for name in found):
+                break
+        return found
 
 
 def _places(graph: Graph) -> dict[Any, list[Step]]:

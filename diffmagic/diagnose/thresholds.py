@@ -110,9 +110,9 @@ def _shifts_by_a_period(step: Step) -> bool:
     """For `x[x > L] -= L`, in any spelling. The box reaches from 0 to L, or from -L / 2 to L / 2."""
     if len(sides(step)) < 2 or np.size(step.args[1]) != 1 or (found := _masked_shift(step)) is None:
         return False
-    (shift, last), bound = found, device.number(step.args[1])
-    at_a_wall = bound == 0 or any(math.isclose(-shift, k * bound, rel_tol=1e-6) for k in (1, 2))
-    if not (at_a_wall and shift * height(step) < 0):
+    (shift, last), wall = found, abs(device.number(step.args[1]))
+    drop = -shift * height(step)  # as an entry rises through the wall
+    if drop <= 0 or (wall and not any(math.isclose(drop, k * wall, rel_tol=1e-6) for k in (1, 2))):
         return False
     return not any(
         np.any(step.tape.column(side)[last + 1 : step.tape.size] == step.index) for side in ("lefts", "rights")
@@ -136,8 +136,10 @@ def _masked_shift(step: Step) -> tuple[float, int] | None:
             if tape.workspace.selections.get(row) == mask:
                 return (shifts[parents[1]], row) if shifts.get(parents[0]) == 0 else None
             shifts[row] = shifts[parents[1]]
-        elif op.forward is np.where and parents[0] == mask and parents[1] in shifts and shifts.get(parents[2]) == 0:
-            return shifts[parents[1]], row
+        elif op.forward is np.where and parents[1] in shifts and parents[2] in shifts:
+            if parents[0] == mask:
+                return shifts[parents[1]] - shifts[parents[2]], row
+            shifts[row] = min(shifts[parents[1]], shifts[parents[2]], key=abs)  # the wrap at the other wall
         elif op.forward in _SIGNS and parents[0] in shifts and parents[1] in scaled:
             return _SIGNS[op.forward] * scaled[parents[1]], row
         elif op.forward in _SIGNS and parents[0] in shifts and numbers:

@@ -95,6 +95,7 @@ MISLEADING = {
     ),
     "bisection": ("a", BISECT.format(50, "np.cos(a * m) - m > 0"), "escaped", "> 0"),
     "short-bisection": ("a", BISECT.format(22, "m * m < a"), "escaped", "m * m < a"),
+    "bisection-to-a-small-level": ("a", BISECT.format(22, "np.exp(-9 * a * m) > 0.001"), "escaped", "> 0.001"),
     "bisection-by-signs": ("a", BISECT.format(40, "(m * m - a) * (lo * lo - a) > 0"), "escaped", "> 0"),
     "bounce": ("a --check", BOUNCE.format("if x < 0 and v < 0:\n        v *= -0.8"), "jump", ""),
     "until-a-time": (
@@ -103,6 +104,7 @@ MISLEADING = {
         "jump",
         "",
     ),
+    "wrapped-position": ("a --check", "x = t / 2 + a\nx[x > 1] -= 1\nx @ t", "jump", ""),
     "paths-one-by-one": ("a --check", "sum(a for e in z[:1500] if e < a)", "jump", ""),
     "chaos": ("a", LOGISTIC.format(200, 3.85), "chaotic", "x ="),
     "lorenz": (
@@ -137,6 +139,10 @@ HARMLESS = {
     ),
     "wrap-by-a-write": ("a", "x = t / 2 - a\nx[x < 0] += 1\nnp.sin(2 * np.pi * x) @ t"),
     "wrap-by-where": ("a", "x = t / 2 + a\nnp.sin(2 * np.pi * np.where(x > 1, x - 1, x)) @ t"),
+    "wrap-at-two-walls": (
+        "a",
+        "x = t * a * 2 - 0.7\nnp.sin(2 * np.pi * np.where(x < 1, np.where(x < 0, x + 1, x), x - 1)) @ t",
+    ),
     "wrap-by-a-product": ("a", "x = t + a\nnp.sin(np.pi * (x - 2 * (x > 2))) @ t"),
     "nearest-image-by-writes": ("a", "d = z * a\nd[d > 0.5] -= 1\nd[d < -0.5] += 1\nd @ d"),
     "pieces-that-meet": ("a", "s = a + z\nnp.mean((s < 1) * s + (s >= 1) * s * s)"),
@@ -157,6 +163,11 @@ HARMLESS = {
     "cold-array": ("a", ITERATE.format("np.zeros(3)", "np.all(abs(new - m) < 1e-12)")),
     "cold-by-allclose": ("a", ITERATE.format("np.zeros(3)", "np.allclose(new, m)")),
     "newton": ("a", "m = 1.0\nwhile abs(step := (m * m - a) / (2 * m)) > 1e-14:\n    m -= step\nm"),
+    "conjugate-gradients": (
+        "a",
+        "A = (2 + a) * np.eye(60) - np.eye(60, k=1) - np.eye(60, k=-1)\nx, e = 0, np.random.default_rng(27).normal(size=60)\np, s = e, e @ e\n"
+        "while s > 1e-20:\n    h = s / (p @ (q := A @ p))\n    x, e = x + h * p, e - h * q\n    p, s = e + (e @ e) / s * p, e @ e\nx @ x",
+    ),
     "series": (
         "a",
         "total = term = 1.0\nn = 0\nwhile abs(term) > 1e-16:\n    n += 1\n    term = term * a / n\n    total += term\ntotal",
@@ -204,6 +215,15 @@ def test_the_same_when_values_are_computed_again(nb, name):
     with recomputing(200_000):
         again = nb.run(f"%%grad {line}\n{cell}\n".replace(cell, "_ = [np.sin(z * a) for _ in range(9)]\n" + cell))
     assert (kinds(again), again[line]) == ([kind], pytest.approx(kept[line]))
+
+
+def test_two_sides_that_meet_seldom_differ_by_chance(nb):
+    nb.grad(SETUP, "a --function f", "e = abs(z - a)\nm = e < 1\nnp.sum(e[m] ** 2) / 2 + np.sum(e[~m] - 0.5)")
+    alarms = 0
+    for seed in range(100):
+        nb["z"][:] = np.random.default_rng(seed).normal(size=5000)
+        alarms += bool(kinds(nb["f"].grad()))
+    assert alarms <= 2
 
 
 def test_a_hessian_that_lies_in_corners(nb):
