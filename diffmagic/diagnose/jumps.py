@@ -31,6 +31,7 @@ _MANY_STEPS = 20
 _WIDTH = 2.0  # of the kernel, in standard deviations of the margins, over the cube root of their number
 _VANISHING = 0.4  # a change that goes with a higher power of the distance vanishes, as a square root does
 _NEAREST = 4  # entries, by which two comparisons are known to have the same threshold
+_PLAINLY = 6  # standard errors, past which the entries' changes agree so well that no trial is needed
 _TRIALS, _MORE_TRIALS = 6, 24  # sweeps for a rough standard error, and for a better one
 _CLEARLY = 4  # a share that stands out this many times over needs no better one
 
@@ -68,7 +69,8 @@ class Signs:
 
     def of(self, step: Step) -> np.ndarray:
         if (size := math.prod(step.like[0])) not in self._drawn:
-            self._drawn[size] = self._rng.integers(2, size=size, dtype=np.int8) * 2 - 1
+            bits = np.unpackbits(np.frombuffer(self._rng.bytes(size // 8 + 1), np.uint8), count=size)
+            self._drawn[size] = 2 * bits.view(np.int8) - 1
         return self._drawn[size]
 
     def weights(self, near: Near) -> np.ndarray:
@@ -145,6 +147,9 @@ class Jumps:
             report.add(words.JUMP if sampled else words.ROUNDED, blame, blamed(group[-1].step))
 
     def _above_noise(self, group: list[Near], shares: dict[str, Any]) -> list[str]:
+        weights = np.concatenate([near.weights for near in group])
+        if weights.sum() ** 2 > _PLAINLY**2 * (weights @ weights):
+            return list(shares)
         rng, squares = np.random.default_rng(0), {name: list[float]() for name in shares}
         for count in (_TRIALS, _MORE_TRIALS):
             for trial in (self.share(group, Signs(rng).weights) for _ in range(count)):

@@ -165,7 +165,7 @@ HARMLESS = {
     "newton": ("a", "m = 1.0\nwhile abs(step := (m * m - a) / (2 * m)) > 1e-14:\n    m -= step\nm"),
     "conjugate-gradients": (
         "a",
-        "A = (2 + a) * np.eye(60) - np.eye(60, k=1) - np.eye(60, k=-1)\nx, e = 0, np.random.default_rng(27).normal(size=60)\np, s = e, e @ e\n"
+        "A = 2 * np.eye(60) - np.eye(60, k=1) - np.eye(60, k=-1) + (a - 0.0123) * np.eye(60)\nx, e = 0, np.random.default_rng(27).normal(size=60)\np, s = e, e @ e\n"
         "while s > 1e-20:\n    h = s / (p @ (q := A @ p))\n    x, e = x + h * p, e - h * q\n    p, s = e + (e @ e) / s * p, e @ e\nx @ x",
     ),
     "series": (
