@@ -33,7 +33,7 @@ _VANISHING = 0.4  # a change that goes with a higher power of the distance vanis
 _NEAREST = 4  # entries, by which two comparisons are known to have the same threshold
 _PLAINLY = 6  # standard errors, past which the entries' changes agree so well that no trial is needed
 _TRIALS, _MORE_TRIALS = 6, 24  # sweeps for a rough standard error, and for a better one
-_CLEARLY = 4  # a share that stands out this many times over needs no better one
+_DOUBTFUL = 0.5, 4  # how many times over a share may stand out, for the rough one not to settle it
 
 
 @dataclass
@@ -155,11 +155,10 @@ class Jumps:
             for trial in (self.share(group, Signs(rng).weights) for _ in range(count)):
                 for name, so_far in squares.items():
                     so_far.append(_norm(trial[name]) ** 2)
-            noise = {name: _standing_out(shares[name]) * np.mean(squares[name]) for name in shares}
-            found = [name for name in shares if _norm(shares[name]) ** 2 > noise[name]]
-            if not found or any(_norm(shares[name]) ** 2 > _CLEARLY * noise[name] for name in found):
+            ratios = {name: _prominence(shares[name], squares[name]) for name in shares}
+            if not _DOUBTFUL[0] < max(ratios.values()) < _DOUBTFUL[1]:
                 break
-        return found
+        return [name for name, ratio in ratios.items() if ratio > 1]
 
 
 def _places(graph: Graph) -> dict[Any, list[Step]]:
@@ -176,9 +175,10 @@ def _norm(x: Any) -> float:
     return float(np.sqrt(np.sum(np.abs(x) ** 2)))
 
 
-def _standing_out(share: Any) -> float:
-    """The ratio of squares that noise seldom reaches. It averages out over the entries of an array."""
-    return 1 + 7 / math.sqrt(min(np.size(share), 25))
+def _prominence(share: Any, squares: list[float]) -> float:
+    """A share's square, over the level that noise seldom reaches. Noise averages out over the entries of an array."""
+    level = (1 + 7 / math.sqrt(min(np.size(share), 25))) * float(np.mean(squares))
+    return _norm(share) ** 2 / level if level else math.inf
 
 
 def _window(margins: Value) -> tuple[np.ndarray, np.ndarray, float]:
