@@ -148,7 +148,8 @@ class Jumps:
 
     def _above_noise(self, group: list[Near], shares: dict[str, Any]) -> list[str]:
         weights = np.concatenate([near.weights for near in group])
-        if weights.sum() ** 2 > _PLAINLY**2 * (weights @ weights):
+        crossing = _on_both_sides(group[0].distance)  # otherwise they may only trade places, as at `d <= d.min()`
+        if crossing and weights.sum() ** 2 > _PLAINLY**2 * (weights @ weights):
             return list(shares)
         rng, squares = np.random.default_rng(0), {name: list[float]() for name in shares}
         for count in (_TRIALS, _MORE_TRIALS):

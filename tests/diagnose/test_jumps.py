@@ -149,6 +149,10 @@ HARMLESS = {
     "call-spread": ("a", "s = np.exp(a * z)\nnp.mean((s - 1) * ((s > 1) & (s <= 1.5)) + 0.5 * (s > 1.5))"),
     "root-of-selected": ("a", "s = a + z\nnp.sqrt(s[s > 0]).sum()"),
     "root-with-nan": ("a", "s = a + z\nnp.mean(np.where(s > 0, np.sqrt(s), 0))"),
+    "nearest-centre": (
+        "a",
+        "d = (Z.reshape(-1, 1) - np.array([-a, a, 2])) ** 2\nnp.sum(d * (d <= d.min(1, keepdims=True)))",
+    ),
     "expected-shortfall": ("a", "s = a * z + z[::-1]\ns[s > np.quantile(s, 0.9)].mean()"),
     "largest-by-a-sort": ("a", "s = a * z + z[::-1]\nnp.mean(s * (s >= np.sort(s)[-500]))"),
     "threshold-out-of-reach": ("a", "np.mean((a + z > -9) * a * z * z)"),
