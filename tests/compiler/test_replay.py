@@ -84,7 +84,7 @@ def test_never_stale(nb, change):
         "np.sum(np.interp(w, data - 1, data ** 2)) * max(a, 0.1) + a",
         "np.abs(np.fft.rfft(w * np.exp(1j * a).real)).sum()",
         "np.linalg.eigvalsh(np.outer(w, w) + np.diag(data * a))[1]",
-        "t = np.linspace(0, 1, 70_001)\nm = np.mean(np.exp(-a * t) * w[0])\nnp.sum((t * w[1] - m) ** 2 * np.maximum(w[2] - t, 0) * (t < w[2]))",
+        "t = np.linspace(0, 1, 70_001)\nm = np.mean(np.exp(-a * t) * w[0])\nnp.sum((t * w[1] - m) ** 2 * (w[2] - 2 * t) * (2 * t < w[2]))",
         "p = np.cos(np.arange(600.0)).reshape(200, 3) * w\nd = np.sqrt(np.sum((p[:, None] - p) ** 2, -1) + a ** 2)\nnp.sum(np.where(d < 1, d - 1, 0).mean(1) ** 2)",
         "X = np.cos(np.arange(30_000.0)).reshape(-1, 3)\nnp.mean(np.tanh((X * a) @ np.outer(w, w) + w).sum(0) ** 2)",
         "np.sum(w * np.random.default_rng(1).normal(a, 1, 3))",
