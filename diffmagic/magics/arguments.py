@@ -163,6 +163,7 @@ class Arguments:
         self.paths: list[Path] = []
         self.rest = ""
         self._values: dict[str, Any] = {}
+        self.patterns: list[str] = []  # the words of %params with wildcards, such as '*.eps'
         words = list(_words(line))
         try:
             while words:
@@ -177,7 +178,12 @@ class Arguments:
                     self.rest = line[start:]
                     break
                 else:
-                    self.paths += map(paths.parse, _split_commas(word))
+                    for piece in _split_commas(word):
+                        bare = piece[1:-1] if piece[0] == piece[-1] and piece[0] in "'\"" else piece
+                        if magic == "params" and _is_pattern(bare):
+                            self.patterns.append(bare)
+                        else:
+                            self.paths.append(paths.parse(piece))
         except DiffmagicError as error:
             raise UsageError(str(error)) from None
 
@@ -218,6 +224,11 @@ class Arguments:
     def drop(self, flag: str) -> bool:
         """Go on without a flag, and say whether it was given."""
         return self._values.pop(flag, None) is not None
+
+
+def _is_pattern(text: str) -> bool:
+    """Whether it has a wildcard outside the quotes of a key."""
+    return bool(re.search(r"[*?]", re.sub(r"""(['"]).*?\1""", "", text)))
 
 
 def _unfinished(text: str, following: str) -> bool:

@@ -5,6 +5,7 @@ import dataclasses
 import importlib.util
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
@@ -89,25 +90,28 @@ class DiffMagics(Magics):
             %params W b model.K p['w'] bs[-1]
 
         Containers and objects are walked to their arrays and numbers. Alone, %params shows what is declared.
+        --remove also takes patterns, such as '*.eps'.
         """
         given = Arguments("params", line)
         if sum(bool(given[flag]) for flag in ("--add", "--remove", "--clear")) > 1:
             raise UsageError("Give only one of --add, --remove and --clear.")
-        if (given["--add"] or given["--remove"]) and not given.paths:
+        if given.patterns and not given["--remove"]:
+            raise UsageError(f"{given.patterns[0][:40]} is a pattern, and only --remove takes those.")
+        if (given["--add"] or given["--remove"]) and not (given.paths or given.patterns):
             raise UsageError("Name the paths to add or remove.")
         if given["--clear"] and given.paths:
             raise UsageError("--clear takes no paths. To take some out, use --remove.")
         declared = given.paths if given.paths or given["--clear"] else self.declared
         with presented(self.shell):
             if given["--remove"]:
-                declared = self._without(given.paths)
+                declared = self._without(given.paths, given.patterns)
             elif given["--add"]:
                 declared = [*self.declared, *(path for path in given.paths if path not in self.declared)]
             parameters = Parameters(self._namespace, declared)
         self.declared[:] = declared
         return Listing(parameters.values(), parameters.skipped)
 
-    def _without(self, removed: list[Path]) -> list[Path]:
+    def _without(self, removed: list[Path], patterns: list[str]) -> list[Path]:
         """The declared paths less some. Removing part of a container leaves its other leaves declared."""
         declared = list(self.declared)
         for path in removed:
@@ -122,7 +126,7 @@ class DiffMagics(Magics):
                 if kept == declared:
                     raise DiffmagicError(f"{paths.spell(path)} is not declared, so it can't be removed.")
             declared = kept
-        return declared
+        return _unmatched(self._namespace, declared, patterns) if patterns else declared
 
     @no_var_expand
     @needs_local_scope
@@ -232,6 +236,31 @@ class DiffMagics(Magics):
         if unseen := tuple(finding for finding in warnings if finding not in getattr(result, "_announced", ())):
             display(Remarks(unseen))
         return None
+
+
+def _unmatched(namespace: dict[str, Any], declared: list[Path], patterns: list[str]) -> list[Path]:
+    """The declared paths less all that the patterns match, or that lies inside a match. Brackets are not wildcards."""
+    wild = {"*": ".*", "?": ".", '"': "['\"]"}
+    forms = {text: re.compile("".join(wild.get(c, re.escape(c)) for c in text)) for text in patterns}
+    idle = dict.fromkeys(patterns)
+
+    def matches(path: Path) -> bool:
+        starts = [paths.spell(path[:end]) for end in range(1, len(path) + 1)]
+        found = [text for text, form in forms.items() if any(map(form.fullmatch, starts))]
+        for text in found:
+            idle.pop(text, None)
+        return bool(found)
+
+    kept: list[Path] = []
+    for each in declared:
+        if matches(each) and each[0] not in namespace:
+            continue
+        leaves = Parameters(namespace, [each]).leaves
+        others = [leaf.path for leaf in leaves if not sum(map(matches, (each, leaf.path, *leaf.aliases)))]
+        kept += [each] if len(others) == len(leaves) else others
+    if idle:
+        raise DiffmagicError(f"No declared parameter matches {next(iter(idle))}. To see them all, run %params.")
+    return kept
 
 
 def _bring_up_to_date(outcome: Fit, survey: Survey, put_back: Callable[[], None], lacks_last_run: bool) -> None:
