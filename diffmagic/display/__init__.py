@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from diffmagic.display import describe, fits, html, text  # noqa: F401  (fits registers its parts)
+from diffmagic.display import budgets, describe, fits, html, text  # noqa: F401  (budgets and fits register parts)
 from diffmagic.model import results
+from diffmagic.model.uncertainty import Uncertainty
 
 
 def _render(result: Any, form: str) -> str:
@@ -11,9 +12,9 @@ def _render(result: Any, form: str) -> str:
 
 
 def _draw(result: Any) -> Any:
-    from diffmagic.display import plots  # Matplotlib is slow to import
+    from diffmagic.display import bands, plots  # Matplotlib is slow to import
 
-    return plots.figure(result)
+    return bands.figure(result) if isinstance(result, Uncertainty) else plots.figure(result)
 
 
 results.render.register(results.Shown, _render)

@@ -1,4 +1,4 @@
-"""`%params`, `%%grad`, `%grad` and `%%fit`."""
+"""`%params`, `%%grad`, `%grad`, `%%fit` and `%%uncertainty`."""
 
 import contextlib
 import dataclasses
@@ -31,6 +31,7 @@ from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError, Finding
 from diffmagic.model.paths import Path
 from diffmagic.model.results import Fit, Gradients, Listing, Remarks
+from diffmagic.model.uncertainty import Uncertainty
 from diffmagic.run.check import checked
 from diffmagic.run.objective import Objective
 from diffmagic.run.recording import one_at_a_time
@@ -197,14 +198,49 @@ class DiffMagics(Magics):
             display(outcome)
             raise interrupt
 
-    @contextlib.contextmanager
-    def _running(self, given: Arguments, body: str, inline: bool) -> Iterator[tuple[Objective, Meter, Survey]]:
-        declared: Sequence[Path] | None = given.paths or list(self.declared) or None
+    @no_var_expand
+    @line_cell_magic
+    @one_at_a_time
+    def uncertainty(self, line: str, cell: str | None = None) -> Uncertainty | None:
+        """Carry the standard uncertainties of some inputs to the cell's result: a number, an array, or a dict of them.
+
+            %%uncertainty [PATH=SIGMA...] [--from FIT] [flags]
+
+        SIGMA is an expression or a percentage. The result is bound to `uncertainty`.
+        """
+        from diffmagic.uncertainty import Inputs, Request, propagate  # SciPy's sparse arrays are slow to import
+
+        given = Arguments("uncertainty", line)
+        if cell is None:
+            raise UsageError("%%uncertainty is a cell magic: put it on the first line of the cell with the formula.")
+        if not given.sigmas and not given["--from"]:
+            raise UsageError("Name the uncertain inputs: %%uncertainty V=0.01 I=2%, or %%uncertainty --from fit.")
+        if given["--seed"] is not None and not given["--samples"]:
+            raise UsageError("--seed has no effect without --samples.")
+        with presented(self.shell), contextlib.closing(Meter(self.shell)) as meter:
+            inputs = Inputs(Request(given.sigmas, given["--correlation"] or (), given["--from"]), self._namespace)
+            self._check_names(given, inputs.declared)
+            survey, _ = surveyed(given, self.sources.cell(given.magic, cell, False), inputs.declared, self.recorder)
+            objective, put_back = Objective(survey.cell, inputs.declared), survey.kept()
+            objective.meter = meter
+            try:
+                result = propagate(objective, inputs, given["--samples"], given["--seed"])
+            finally:
+                put_back()
+            result._budget.rerun = survey.remarks
+            return self._deliver(given, objective, result, "uncertainty")
+
+    def _check_names(self, given: Arguments, declared: Sequence[Path] | None) -> None:
         for flag in ("-o", "--function"):
             if any(path[0] == given[flag] for path in declared or ()):
                 raise UsageError(f"{flag} {given[flag]} would overwrite that parameter. Choose another name.")
             if isinstance(self._namespace.get(given[flag]), ModuleType):
                 raise UsageError(f"{flag} {given[flag]} would overwrite that module. Choose another name.")
+
+    @contextlib.contextmanager
+    def _running(self, given: Arguments, body: str, inline: bool) -> Iterator[tuple[Objective, Meter, Survey]]:
+        declared: Sequence[Path] | None = given.paths or list(self.declared) or None
+        self._check_names(given, declared)
         with presented(self.shell), contextlib.closing(Meter(self.shell)) as meter:
             cell = self.sources.cell(given.magic, body, bool(given["--lines"]), inline)
             survey, declared = surveyed(given, cell, declared, self.recorder)
@@ -276,6 +312,6 @@ def _bring_up_to_date(outcome: Fit, survey: Survey, put_back: Callable[[], None]
     outcome._undo, outcome._rerun = undo_all, survey.remarks
 
 
-for _name in ("params", "grad", "fit"):
+for _name in ("params", "grad", "fit", "uncertainty"):
     _method = getattr(DiffMagics, _name)
     _method.__doc__ = f"{inspect.cleandoc(_method.__doc__)}\n\n{usage(_name)}"
