@@ -1,10 +1,11 @@
-"""`%params`, `%%grad`, `%grad` and `%%fit`."""
+"""`%params`, `%%grad`, `%grad`, `%%fit` and `%%uncertainty`."""
 
 import contextlib
 import dataclasses
 import importlib.util
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
@@ -30,6 +31,7 @@ from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError, Finding
 from diffmagic.model.paths import Path
 from diffmagic.model.results import Fit, Gradients, Listing, Remarks
+from diffmagic.model.uncertainty import Uncertainty
 from diffmagic.run.check import checked
 from diffmagic.run.objective import Objective
 from diffmagic.run.recording import one_at_a_time
@@ -89,25 +91,28 @@ class DiffMagics(Magics):
             %params W b model.K p['w'] bs[-1]
 
         Containers and objects are walked to their arrays and numbers. Alone, %params shows what is declared.
+        --remove also takes patterns, such as '*.eps'.
         """
         given = Arguments("params", line)
         if sum(bool(given[flag]) for flag in ("--add", "--remove", "--clear")) > 1:
             raise UsageError("Give only one of --add, --remove and --clear.")
-        if (given["--add"] or given["--remove"]) and not given.paths:
+        if given.patterns and not given["--remove"]:
+            raise UsageError(f"{given.patterns[0][:40]} is a pattern, and only --remove takes those.")
+        if (given["--add"] or given["--remove"]) and not (given.paths or given.patterns):
             raise UsageError("Name the paths to add or remove.")
         if given["--clear"] and given.paths:
             raise UsageError("--clear takes no paths. To take some out, use --remove.")
         declared = given.paths if given.paths or given["--clear"] else self.declared
         with presented(self.shell):
             if given["--remove"]:
-                declared = self._without(given.paths)
+                declared = self._without(given.paths, given.patterns)
             elif given["--add"]:
                 declared = [*self.declared, *(path for path in given.paths if path not in self.declared)]
             parameters = Parameters(self._namespace, declared)
         self.declared[:] = declared
         return Listing(parameters.values(), parameters.skipped)
 
-    def _without(self, removed: list[Path]) -> list[Path]:
+    def _without(self, removed: list[Path], patterns: list[str]) -> list[Path]:
         """The declared paths less some. Removing part of a container leaves its other leaves declared."""
         declared = list(self.declared)
         for path in removed:
@@ -122,7 +127,7 @@ class DiffMagics(Magics):
                 if kept == declared:
                     raise DiffmagicError(f"{paths.spell(path)} is not declared, so it can't be removed.")
             declared = kept
-        return declared
+        return _unmatched(self._namespace, declared, patterns) if patterns else declared
 
     @no_var_expand
     @needs_local_scope
@@ -193,14 +198,49 @@ class DiffMagics(Magics):
             display(outcome)
             raise interrupt
 
-    @contextlib.contextmanager
-    def _running(self, given: Arguments, body: str, inline: bool) -> Iterator[tuple[Objective, Meter, Survey]]:
-        declared: Sequence[Path] | None = given.paths or list(self.declared) or None
+    @no_var_expand
+    @line_cell_magic
+    @one_at_a_time
+    def uncertainty(self, line: str, cell: str | None = None) -> Uncertainty | None:
+        """Carry the standard uncertainties of some inputs to the cell's result: a number, an array, or a dict of them.
+
+            %%uncertainty [PATH=SIGMA...] [--from FIT] [flags]
+
+        SIGMA is an expression or a percentage. The result is bound to `uncertainty`.
+        """
+        from diffmagic.uncertainty import Inputs, Request, propagate  # SciPy's sparse arrays are slow to import
+
+        given = Arguments("uncertainty", line)
+        if cell is None:
+            raise UsageError("%%uncertainty is a cell magic: put it on the first line of the cell with the formula.")
+        if not given.sigmas and not given["--from"]:
+            raise UsageError("Name the uncertain inputs: %%uncertainty V=0.01 I=2%, or %%uncertainty --from fit.")
+        if given["--seed"] is not None and not given["--samples"]:
+            raise UsageError("--seed has no effect without --samples.")
+        with presented(self.shell), contextlib.closing(Meter(self.shell)) as meter:
+            inputs = Inputs(Request(given.sigmas, given["--correlation"] or (), given["--from"]), self._namespace)
+            self._check_names(given, inputs.declared)
+            survey, _ = surveyed(given, self.sources.cell(given.magic, cell, False), inputs.declared, self.recorder)
+            objective, put_back = Objective(survey.cell, inputs.declared), survey.kept()
+            objective.meter = meter
+            try:
+                result = propagate(objective, inputs, given["--samples"], given["--seed"])
+            finally:
+                put_back()
+            result._budget.rerun = survey.remarks
+            return self._deliver(given, objective, result, "uncertainty")
+
+    def _check_names(self, given: Arguments, declared: Sequence[Path] | None) -> None:
         for flag in ("-o", "--function"):
             if any(path[0] == given[flag] for path in declared or ()):
                 raise UsageError(f"{flag} {given[flag]} would overwrite that parameter. Choose another name.")
             if isinstance(self._namespace.get(given[flag]), ModuleType):
                 raise UsageError(f"{flag} {given[flag]} would overwrite that module. Choose another name.")
+
+    @contextlib.contextmanager
+    def _running(self, given: Arguments, body: str, inline: bool) -> Iterator[tuple[Objective, Meter, Survey]]:
+        declared: Sequence[Path] | None = given.paths or list(self.declared) or None
+        self._check_names(given, declared)
         with presented(self.shell), contextlib.closing(Meter(self.shell)) as meter:
             cell = self.sources.cell(given.magic, body, bool(given["--lines"]), inline)
             survey, declared = surveyed(given, cell, declared, self.recorder)
@@ -234,6 +274,31 @@ class DiffMagics(Magics):
         return None
 
 
+def _unmatched(namespace: dict[str, Any], declared: list[Path], patterns: list[str]) -> list[Path]:
+    """The declared paths less all that the patterns match, or that lies inside a match. Brackets are not wildcards."""
+    wild = {"*": ".*", "?": ".", '"': "['\"]"}
+    forms = {text: re.compile("".join(wild.get(c, re.escape(c)) for c in text)) for text in patterns}
+    idle = dict.fromkeys(patterns)
+
+    def matches(path: Path) -> bool:
+        starts = [paths.spell(path[:end]) for end in range(1, len(path) + 1)]
+        found = [text for text, form in forms.items() if any(map(form.fullmatch, starts))]
+        for text in found:
+            idle.pop(text, None)
+        return bool(found)
+
+    kept: list[Path] = []
+    for each in declared:
+        if matches(each) and each[0] not in namespace:
+            continue
+        leaves = Parameters(namespace, [each]).leaves
+        others = [leaf.path for leaf in leaves if not sum(map(matches, (each, leaf.path, *leaf.aliases)))]
+        kept += [each] if len(others) == len(leaves) else others
+    if idle:
+        raise DiffmagicError(f"No declared parameter matches {next(iter(idle))}. To see them all, run %params.")
+    return kept
+
+
 def _bring_up_to_date(outcome: Fit, survey: Survey, put_back: Callable[[], None], lacks_last_run: bool) -> None:
     """A fit leaves the values that `--upstream` follows at the fitted parameters, and its `undo` takes that back."""
     if lacks_last_run:
@@ -247,6 +312,6 @@ def _bring_up_to_date(outcome: Fit, survey: Survey, put_back: Callable[[], None]
     outcome._undo, outcome._rerun = undo_all, survey.remarks
 
 
-for _name in ("params", "grad", "fit"):
+for _name in ("params", "grad", "fit", "uncertainty"):
     _method = getattr(DiffMagics, _name)
     _method.__doc__ = f"{inspect.cleandoc(_method.__doc__)}\n\n{usage(_name)}"
