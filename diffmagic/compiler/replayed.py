@@ -257,7 +257,8 @@ class Replayed(Objective):
         watched -= {id(device.owner(array)) for array, _ in run.tape.workspace.backups or ()}
         with uncollected(), _failing():
             turns = interruptibly(turns_of, run, attempt.answer, redraw)
-            attempt.promising = self._prospects[attempt.answer].affords(run.tape, turns.length)
+            affordable = self._prospects[attempt.answer].affords(run.tape, turns.length)
+            attempt.promising = affordable and not turns.rows.moves_whole_numbers()
             if attempt.promising:
                 attempt.recording = interruptibly(Recording, run, turns, attempt.answer, batch, watched)
 

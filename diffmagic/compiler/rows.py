@@ -81,6 +81,11 @@ class Rows:
         self._describe_forms(flags, general)
         self._describe_steps(flags, general)
 
+    def moves_whole_numbers(self) -> bool:
+        """Whether a gradient passes integer arithmetic, as `-k` does for `k = 1`. Kernels have no slopes for that."""
+        whole = np.array([form.dtype.kind in "iu" for form in self.forms])
+        return bool(np.any(whole[self.form] & self.moving & ~self.sources))
+
     def _steps(self, test: Any) -> np.ndarray:
         """The rows whose sealed step passes a test."""
         return np.array([type(each) is Step and test(each) for each in self._shared] + [False])[self._which]

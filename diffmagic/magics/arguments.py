@@ -249,9 +249,7 @@ class Arguments:
             try:
                 (path,), sigma = _assignment(piece)
             except ValueError:
-                raise UsageError(
-                    f"Give inputs as PATH=SIGMA, such as V=0.01 or V=2%, not {piece[:40]!r}."
-                ) from None
+                raise UsageError(f"Give inputs as PATH=SIGMA, such as V=0.01 or V=2%, not {piece[:40]!r}.") from None
             self.paths.append(path)
             self.sigmas.append((path, sigma))
 

@@ -114,6 +114,10 @@ def test_a_generator_that_is_set_or_copied():
     assert_follows(lambda w: w @ copy.deepcopy(rng).normal(size=3), change=rng.normal)
 
 
+def test_integer_arithmetic_whose_slope_was_zero():
+    assert_follows(lambda k: (-k) ** 2 * 1.5 + 1.0 * k, (0,), (3,))
+
+
 def test_a_lookup_by_bytes():
     table = {(W > 1.5).tobytes(): 2.0, (W > 0).tobytes(): 5.0}
     assert_follows(lambda w: table[(w > 1.5).tobytes()] * w.sum(), second=(W + 1,))
