@@ -143,9 +143,11 @@ class _Reached(Walk):
     def __init__(self) -> None:
         super().__init__()
         self.arrays: list[Any] = []
+        self.others: set[int] = set()
 
     def convert(self, value: Any) -> Any:
         self.arrays += [value] if is_array(value) else []
+        self.others.add(id(value))
         return value
 
 
@@ -155,6 +157,7 @@ def _require_constant(objective: Batched, code: CodeType) -> None:
     reached.reach_names(namespace, names_in(code))
     for leaf in objective.parameters().leaves:
         in_memory = is_array(leaf.value) and any(device.overlap(leaf.value, array) for array in reached.arrays)
+        in_memory = in_memory or id(leaf.table) in reached.others or id(leaf.table) in reached.seen
         if in_memory or (leaf.path[0] in reached.scopes[id(namespace)][1] and not is_array(leaf.value)):
             raise DiffmagicError(
                 f"--over {objective.source} reads the parameter {leaf.name}, whose gradient would miss that use. "
@@ -232,4 +235,4 @@ def _on_item(objective: Batched, task: tuple[str, Any, int, Any]) -> Any:
         f if f.kind in (*ABSENCES, "eager") else dataclasses.replace(f, message=f"{f.message}, first in batch {number}")
         for f in found.findings
     ]
-    return found.value, dict(found), dict(found.stderr), findings, found._details.skipped, found._details.title
+    return found.value, found._entries, found.stderr._entries, findings, found._details.skipped, found._details.title

@@ -19,6 +19,7 @@ class Adapter(NamedTuple):
     adopt: Callable[[Any], Any] | None = None  # wraps an instance on sight, as arrays are wrapped
     save: Callable[[Any], Callable[[], None]] | None = None  # gives what puts an instance back as it is now
     labelled: bool = False  # NumPy gives the result of a ufunc the instance's labels
+    trace: Callable[[Any, Any], None] | None = None  # has an instance hold these traced entries for the rest of the run
 
 
 class _Adapters(dict[type, Adapter]):

@@ -12,6 +12,7 @@ import numpy as np
 
 from diffmagic.core.machine import address as address
 from diffmagic.model.findings import DiffmagicError
+from diffmagic.model.labels import is_table
 
 # Each kind of array that can be traced, and the module that makes more of it.
 MODULES: dict[type, Any] = {np.ndarray: np, np.memmap: np}
@@ -62,7 +63,10 @@ def module_of(*values: Any) -> Any:
 
 
 def to_host(value: Any) -> Any:
-    return value if MODULES.get(type(value), np) is np else value.get()
+    """An array on the host. A Series or a DataFrame loses its labels."""
+    if type(value) in MODULES:
+        return value if MODULES[type(value)] is np else value.get()
+    return value.to_numpy() if is_table(value) else value
 
 
 def number(value: Any) -> float:

@@ -97,7 +97,7 @@ def _gradients(result: Gradients) -> list[Part]:
     shares, largest = ranking.sensitivities(result, names), ranking.largest(sizes)
     present = [name for name in names if result[name] is not None]
     values = summaries([details.values[name] for name in names])
-    slopes = dict(zip(present, summaries([result[name] for name in present], True), strict=True))
+    slopes = dict(zip(present, summaries([result._entries[name] for name in present], True), strict=True))
     for name, scale in ranking.least_scales(result, sizes, shares).items():
         if picture := slopes[name].picture:
             picture.least_scale = scale
@@ -107,7 +107,7 @@ def _gradients(result: Gradients) -> list[Part]:
         statuses[name].text += ", largest"
     signs = {name: "" if ranking.is_real_scalar(details.values[name]) or not shares[name] else "±" for name in shares}
     uncertain = [name for name in present if result.stderr[name] is not None]
-    errors = dict(zip(uncertain, summaries([result.stderr[name] for name in uncertain]), strict=True))
+    errors = dict(zip(uncertain, summaries([result.stderr._entries[name] for name in uncertain]), strict=True))
     rows = [
         [
             name_cell(name),

@@ -38,10 +38,13 @@ def _digits(value: Any, start: Any, error: Any) -> int:
     return min(max(needed, 6), np.finfo(np.result_type(value, 1.0)).precision if known else 12)
 
 
+def _columns(result: Fit, name: str) -> tuple[Any, Any, Any]:
+    return result._start[name], result.params._entries[name], result.stderr._entries[name]
+
+
 def _entry(result: Fit, name: str, index: tuple[int, ...]) -> list[Text]:
     start, value, error = (
-        None if x is None else np.asarray(device.to_host(x[index] if index else x))[()]
-        for x in (result._start[name], result.params[name], result.stderr[name])
+        None if x is None else np.asarray(device.to_host(x[index] if index else x))[()] for x in _columns(result, name)
     )
     digits = _digits(value, start, error)
     others = {kind for kind, masks in result._marks.items() if name in masks and not masks[name][index]}
@@ -53,8 +56,7 @@ def _entry(result: Fit, name: str, index: tuple[int, ...]) -> list[Text]:
 
 def _summary(result: Fit, name: str) -> list[list[Text]]:
     """An array by its ranges, and then its first entries with a warning, unless that is about all of them."""
-    columns = [result._start[name], result.params[name], result.stderr[name]]
-    cells = [Text("") if x is None else summaries([x])[0] for x in columns]
+    cells = [Text("") if x is None else summaries([x])[0] for x in _columns(result, name)]
     masks = [masks[name] for masks in result._marks.values() if name in masks and not masks[name].all()]
     marked = np.argwhere(np.any(masks, 0))[:_MOST_MARKED] if masks else ()
     return [[name_cell(name), *cells, status_cell(result, name)], *(_entry(result, name, tuple(i)) for i in marked)]

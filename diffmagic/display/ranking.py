@@ -15,7 +15,7 @@ from diffmagic.model.results import Gradients
 def norms(result: Gradients) -> dict[str, float]:
     """Of each gradient that isn't missing."""
     with np.errstate(all="ignore"):
-        return _fetched({name: norm(g) for name, g in result.items() if g is not None})
+        return _fetched({name: norm(g) for name, g in result._entries.items() if g is not None})
 
 
 def sensitivities(result: Gradients, names: Iterable[str]) -> dict[str, float]:
@@ -28,7 +28,7 @@ def sensitivities(result: Gradients, names: Iterable[str]) -> dict[str, float]:
     rises = {}
     with np.errstate(all="ignore"):
         for name in names:
-            g, x = result[name], result._details.values[name]
+            g, x = result._entries[name], result._details.values[name]
             if g is not None:
                 module = device.module_of(g)
                 if np.ndim(x) and device.module_of(x) is not module:  # as given to a CellFunction
@@ -53,7 +53,7 @@ def least_scales(result: Gradients, sizes: Mapping[str, float], shares: Mapping[
     Such a gradient is tiny beside the largest one, and also in percent per percent, which no choice of units changes.
     """
     top = max(filter(math.isfinite, sizes.values()), default=0)
-    precisions = {name: float(np.finfo(np.result_type(result[name])).eps) ** 0.75 for name in shares}
+    precisions = {name: float(np.finfo(np.result_type(result._entries[name])).eps) ** 0.75 for name in shares}
     return {name: top for name, tiny in precisions.items() if sizes[name] < tiny * top and abs(shares[name]) < tiny}
 
 

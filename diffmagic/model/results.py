@@ -8,6 +8,7 @@ from typing import Any
 
 from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError, Finding, listed
+from diffmagic.model.labels import Labelled, labelled
 from diffmagic.model.tree import Tree
 
 
@@ -69,10 +70,14 @@ def noted(value: Any) -> Any:
 
 
 class ByPath(Mapping[str, Any]):
-    """A read-only mapping from leaf paths, which also answers to aliases, containers and the arrays themselves."""
+    """A read-only mapping from leaf paths, which also answers to aliases, containers and the arrays themselves.
+
+    What it gives for a Series or a DataFrame has the labels. `_entries` has the plain arrays.
+    """
 
     def __init__(self, entries: dict[str, Any], tree: Tree, skipped: dict[str, str] | None = None) -> None:
         self._entries, self._tree, self._skipped = entries, tree, skipped or {}
+        self._labelled: dict[str, str] = {name: name for name in entries if type(name) is Labelled}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
@@ -81,11 +86,11 @@ class ByPath(Mapping[str, Any]):
         return len(self._entries)
 
     def __repr__(self) -> str:
-        return repr(self._entries)
+        return repr(dict(self))
 
     def __getitem__(self, key: Any) -> Any:
-        if type(key) is str and key in self._entries:
-            return self._entries[key]
+        if isinstance(key, str) and key in self._entries:
+            return labelled(self._labelled.get(key, key), self._entries[key])
         node = self._by_path(key) if isinstance(key, str) else self._by_identity(getattr(key, "_value", key))
         if node.leaf is not None and node.leaf not in self._entries:
             raise KeyError(f"{node.leaf} was skipped: {self._skipped.get(node.leaf, 'it is not a parameter')}")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
+from diffmagic.model.labels import labelled
 from diffmagic.model.paths import Attr, Key, Path
 
 SEQUENCES = (list, tuple, deque)
@@ -129,7 +130,7 @@ class Tree:
     def build(self, leaf: Callable[[str], Any], keep: bool = False, made: dict["Tree", Any] | None = None) -> Any:
         """The same structure with `leaf(path)` at each leaf. What is no parameter becomes None, unless `keep`."""
         if self.leaf is not None:
-            return leaf(self.leaf)
+            return labelled(self.leaf, leaf(self.leaf))
         made = {} if made is None else made
         if self in made:
             return made[self]

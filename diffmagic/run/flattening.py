@@ -11,9 +11,12 @@ from diffmagic.core.forms import Value, like
 from diffmagic.core.nests import plain
 from diffmagic.core.values import is_array
 from diffmagic.model.findings import DiffmagicError
+from diffmagic.model.labels import Labelled
 
 
 def entry_name(name: str, index: tuple[int, ...]) -> str:
+    if isinstance(name, Labelled) and index:
+        return name.entry(index)
     return f"{name}[{', '.join(map(str, index))}]" if index else name
 
 

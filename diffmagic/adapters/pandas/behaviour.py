@@ -13,9 +13,10 @@ from diffmagic.adapters.common import invoker
 from diffmagic.adapters.pandas import holders, loops, replay, sharing, writes
 from diffmagic.adapters.pandas.choices import missing
 from diffmagic.adapters.pandas.holders import GROUPS, PAIRS, TABLES, WINDOWS, Grouped, Table, is_held
-from diffmagic.adapters.pandas.numbering import columns, is_moving, number, with_column
+from diffmagic.adapters.pandas.numbering import columns, is_moving, number, shadow_with, with_column
 from diffmagic.adapters.pandas.routing import INDEXERS, Indexer, intercept, method, operate, update
 from diffmagic.core.adoption import ADAPTERS, Adapter, adapt, adopt
+from diffmagic.core.nests import plain
 from diffmagic.core.op import step_of
 from diffmagic.core.tape import current_tape, open_tape
 from diffmagic.core.values import is_traced
@@ -169,6 +170,12 @@ def _adopt(value: Any) -> Any:
     return value
 
 
+def _trace(table: Any, entries: Any) -> None:
+    """The table is a parameter. Other tables that share its memory are copies, as pandas has it, and stay constant."""
+    _adopt(table)
+    holders.promote(table, shadow_with(plain(table).copy(), number(entries, own=True)))
+
+
 def _subclasses(cls: Any) -> list[type]:
     return [cls, *(each for sub in cls.__subclasses__() for each in _subclasses(sub))]
 
@@ -181,7 +188,7 @@ def _install() -> None:
             setattr(cls, name, value)
     grouped = [each for cls in GROUPS + WINDOWS for each in _subclasses(cls)]
     labels = [*_subclasses(pd.Index), *_subclasses(pd.api.extensions.ExtensionArray), type(pd.NA)]
-    adapt(TABLES, Adapter(intercept, _adopt, writes.save, labelled=True))
+    adapt(TABLES, Adapter(intercept, _adopt, writes.save, labelled=True, trace=_trace))
     adapt([holders.Series, holders.DataFrame], Adapter(intercept, labelled=True))
     adapt(grouped, Adapter(intercept, _adopt))
     adapt([*INDEXERS, *labels], Adapter(intercept))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic import compat
 from diffmagic.capture.programs import Program
 from diffmagic.capture.state.parameters import Leaf, Parameters
 from diffmagic.capture.state.walk import Walk
@@ -14,16 +15,21 @@ from diffmagic.core.interrupts import uninterrupted
 from diffmagic.core.values import is_array
 from diffmagic.model import tree
 from diffmagic.model.findings import DiffmagicError
+from diffmagic.model.labels import labelled
 
 
 class Assignment:
-    """Sets leaves, and can set them back. A float array is written in place, and any other leaf is rebound."""
+    """Sets leaves, and can set them back. A float array is written in place, and any other leaf is rebound.
+
+    A Series or a DataFrame stays the same object, but gets new memory: pandas may share the old with its copies.
+    """
 
     def __init__(self, program: Program, parameters: Parameters) -> None:
         self._program, self._namespace = program, parameters.namespace
         self._leaves = {leaf.name: leaf for leaf in parameters.leaves}
         self._now, self._tree = parameters.values(), parameters.tree
         self._entries: dict[str, Any] = {}  # of the arrays that were written in place, from before
+        self._tables: dict[str, Any] = {}  # the same for tables
 
     def set(self, values: Mapping[str, Any]) -> None:
         arrays = [leaf.value for leaf in self._leaves.values() if is_array(leaf.value)]
@@ -32,12 +38,24 @@ class Assignment:
         with uninterrupted():
             for name, value in values.items():
                 leaf = self._leaves[name]
+                if leaf.table is not None:
+                    self._refill(leaf, value)
+                    continue
                 if _fits(leaf.value, value):
                     if name not in self._entries:
                         self._entries[name] = leaf.value.copy()
                     leaf.value[...] = device.module_of(leaf.value).asarray(value) if is_array(value) else value
                     value = leaf.value
                 self._rebind(leaf, value)
+
+    def _refill(self, leaf: Leaf, entries: Any) -> None:
+        if np.shape(entries) != leaf.value.shape:
+            raise DiffmagicError(
+                f"{leaf.name} has labels for the shape {leaf.value.shape}, but its new value has {np.shape(entries)}."
+            )
+        if leaf.name not in self._tables:
+            self._tables[leaf.name] = leaf.table.copy(deep=False)
+        compat.become(leaf.table, labelled(leaf.name, np.asarray(device.to_host(entries))))
 
     def _rebind(self, leaf: Leaf, value: object) -> None:
         old = self._now[leaf.name]
@@ -54,6 +72,8 @@ class Assignment:
         with uninterrupted():
             for name, entries in self._entries.items():
                 self._leaves[name].value[...] = entries
+            for name, table in self._tables.items():
+                compat.become(self._leaves[name].table, table)
             for leaf in self._leaves.values():
                 self._rebind(leaf, leaf.value)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from diffmagic.capture.state.parameters import Leaf, Parameters
 from diffmagic.capture.state.swap import Swap
-from diffmagic.core.adoption import adopt
+from diffmagic.core.adoption import ADAPTERS, adopt
 from diffmagic.core.graph import operands
 from diffmagic.core.guards import Guard
 from diffmagic.core.leaves import argument, resident
@@ -28,6 +28,10 @@ class _Installed:
 
 
 def install(leaf: Leaf, parameters: Parameters, swap: Swap) -> _Installed:
+    if leaf.table is not None:
+        step, entries = argument(leaf.name, leaf.value)
+        ADAPTERS[type(leaf.table)].trace(leaf.table, entries)  # type: ignore[misc]
+        return _Installed(step, None)
     if not is_array(leaf.value):
         installed = _Installed(*argument(leaf.name, leaf.value))
     else:
@@ -83,11 +87,17 @@ def rebound(parameters: Parameters, installed: dict[Leaf, _Installed]) -> list[L
 
     def kept(leaf: Leaf) -> bool:
         now = _at(parameters, leaf.path)
+        if leaf.table is not None:
+            return now is leaf.table and _has_entries(plain(now), leaf.value)
         if not is_array(leaf.value):
             return now is installed[leaf].traced
         return plain(now) is leaf.value or (type(now) is Array and _shows(now, installed[leaf].guard))
 
     return [leaf for leaf in parameters.leaves if not kept(leaf) and not _is_entry(parameters, leaf)]
+
+
+def _has_entries(table: Any, entries: np.ndarray) -> bool:
+    return bool(table.shape == entries.shape and np.all((table.to_numpy() == entries) | np.isnan(entries)))
 
 
 def _shows(array: Array, guard: Guard | None) -> bool:

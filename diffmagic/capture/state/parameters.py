@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic import compat
 from diffmagic.core import device
 from diffmagic.core.forms import SCALAR_LIKES
 from diffmagic.core.limits import LIMITS
@@ -18,6 +19,7 @@ from diffmagic.core.positions import is_user_class
 from diffmagic.core.values import is_array, is_traced
 from diffmagic.model import paths, tree
 from diffmagic.model.findings import DiffmagicError
+from diffmagic.model.labels import Labelled, is_table
 from diffmagic.model.paths import Attr, Path
 from diffmagic.model.tree import Tree
 
@@ -49,9 +51,13 @@ class Leaf:
     value: Any
     named: bool  # the user wrote this very path
     aliases: list[Path] = dataclasses.field(default_factory=list)
+    table: Any = None  # the Series or DataFrame at the path, of whose entries `value` is a copy
 
     def __post_init__(self) -> None:
         self.name = paths.spell(self.path)
+        if is_table(self.value):
+            self.table, self.value = self.value, np.array(self.value.to_numpy(), order="C")
+            self.name = Labelled.of(self.name, self.table)
         self.whole = number_kind(self.value) == "i"
 
 
@@ -60,6 +66,7 @@ class Parameters:
 
     With `automatic`, nothing was declared: only floats count, and what can't be a parameter is passed over.
     With `separate`, an array that appears twice is two leaves.
+    A Series or a DataFrame is mostly data, so it is a leaf only if its own path is declared.
     """
 
     def __init__(
@@ -113,6 +120,8 @@ class Parameters:
         kind = number_kind(value)
         if kind is not None:
             return self._leaf(value, kind, path, holder, named and not self.automatic)
+        if is_table(value) and not (self.automatic or self._separate):
+            return self._table(value, path, holder, named)
         if not (is_container(value) or (named and not self.automatic and _is_plain_object(value))):
             if isinstance(value, np.ndarray) and value.dtype.kind in "fc" and not self.automatic:
                 self.skipped[paths.spell(path)] = f"a {type(value).__name__} can't be a parameter"
@@ -134,6 +143,26 @@ class Parameters:
         if self._separate:  # it was only noted in case it holds itself
             self._nodes.pop(id(value), None)
         return node if node.children else None
+
+    def _table(self, table: Any, path: Path, holder: object, named: bool) -> Tree | None:
+        name, what = paths.spell(path), type(table).__name__
+        others = [dtype for dtype in _dtypes(table) if not (isinstance(dtype, np.dtype) and dtype.kind in "fiu")]
+        if not named and id(table) not in self._nodes:
+            self.skipped |= {} if others else {name: f"a {what}; name it to include it"}
+            return None
+        if not compat.TABLES.holds:
+            raise DiffmagicError(f"{name} can't be a parameter: {compat.TABLES.why}. Use a plain array.")
+        if others:
+            raise DiffmagicError(
+                f"{name} is a {what} with entries of type {others[0]}, so it can't be a parameter. Keep only real "
+                "numbers in it, and convert them with .astype(float)."
+            )
+        if is_table(holder) or tree.get(holder, path[-1]) is not table:
+            raise DiffmagicError(
+                f"{name} is made anew each time that it is read, so it can't be a parameter. Give it a variable of "
+                "its own and use that in the cell, or declare the whole table."
+            )
+        return self._leaf(table, "f", path, holder, True)
 
     def _leaf(self, value: object, kind: str, path: Path, holder: object, named: bool) -> Tree | None:
         array = hasattr(value, "__len__")
@@ -165,6 +194,14 @@ class Parameters:
         for leaf in self.leaves:
             if is_array(leaf.value):
                 blocks[id(device.owner(leaf.value))].append(leaf)
+        for leaf in (leaf for leaf in self.leaves if leaf.table is not None):
+            for block in compat.blocks(leaf.table):
+                for other in blocks.get(id(device.owner(block)), ()):
+                    if device.overlap(block, other.value):
+                        raise DiffmagicError(
+                            f"{leaf.name} and {other.name} share memory, so they can't move separately. Declare only "
+                            "one of them, or make one a copy."
+                        )
         for leaves in blocks.values():
             leaves.sort(key=lambda leaf: (-leaf.value.size, leaf.value.base is not None))
             for b, a in _overlaps(leaves) if len(leaves) > 1 else ():
@@ -197,6 +234,10 @@ def _overlaps(leaves: list[Leaf]) -> Iterator[tuple[Leaf, Leaf]]:
             yield leaf, leaves[earlier - 1]
         else:
             marks[...] = number
+
+
+def _dtypes(table: Any) -> list[Any]:
+    return [table.dtype] if table.ndim == 1 else list(table.dtypes)
 
 
 def _is_constant(value: Any) -> bool:
