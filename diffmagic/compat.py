@@ -6,6 +6,7 @@ but NumPy.
 
 import functools
 import gc
+import io
 import operator
 import sys
 import warnings
@@ -163,6 +164,20 @@ def EXPONENTIAL(pd: Any) -> bool:
     frame = pd.DataFrame({"k": [0], "a": [1.0]})
     com, selected, grouped = exponential(frame.ewm(span=5)["a"])
     return bool(com == 2 and selected.equals(frame["a"]) and not grouped and exponential(frame.groupby("k").ewm(1))[2])
+
+
+def as_new_class(reduced: Any) -> Any:
+    """cloudpickle's recipe for a class, without the mark by which it would find the original and overwrite that."""
+    if type(reduced) is not tuple or not reduced[0].__name__.startswith("_make_skeleton"):
+        return reduced
+    return reduced[0], (*reduced[1][:-2], None, reduced[1][-1]), *reduced[2:]
+
+
+@_probe("cloudpickle", "copies a class")
+def CLASSES(cloudpickle: Any) -> bool:
+    local = type("Local", (), {"__module__": "__main__"})
+    make, arguments, *_ = as_new_class(cloudpickle.Pickler(io.BytesIO()).reducer_override(local))
+    return make(*arguments) is not local and make(*arguments).__name__ == "Local"
 
 
 def autograds_array() -> Any:

@@ -81,6 +81,12 @@ class CellFunction:
         parts = {node.leaf: node.value for node in parameters.tree.nodes()} | Flattening(parameters.values()).split(x)
         return {name: node.build(parts.__getitem__, keep=True) for name, node in parameters.tree.children.items()}
 
+    def freeze(self) -> Any:
+        """A function of the flat vector with its own copy of all that the cell reads. It can be pickled."""
+        from diffmagic.api.frozen import frozen  # SciPy's sparse package is slow to import
+
+        return frozen(self._objective, self._as_jacobian, self._strict)
+
     def _gradients(self, values: dict[str, Any], as_jacobian: bool) -> Gradients:
         gradients = self._objective.at_once(lambda parameters: _by_leaf(parameters, values), as_jacobian)
         if gradients is None:

@@ -36,8 +36,8 @@ def jvp(f: Function, x: Any, v: Any) -> tuple[Any, Any]:
         return _of_gradient(loss, inputs, directions)
     with called(f, inputs, {}, several=True) as call:
         seeds = {name: weights(_ones(value, bool)) for name, (value, _) in call.ends.items()}
-        gradients, findings, spectra = _pulled(call, seeds)
-        tangents = _by_transposing(call, directions) if call.nested else _pushed(call, directions, gradients, spectra)
+        gradients, findings, spectra = pulled(call, seeds)
+        tangents = _by_transposing(call, directions) if call.nested else pushed(call, directions, gradients, spectra)
         found = {name: own(tangents.get(name), value, set()) for name, (value, _) in call.ends.items()}
         if call.nested:
             demote(call.tape, call.start)
@@ -60,7 +60,7 @@ def vjp(f: Function, x: Any) -> tuple[Any, Callable[[Any], Any]]:
         if current_tape() is not (call.tape if call.nested else None):
             raise DiffmagicError("A pullback must be called in the same differentiated code as the vjp that made it.")
         with turn(), call.tape.held() if call.nested else contextlib.nullcontext():
-            gradients, findings, _ = _pulled(call, _matched(call.outputs, "result", u, "u", "f(x)"))
+            gradients, findings, _ = pulled(call, _matched(call.outputs, "result", u, "u", "f(x)"))
             found = call.delivered(gradients, set())
         warn([finding for finding in findings if finding.kind != "zero"])  # the weights may well be the cause
         return call.inputs.arranged(found.get)
@@ -102,7 +102,7 @@ def _matched(wanted: Parameters, root: str, given: Any, name: str, other: str) -
     return found
 
 
-def _pulled(call: Call, seeds: dict[str, Any]) -> tuple[dict[str, Any], list[Finding], Spectra]:
+def pulled(call: Call, seeds: dict[str, Any]) -> tuple[dict[str, Any], list[Finding], Spectra]:
     """The gradient of a weighted sum of the outputs, the findings, and what mended it at repeated eigenvalues."""
     ends = [(name, value, end) for name, (value, end) in call.ends.items() if end is not None]
     _, value, end = next((each for each in ends if not finite(each[1])), ends[0] if ends else ("", 0.0, None))
@@ -113,7 +113,7 @@ def _pulled(call: Call, seeds: dict[str, Any]) -> tuple[dict[str, Any], list[Fin
     return gradients, call.conclude(analysis, gradients), analysis.spectra
 
 
-def _pushed(call: Call, directions: dict[str, Any], gradients: dict[str, Any], spectra: Spectra) -> dict[str, Any]:
+def pushed(call: Call, directions: dict[str, Any], gradients: dict[str, Any], spectra: Spectra) -> dict[str, Any]:
     """A NaN is dropped if `gradients` show that it is harmless."""
     seeds = {call.leaves[name].index: np.expand_dims(direction, 0) for name, direction in directions.items()}
     rows = {name: end.index for name, (_, end) in call.ends.items() if end is not None}

@@ -43,6 +43,10 @@ class Batched(Repeated):
     def single(self) -> Objective:
         return self.inner
 
+    def walk(self, walk: Walk) -> None:
+        self.cell.walk(walk)
+        walk.reach_names(self.cell.namespace, names_in(compile(self.source, "<--over>", "eval")))
+
     def hold(self, steady: bool) -> None:
         self.steady = self.inner.steady = steady
 

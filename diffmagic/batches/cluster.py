@@ -12,7 +12,6 @@ from typing import Any
 import dask
 from distributed import Future, KilledWorker
 
-from diffmagic.batches.shipping import pack, unpack
 from diffmagic.capture.state.assign import assigned
 from diffmagic.core.nests import nested_items
 from diffmagic.core.positions import raised_at
@@ -20,6 +19,7 @@ from diffmagic.core.values import copied
 from diffmagic.model.findings import DiffmagicError, Finding
 from diffmagic.run.objective import Objective
 from diffmagic.run.recording import turn
+from diffmagic.run.shipping import pack, unpack
 from diffmagic.run.workers import Repeated, Task, Workers
 
 _QUEUED_PER_THREAD = 4

@@ -10,6 +10,7 @@ from diffmagic.capture.programs import Cell
 from diffmagic.capture.state.assign import assigned
 from diffmagic.capture.state.parameters import Parameters
 from diffmagic.capture.state.snapshot import Snapshot
+from diffmagic.capture.state.walk import Walk
 from diffmagic.core import limits
 from diffmagic.core.forms import Value
 from diffmagic.core.nests import plain
@@ -66,6 +67,10 @@ class Objective:
     def report(self, label: str, done: int, total: int | None) -> None:
         if self.meter is not None:
             self.meter(Progress(label, done, total))
+
+    def walk(self, walk: Walk) -> None:
+        """Lead `walk` to all that an answer reads."""
+        self.cell.walk(walk)
 
     def single(self) -> "Objective":
         """The objective of one batch."""

@@ -1,4 +1,4 @@
-"""Packing an objective for another process: the cell, what it reaches, and the source of the notebook's functions."""
+"""Packing a copy of an objective: the cell, what it reaches, and the source of the notebook's functions."""
 
 import io
 import linecache
@@ -11,6 +11,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from diffmagic import compat
 from diffmagic.capture.programs import Cell
 from diffmagic.capture.state.walk import Walk
 from diffmagic.core import device
@@ -23,11 +24,11 @@ _labels: dict[str, tuple[str, int]] = {}  # on a worker: the names of the notebo
 
 
 class _Survey(Walk):
-    def __init__(self, cell: Cell) -> None:
+    def __init__(self, objective: Objective, alone: bool) -> None:
         super().__init__()
-        self.files = {code.co_filename for code in cell.codes}
+        self.files = {code.co_filename for code in objective.cell.codes}
         self.arrays: dict[int, Any] = {}
-        cell.walk(self)
+        (objective if alone else objective.cell).walk(self)
 
     def convert(self, value: Any) -> Any:
         if type(value) is np.ndarray:
@@ -41,9 +42,9 @@ class _Survey(Walk):
 class _Packer(cloudpickle.Pickler):
     """Keeps views attached to the arrays that they share memory with, which pickle would not."""
 
-    def __init__(self, file: Any, shared: set[int], variables: dict[str, Any]) -> None:
+    def __init__(self, file: Any, shared: set[int], variables: dict[str, Any], alone: bool) -> None:
         super().__init__(file)
-        self._shared, self._variables = shared, variables
+        self._shared, self._variables, self._alone = shared, variables, alone
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:  # cloudpickle would drop the file's name
@@ -60,7 +61,8 @@ class _Packer(cloudpickle.Pickler):
             )
         if type(value) is np.ndarray and (root := device.owner(value)) is not value and id(root) in self._shared:
             return _view, (root, device.address(value) - device.address(root), value.shape, value.strides, value.dtype)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        return compat.as_new_class(reduced) if self._alone and isinstance(value, type) else reduced
 
 
 def _code(bare: bytes, constants: tuple[Any, ...]) -> CodeType:
@@ -78,13 +80,20 @@ def _cell(maker: Any, source: str, filename: str, first_line: int, anchor: Any, 
     return cell
 
 
-def pack(objective: Objective) -> bytes:
-    cell, survey = objective.cell, _Survey(objective.cell)
+def pack(objective: Objective, alone: bool = False) -> bytes:
+    """A copy that is to stand `alone` has its own batches and classes, and obeys the limits of where it is unpacked."""
+    if alone and not compat.CLASSES.holds:
+        raise DiffmagicError(f"The cell can't be copied: {compat.CLASSES.why}.")
+    cell, survey = objective.cell, _Survey(objective, alone)
     names = [*survey.scopes[id(cell.namespace)][1], *(path[0] for path in objective.declared or ())]
     variables = {name: cell.namespace[name] for name in names if name in cell.namespace and not name.startswith("__")}
     variables = {name: value for name, value in variables.items() if name not in objective.single().inputs}
     owners = {id(root): root for root in map(device.owner, survey.arrays.values())}
     counts = Counter(id(device.owner(array)) for array in survey.arrays.values())
+    if alone:  # a library's object may look into a parameter too
+        leaves = [device.owner(x) for x in objective.parameters().values().values() if type(x) is np.ndarray]
+        owners |= {id(root): root for root in leaves}
+        counts.update(2 * list(map(id, leaves)))
     shared = {
         key for key, root in owners.items() if counts[key] > 1 and (root.flags.c_contiguous or root.flags.f_contiguous)
     }
@@ -94,12 +103,13 @@ def pack(objective: Objective) -> bytes:
     }
     packed = io.BytesIO()
     try:
-        _Packer(packed, shared, variables).dump((objective, sources, vars(LIMITS)))
+        _Packer(packed, shared, variables, alone).dump((objective, sources, {} if alone else vars(LIMITS)))
     except Exception as error:
         culprits = [name for name, value in variables.items() if not callable(value) and not _packs(value)]
         culprits = culprits or [name for name, value in variables.items() if not _packs(value)]
+        what = "copied" if alone else "sent to the workers"
         raise DiffmagicError(
-            f"The cell reads {culprits[0] if culprits else 'something'}, which can't be sent to the workers: {error}. "
+            f"The cell reads {culprits[0] if culprits else 'something'}, which can't be {what}: {error}. "
             "Create it inside the cell, or keep it out of the loss."
         ) from None
     return packed.getvalue()
