@@ -65,7 +65,7 @@ def test_the_probe_holds(name):
 
 
 def test_each_probe_is_made_to_fail():
-    assert {name for name, *_ in USES + FALLBACKS} | {"BYTECODE", "TABLES"} == set(PROBES)
+    assert {name for name, *_ in USES + FALLBACKS} | {"BYTECODE", "CLASSES", "TABLES"} == set(PROBES)
 
 
 def before_and_after(name, use, monkeypatch):
@@ -98,6 +98,13 @@ def test_unknown_bytecode_gives_a_finding_where_there_is_no_source(monkeypatch):
     exec("def use(x): return x * (type(x) is not list)", scope)
     sound, found = before_and_after("BYTECODE", scope["use"], monkeypatch)
     assert compat.BYTECODE.why in str(found.findings[0]) and np.allclose(found["x"], sound["x"])
+
+
+def test_an_unknown_cloudpickle_stops_a_freeze(nb, monkeypatch):
+    nb.grad("a = 1.0", "a --function f", "a * a")
+    monkeypatch.setattr(compat.CLASSES, "holds", False)
+    with pytest.raises(diffmagic.DiffmagicError, match=compat.CLASSES.why):
+        nb["f"].freeze()
 
 
 def test_an_unknown_pandas_gives_findings(tmp_path):
