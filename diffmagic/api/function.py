@@ -16,6 +16,7 @@ from diffmagic.model.labels import Labelled, is_table
 from diffmagic.model.results import Gradients, noted
 from diffmagic.run.flattening import Flattening
 from diffmagic.run.objective import Objective
+from diffmagic.run.outputs import by_output, value_by_output
 
 
 class CellFunction:
@@ -36,7 +37,7 @@ class CellFunction:
         """The loss."""
         _by_name_only(wrong)
         with self._at(values):
-            return self._objective.value()
+            return value_by_output(self._objective, self._objective.value())
 
     def grad(self, /, *wrong: Never, **values: Any) -> Gradients:
         """The gradients, as the cell's magic gives them."""
@@ -97,7 +98,7 @@ class CellFunction:
             gradients._details.values |= {name: noted(value) for name, value in given.items() if name in gradients}
         if self._strict:
             self._raise_or_warn(gradients.findings)
-        return gradients
+        return by_output(self._objective, gradients)
 
     def _second(self, direction: Any, values: dict[str, Any]) -> np.ndarray:
         with self._at(values):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -91,6 +91,8 @@ def _listing(result: Listing) -> list[Part]:
 
 @parts.register
 def _gradients(result: Gradients) -> list[Part]:
+    if result._joined is not None:
+        return _by_output(result._joined, result._outputs)
     details = result._details
     sizes = ranking.norms(result)
     names, more = shown_rows(list(result), result.findings, sizes)
@@ -132,11 +134,40 @@ def _gradients(result: Gradients) -> list[Part]:
     found += rerun_lines(details.rerun)
     if details.lines:
         found.append(_lines(details.lines))
-    if details.probes:
-        rows = [[name_cell(probe.label), *_probe(probe)] for probe in details.probes[: SETTINGS.rows]]
-        found.append(Table(["showgrad", "value", "gradient", "visits"], rows, ("value", "gradient")).trimmed())
-        found += _more_rows(len(details.probes), "from showgrad")
-    return found + listed_findings(result.findings)
+    return found + _probes(details.probes) + listed_findings(result.findings)
+
+
+def _by_output(joined: Gradients, outputs: dict[str, Callable[[Any], Any]]) -> list[Part]:
+    """A row for each output and parameter."""
+    details, rows = joined._details, list[list[Text]]()
+    names, more = shown_rows(list(joined), joined.findings, ranking.norms(joined))
+    shown = list(outputs)[: max(1, SETTINGS.rows // len(names))]
+    for output in shown:
+        value = outputs[output](joined.value)
+        first = [name_cell(output), Text(shape_of(value), "muted"), summaries([value])[0]]
+        for name in names:
+            g, e = (
+                None if x is None else outputs[output](x) for x in (joined._entries[name], joined.stderr._entries[name])
+            )
+            slope = _NOTHING if g is None else summaries([g], True)[0]
+            error = Text("") if e is None else summaries([e])[0]
+            rows.append([*first, name_cell(name), slope, error, status_cell(joined, name)])
+            first = [Text("")] * 3
+    if left := len(outputs) - len(shown):
+        more = [*more, Text(f"… and {left:,} more outputs. To see them, raise %config DiffMagics.max_rows", "muted")]
+    header = ["output", "shape", "value", "parameter", "gradient", "std. error", "status"]
+    title = Text(f"result: {len(outputs):,} output{'s' * (len(outputs) > 1)}  ({details.title})", "title")
+    found: list[Part] = [title, Table(header, rows, ("value", "gradient", "std. error")).trimmed(), *more]
+    found += [*skipped_lines(details.skipped), *rerun_lines(details.rerun), *_probes(details.probes)]
+    return found + listed_findings(joined.findings)
+
+
+def _probes(probes: Sequence[Probe]) -> list[Part]:
+    if not probes:
+        return []
+    rows = [[name_cell(probe.label), *_probe(probe)] for probe in probes[: SETTINGS.rows]]
+    table = Table(["showgrad", "value", "gradient", "visits"], rows, ("value", "gradient")).trimmed()
+    return [table, *_more_rows(len(probes), "from showgrad")]
 
 
 def status_cell(result: Gradients | Fit, name: str) -> Text:

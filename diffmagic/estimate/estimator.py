@@ -127,14 +127,15 @@ class Estimator(Repeated):
         if not shape:
             return self._gradients()
         rows, meter, self.meter = list[Gradients](), self.meter, None
+        finish = self.cell.finish
         try:
             for index in np.ndindex(shape):
                 if meter is not None:
                     meter(Progress("Jacobian row", len(rows) + 1, size))
-                self.cell.finish = functools.partial(_entry, index)
+                self.cell.finish = functools.partial(_entry, index, finish)
                 rows.append(self._gradients())
         finally:
-            self.cell.finish, self.meter = None, meter
+            self.cell.finish, self.meter = finish, meter
 
         def stacked(parts: list[Any]) -> Any:
             some = next((part for part in parts if part is not None), None)
@@ -186,8 +187,8 @@ def _losses(objective: Estimator, item: tuple[int, range]) -> list[float]:
     return losses
 
 
-def _entry(index: tuple[int, ...], result: Any) -> Any:
-    return as_result(result)[index]
+def _entry(index: tuple[int, ...], finish: Any, result: Any) -> Any:
+    return as_result(result if finish is None else finish(result))[index]
 
 
 def _is_noise(mean: np.ndarray, error: np.ndarray) -> bool:

@@ -146,13 +146,16 @@ class Gradients(Shown, ByPath):
         self.findings = tuple(sorted(findings, key=lambda finding: finding.severity != "warning"))
         self.stderr = ByPath(stderr or dict.fromkeys(entries), details.tree, details.skipped)
         self._details = details
+        # With several outputs: the same for their entries as one vector, and what takes each one's rows from that.
+        self._joined: Gradients | None = None
+        self._outputs: dict[str, Callable[[Any], Any]] = {}
 
     def _with(self, findings: list[Finding]) -> "Gradients":
         return Gradients(self._entries, self.value, [*self.findings, *findings], self._details, self.stderr._entries)
 
     def plot(self) -> Any:
         """Draw the gradients with Matplotlib, and return the figure."""
-        return draw(self)
+        return draw(self if self._joined is None else self._joined)
 
 
 @dataclass(repr=False)
