@@ -31,6 +31,7 @@ There are rules as well for:
 - the other bases of `np.polynomial`, and polynomial objects;
 - the densities, distribution functions, moments and `rvs` of the common distributions of `scipy.stats`, frozen or not;
 - sparse matrices, as constants or assembled from traced values;
+- masked arrays as data: elementwise arithmetic, and the `sum` or `mean` of a whole array;
 - pandas Series and DataFrames: arithmetic, indexing, new columns, reductions, `groupby`, `rolling`, `merge`, `apply`.
   One of real numbers is a parameter if its own path is declared, and its results have its labels.
 """

@@ -55,6 +55,15 @@ def assume_used(tape: Tape, step: Step) -> None:
         step.mark_decision()
 
 
+def report_held(array: Any, holder: str) -> None:
+    """Report each parameter that an array looks into, where it is held by something that can't be traced."""
+    tape = open_tape()
+    memory = tape.workspace.owners.get(id(device.owner(array)))
+    for guard in memory.guards.near(array) if memory is not None and memory.guards else ():
+        why = "it was made from the parameter before this run, so make it inside the differentiated code"
+        assume_used(tape, escape(tape, f"a {holder}", [guard.leaf], why=why))
+
+
 def leak(value: Any, how: str) -> Any:
     """The plain value, for code that took it without passing the call hook."""
     step, tape = step_of(value), value._tape

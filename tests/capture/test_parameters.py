@@ -118,4 +118,4 @@ def test_unusual_arrays(nb, tmp_path):
     assert (grads["single"].dtype, kinds(grads)) == (np.float32, [])
     for product in ("frozen * masked", "masked * frozen"):
         grads = nb.run(f"%%grad frozen\n({product}).sum() + frozen[0]")
-        assert (grads.value, kinds(grads)) == (3, ["escaped"])
+        assert (grads.value, grads["frozen"].tolist(), kinds(grads)) == (3, [1, 2], [])

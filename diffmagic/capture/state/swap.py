@@ -16,7 +16,6 @@ from diffmagic.capture.code.rewrite import original
 from diffmagic.capture.state.parameters import is_container
 from diffmagic.capture.state.snapshot import Snapshot
 from diffmagic.capture.state.walk import Walk, names_in
-from diffmagic.core import device
 from diffmagic.core.adoption import adopt
 from diffmagic.core.forms import Function, Kind
 from diffmagic.core.nests import Counterpart, plain
@@ -24,7 +23,7 @@ from diffmagic.core.op import is_live
 from diffmagic.core.randomness import Bookmark
 from diffmagic.core.tape import open_tape
 from diffmagic.core.values import Array, is_traced
-from diffmagic.dispatch.escapes import assume_used, escape
+from diffmagic.dispatch.escapes import assume_used, escape, report_held
 from diffmagic.dispatch.registry import home
 from diffmagic.model import tree
 from diffmagic.model.paths import Path
@@ -106,13 +105,10 @@ class Swap(Walk):
 
     def other(self, value: object) -> None:
         """Report a parameter that is held where it can't be swapped."""
-        tape, kind = open_tape(), type(value)
+        kind = type(value)
         opaque = isinstance(value, Iterator | MappingProxyType)
         for array in [value] if issubclass(kind, np.ndarray) else _hidden_arrays(self, value) if opaque else ():
-            memory = tape.workspace.owners.get(id(device.owner(array)))
-            for guard in memory.guards.near(array) if memory is not None and memory.guards else ():
-                why = "it was made from the parameter before this run, so make it inside the differentiated code"
-                assume_used(tape, escape(tape, f"a {kind.__name__}", [guard.leaf], why=why))
+            report_held(array, kind.__name__)
 
     def callable(self, func: Function) -> Any:
         return hooks.call(self.reach(func))
