@@ -12,9 +12,11 @@ from diffmagic.core import device
 from diffmagic.core.values import is_array
 from diffmagic.model import paths, tree
 from diffmagic.model.findings import DiffmagicError, Finding, listed, warn
+from diffmagic.model.labels import Labelled, is_table
 from diffmagic.model.results import Gradients, noted
 from diffmagic.run.flattening import Flattening
 from diffmagic.run.objective import Objective
+from diffmagic.run.outputs import by_output, value_by_output
 
 
 class CellFunction:
@@ -35,7 +37,7 @@ class CellFunction:
         """The loss."""
         _by_name_only(wrong)
         with self._at(values):
-            return self._objective.value()
+            return value_by_output(self._objective, self._objective.value())
 
     def grad(self, /, *wrong: Never, **values: Any) -> Gradients:
         """The gradients, as the cell's magic gives them."""
@@ -80,6 +82,12 @@ class CellFunction:
         parts = {node.leaf: node.value for node in parameters.tree.nodes()} | Flattening(parameters.values()).split(x)
         return {name: node.build(parts.__getitem__, keep=True) for name, node in parameters.tree.children.items()}
 
+    def freeze(self) -> Any:
+        """A function of the flat vector with its own copy of all that the cell reads. It can be pickled."""
+        from diffmagic.api.frozen import frozen  # SciPy's sparse package is slow to import
+
+        return frozen(self._objective, self._as_jacobian, self._strict)
+
     def _gradients(self, values: dict[str, Any], as_jacobian: bool) -> Gradients:
         gradients = self._objective.at_once(lambda parameters: _by_leaf(parameters, values), as_jacobian)
         if gradients is None:
@@ -90,7 +98,7 @@ class CellFunction:
             gradients._details.values |= {name: noted(value) for name, value in given.items() if name in gradients}
         if self._strict:
             self._raise_or_warn(gradients.findings)
-        return gradients
+        return by_output(self._objective, gradients)
 
     def _second(self, direction: Any, values: dict[str, Any]) -> np.ndarray:
         with self._at(values):
@@ -139,6 +147,8 @@ def _by_leaf(parameters: Parameters, values: dict[str, Any]) -> dict[str, Any]:
                         value = tree.get(value, key)
                 except (LookupError, AttributeError, TypeError):
                     raise DiffmagicError(f"The value given for {path[0]} has nothing at {paths.spell(path)}.") from None
+                if isinstance(leaf.name, Labelled) and is_table(value) and (value := leaf.name.aligned(value)) is None:
+                    raise DiffmagicError(f"The value given for {leaf.name} has other labels than {leaf.name}.")
                 if isinstance(value, list | tuple) or (is_array(leaf.value) and not is_array(value)):
                     value = np.asarray(value)
                 if number_kind(value) is None:
