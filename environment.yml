@@ -5,6 +5,7 @@ dependencies:
   - python>=3.11
   - autograd>=1.9.1,<1.10
   - c-compiler
+  - cloudpickle>=3
   - cython>=3.1
   - dask-core
   - distributed

@@ -108,6 +108,9 @@ class Replayed(Objective):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": {}, "_blame": None}
 
+    def has_recordings(self) -> bool:
+        return bool(self._kept)
+
     def gradients(self, real: bool = False, as_jacobian: bool = False) -> Gradients:
         answer: Answer = "jacobian" if as_jacobian else "gradients"
         return self._eager(answer, real=True) if real else self._answer(answer)

@@ -66,7 +66,7 @@ def _summary(result: Fit, name: str) -> list[list[Text]]:
 def _frame(result: Fit) -> Any:
     import pandas as pd
 
-    rows = {}
+    rows: dict[str, list[Any]] = {}
     for name, value in result.params.items():
         columns = [np.asarray(device.to_host(x)) for x in (result._start[name], value)]
         error = result.stderr[name]

@@ -107,7 +107,7 @@ class Constraints:
 
     def described(self, x: np.ndarray, multipliers: np.ndarray) -> list[tuple[str, ...]]:
         """For each constraint: its text, its least slack and its largest multiplier."""
-        slack, rows = np.where(self.active(x) & (self.excess(x) <= CLOSE), 0, -self.at(x)[0]), []
+        slack, rows = np.where(self.active(x) & (self.excess(x) <= CLOSE), 0, -self.at(x)[0]), list[tuple[str, ...]]()
         for number, part in enumerate(self._parts):
             own = self._owners == number
             if own.any():

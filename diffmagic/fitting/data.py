@@ -1,6 +1,7 @@
 """A first look at a fit's cell: which of its residuals are data, and how much each one weighs."""
 
 import dataclasses
+import numbers
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,11 +50,12 @@ def look_at(objective: Objective, plan: Plan) -> Data:
     gaps = np.ravel(np.isnan(first))
     if batched or gaps.all() or not gaps.any() or not _are_data(objective, gaps):
         gaps[:] = False  # the start's diagnosis says why
-    kept, weights = ~gaps, None
+    kept = ~gaps
+    weights: Any = None
     if plan.noise is not None and batched:
-        if not (np.isscalar(plan.noise) and not isinstance(plan.noise, str) and 0 < np.real(plan.noise) < np.inf):
+        if not (isinstance(plan.noise, numbers.Real) and 0 < float(plan.noise) < np.inf):
             raise DiffmagicError("With --over, --noise must be one positive number. Divide by others in the cell.")
-        weights = 1 / plan.noise
+        weights = 1 / float(plan.noise)
     elif plan.noise is not None:
         sigma = _deviations(objective, plan.noise)
         kept &= np.isfinite(sigma if sigma.ndim == 1 else np.diag(sigma))

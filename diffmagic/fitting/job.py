@@ -1,20 +1,19 @@
 """One fit from start to finish."""
 
 import contextlib
-import math
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from diffmagic.batches import Batched
 from diffmagic.batches.state import State
+from diffmagic.compiler.replayed import Replayed
 from diffmagic.core.interrupts import uninterrupted
 from diffmagic.core.limits import LIMITS
 from diffmagic.core.values import copied
 from diffmagic.estimate import Smooth
 from diffmagic.estimate.estimator import Estimator
-from diffmagic.fitting import errors, methods, verdicts
+from diffmagic.fitting import errors, methods
 from diffmagic.fitting.aliases import other_names
 from diffmagic.fitting.assessment import Assessment, one_value, varies
 from diffmagic.fitting.constrained import Constrained
@@ -23,19 +22,18 @@ from diffmagic.fitting.data import look_at
 from diffmagic.fitting.level import Tail
 from diffmagic.fitting.plan import Plan
 from diffmagic.fitting.problem import Problem, held
-from diffmagic.fitting.profiles import Profiles
+from diffmagic.fitting.report import Report
 from diffmagic.fitting.residuals import Residuals
 from diffmagic.fitting.saddles import leave_saddle
 from diffmagic.fitting.suspects import suspects
 from diffmagic.fitting.unsmoothed import finish_exactly
 from diffmagic.fitting.validation import Validation
-from diffmagic.model.findings import DiffmagicError, Finding, listed, merged
-from diffmagic.model.results import ByPath, Fit
+from diffmagic.model.findings import DiffmagicError, Finding, listed
+from diffmagic.model.results import Fit
 from diffmagic.run.objective import Objective
 from diffmagic.run.repeats import silenced
 from diffmagic.run.workers import Meter, Repeated, run_for_real
 
-_NAMES = {"lsq": "least squares", "lbfgs": "L-BFGS", "adam": "Adam", "constrained": "constrained search"}
 _ADAM_STEPS, _ESTIMATED_STEPS = 1000, 200
 
 
@@ -159,7 +157,7 @@ class _Job:
             self._keep_best()
             if self.found.covariance is None and (self.plan.errors or self.method == "lsq"):
                 self.notes.append("interrupted before the standard errors were ready")
-        return self._result(trouble, kept=interrupt is not None or not self.plan.strict), interrupt
+        return self._report().result(trouble, kept=interrupt is not None or not self.plan.strict), interrupt
 
     def _best(self) -> dict[str, Any]:
         values = self.problem.layout.split(self.problem.best)
@@ -218,7 +216,10 @@ class _Job:
         self._keep_best()
 
     def _assess(self) -> None:
-        found, known = self.found, self.plan.noise is not None
+        found, known, objective = self.found, self.plan.noise is not None, self.objective
+        if isinstance(objective, Replayed) and objective.has_recordings():  # replays don't look for jumps
+            self.problem.move(self.problem.best)
+            self.problem.keep_findings(Objective.gradients(objective, as_jacobian=self.method == "lsq"))
         if self.method == "lsq":
             found.of_residuals(self.zeros, known)
             return
@@ -247,76 +248,13 @@ class _Job:
         elif self.plan.errors:
             found.of_likelihood(lambda: constraints.curvature(multipliers))
 
-    def _stepwise(self) -> bool:
-        """Whether each step saw only a sample of the loss."""
-        return self.method == "adam" and (self.random or self.problem.by_batch)
-
-    def _headline(self, trouble: str | None) -> tuple[float, str]:
-        """The loss at the fitted values, or what is known of it after an interrupt; and the table's title."""
-        problem, value = self.problem, self.found.value
-        shape = self.data.first.shape if self.data.finish.kept is None else (self.data.count,)
-        what = f"sum of {'×'.join(map(str, shape))} squares" if self.data.first.size != 1 else "loss"
-        what = f"{self.plan.robust} loss of {self.data.count:,} residuals" if self.plan.robust else what
-        if math.isnan(value) and problem.history:
-            value = problem.history[-1] if self._stepwise() else problem.sign * problem.best_loss
-            what += (" of the last batch" if problem.by_batch else " in the last step") * self._stepwise()
-        error = f" ± {self.found.value_error:.2g}" if self.found.value_error else ""
-        outcome = "converged" if trouble is None else "stopped"
-        steps = max(len(problem.history) - (self.method != "adam"), 0)  # the others also record their start
-        return (
-            value,
-            f"{what} = {value:.6g}{error}  ({_NAMES[self.method]} {outcome} after {steps:,} step{'s' * (steps != 1)})",
-        )
-
-    def _result(self, trouble: str | None, kept: bool) -> Fit:
-        problem, stderr, correlation = self.problem, dict.fromkeys(self.start), None
-        found = self.found
-        if found.covariance is not None:
-            with np.errstate(all="ignore"):
-                deviations = np.sqrt(np.diag(found.covariance))
-                stderr |= problem.layout.split(deviations, real=True)
-                correlation = found.covariance / np.outer(deviations, deviations)
-        marks = verdicts.marks(problem, found.open | found.symmetric)
-        findings = merged([*self.findings, *found.findings, *problem.findings], (), ())
-        findings += verdicts.about_entries(marks, harmless=not found.open.any())
-        unmet = any(finding.kind == "unconverged" for finding in findings)
-        findings += [verdicts.unconverged(problem, trouble, kept)] if trouble and not unmet else []
-        residuals = None if found.residuals is None else self.data.spread(found.residuals)
-        findings += verdicts.left_out(self.data.spread(np.zeros(self.data.count)) if residuals is None else residuals)
-        if residuals is not None and self.plan.errors:
-            findings.append(verdicts.idle_errors(residuals))
-        if found.dof and found.chi2 is not None and self.plan.noise is not None and not self.plan.robust:
-            chance = special.chdtrc(found.dof, found.chi2)
-            found.notes.append(f"χ² = {found.chi2:.4g} for {found.dof:,} degrees of freedom (p = {chance:.2g})")
+    def _report(self) -> Report:
         values = self.start
         if self.state.changes:  # a leaf without a gradient may be part of it
             now = self.objective.parameters().values()
             values = {name: copied(now.get(name, value)) for name, value in values.items()}
-        value, summary = self._headline(trouble)
-        tree, skipped = self.parameters.tree, self.parameters.skipped
-        return Fit(
-            ByPath(values | self._best(), tree, skipped),
-            ByPath(stderr, tree, skipped),
-            correlation,
-            value,
-            problem.history,
-            trouble is None,
-            tuple(findings),
-            self.start,
-            summary,
-            problem.layout.labels() if correlation is not None else [],
-            marks,
-            self.notes + found.notes,
-            found.covariance,
-            residuals,
-            found.dof,
-            found.chi2,
-            found.aic,
-            found.bic,
-            1.0 if self.plan.noise is not None else math.sqrt(found.variance),
-            self.slacks,
-            self.validation.curve if self.validation else (),
-            _announced=self.announced,
-            _undo=problem.assignment.reclaim,
-            _interval=Profiles(problem, self.plan, found, self.data),
-        )
+        stepwise = self.method == "adam" and (self.random or self.problem.by_batch)
+        curve = self.validation.curve if self.validation else ()
+        parts = self.problem, self.plan, self.data, self.found, self.parameters
+        remarks = self.findings, self.announced, self.notes, self.slacks, curve
+        return Report(*parts, self.method, stepwise, self.start, values | self._best(), *remarks)

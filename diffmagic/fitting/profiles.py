@@ -15,6 +15,7 @@ from diffmagic.fitting.plan import Plan
 from diffmagic.fitting.problem import Problem, held
 from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError, listed
+from diffmagic.model.labels import labelled
 from diffmagic.run.repeats import silenced
 
 _DOUBLINGS = 16
@@ -46,7 +47,8 @@ class Profiles:
             ends = np.array([self._of_entry(entry, level) for entry in entries])
         if len(ends) > math.prod(shape):
             ends = ends[::2] + 1j * ends[1::2]
-        low, high = (each.reshape(shape) if shape else each.item() for each in ends.T)
+        name = next((leaf for leaf in layout.spans if leaf == name), name)  # it may carry labels
+        low, high = (labelled(name, each.reshape(shape)) if shape else each.item() for each in ends.T)
         return low, high
 
     def _of_entry(self, entry: int, level: float) -> tuple[float, float]:

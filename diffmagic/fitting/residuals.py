@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
+from diffmagic.adapters.masked import filled
 from diffmagic.core import device
 from diffmagic.core.forms import like
 from diffmagic.core.nests import plain
@@ -43,8 +44,7 @@ def blocks(result: Any) -> list[Any]:
     """The arrays in a result, real or complex."""
     if (parts := _parts(result)) is not None:
         return [block for part in parts for block in blocks(part)]
-    if isinstance(result, np.ma.MaskedArray):
-        result = np.ma.filled(result * 1.0, np.nan)
+    result = filled(result)
     if like(plain(result)) is None and (isinstance(result, list | tuple) or hasattr(result, "__array__")):
         result = dispatch(np.asarray, (result,), {})
     return [result if like(plain(result)) and np.iscomplexobj(plain(result)) else as_result(result)]
@@ -93,7 +93,7 @@ class Residuals:
 
     @property
     def count(self) -> int:
-        return np.size(self.kept)
+        return 0 if self.kept is None else self.kept.size
 
 
 def deviations(noise: Any, result: Any) -> np.ndarray:

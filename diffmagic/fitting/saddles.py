@@ -17,7 +17,7 @@ def leave_saddle(problem: Problem, slope: Callable[[np.ndarray], np.ndarray]) ->
     sizes = sizes * ((x - problem.low > step * sizes) & (problem.high - x > step * sizes))
     here, way = slope(x), rng.standard_normal(x.size) * (sizes > 0)
     ways, bends = np.zeros((0, x.size)), np.zeros((0, x.size))
-    for _ in range(min(np.count_nonzero(sizes), _MOST_DIRECTIONS)):
+    for _ in range(min(int(np.count_nonzero(sizes)), _MOST_DIRECTIONS)):
         for _ in range(2):
             way = way - ways.T @ (ways @ way)
         if not 0 < (length := np.linalg.norm(way)) < np.inf:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +53,7 @@ def _compass_search(problem: Problem, smooth: Smooth) -> None:
     """Smoothing moves an optimum by up to its width. This tries each entry at ever smaller shares of that."""
     widths = smooth.sigma or 0.1 * problem.scales
     least = problem.loss(problem.best)
-    moves = np.diag(widths * np.ones(problem.x0.size)) if problem.x0.size <= _MOST_SEARCHED else []
+    moves: Any = np.diag(widths * np.ones(problem.x0.size)) if problem.x0.size <= _MOST_SEARCHED else []
     for halvings, move, sign in itertools.product(range(10), moves, (1, -1)):
         x = np.clip(problem.best + sign * move / 2**halvings, problem.low, problem.high)
         if (loss := problem.loss(x)) < least:

@@ -34,6 +34,7 @@ from diffmagic.model.results import Fit, Gradients, Listing, Remarks
 from diffmagic.model.uncertainty import Uncertainty
 from diffmagic.run.check import checked
 from diffmagic.run.objective import Objective
+from diffmagic.run.outputs import allow_outputs, by_output
 from diffmagic.run.recording import one_at_a_time
 from diffmagic.upstream.prelude import Extended
 from diffmagic.upstream.survey import Survey
@@ -152,12 +153,14 @@ class DiffMagics(Magics):
                     "Inside a function, use diffmagic.grad."
                 )
             as_jacobian, put_back = bool(given["--jacobian"]), survey.kept()
+            if as_jacobian:
+                allow_outputs(objective)
             try:
                 result = checked(objective, as_jacobian) if given["--check"] else objective.gradients(True, as_jacobian)
             finally:
                 put_back()
             result._details.rerun = survey.remarks
-            return self._deliver(given, objective, result, "grads")
+            return self._deliver(given, objective, by_output(objective, result), "grads")
 
     @no_var_expand
     @line_cell_magic

@@ -247,7 +247,9 @@ class Fit(Shown):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         fields, tree = stored.fields_from(state), stored.tree_of(state["params"])
-        params, stderr = (ByPath(state[name], tree, state["skipped"]) for name in ("params", "stderr"))
+        params, stderr = (
+            ByPath(stored.leaves_from(state[key]), tree, state["skipped"]) for key in ("params", "stderr")
+        )
         vars(self).update(vars(Fit(params, stderr, **fields)))
 
     def plot(self) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError, Finding, Span
+from diffmagic.model.labels import Labelled, is_table
 from diffmagic.model.tree import Tree, hashable
 
 VERSION = 1
@@ -18,7 +19,20 @@ _AS_THEY_ARE = (
 def state_of(fit: Any) -> dict[str, Any]:
     state = {name.lstrip("_"): getattr(fit, name) for name in _AS_THEY_ARE}
     state |= {"params": dict(fit.params), "stderr": dict(fit.stderr), "skipped": fit.params._skipped}
-    return state | {"version": VERSION, "findings": list(map(dataclasses.astuple, fit.findings))}
+    findings = [dataclasses.astuple(dataclasses.replace(f, params=tuple(map(str, f.params)))) for f in fit.findings]
+    return _with_plain_keys(state) | {"version": VERSION, "findings": findings}
+
+
+def _with_plain_keys(entries: dict[str, Any]) -> dict[str, Any]:
+    return {str(key): _with_plain_keys(value) if type(value) is dict else value for key, value in entries.items()}
+
+
+def leaves_from(stored: dict[str, Any]) -> dict[str, Any]:
+    """A table's labels go back to its path."""
+    return dict(
+        (Labelled.of(name, value), value.to_numpy()) if is_table(value) else (name, value)
+        for name, value in stored.items()
+    )
 
 
 def fields_from(state: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from diffmagic.core import device
 from diffmagic.core.values import is_array
 from diffmagic.model import paths, tree
 from diffmagic.model.findings import DiffmagicError, Finding, listed
+from diffmagic.model.labels import Labelled, is_table
 from diffmagic.model.paths import Path
 from diffmagic.model.results import Fit
 from diffmagic.model.tree import Tree
@@ -71,7 +72,7 @@ class Inputs:
     def _take_fit(self, fit: Fit, text: str, correlations: Correlations) -> None:
         places: dict[str, int] = {}
         moved = []
-        for name, fitted in fit.params.items():
+        for name, fitted in fit.params._entries.items():
             entries, own = self._entries(paths.parse(name)).ravel(), Flattening({name: fitted})
             if len(entries) != own.size:
                 raise DiffmagicError(f"{name} had {own.size} entries in {text}, and now has {len(entries)}. Fit again.")
@@ -94,7 +95,10 @@ class Inputs:
             depths = self._depths[entries]
             if np.all(depths > len(path)):
                 continue
-            sigma = _shaped(_part_of(given, keys, name), entries.shape[: entries.ndim - is_complex], is_complex, name)
+            part, leaf = _part_of(given, keys, name), next((x for x in self.layout.spans if x == name), None)
+            if isinstance(leaf, Labelled) and is_table(part) and (part := leaf.aligned(part)) is None:
+                raise DiffmagicError(f"The uncertainty of {name} has other labels than {name}.")
+            sigma = _shaped(part, entries.shape[: entries.ndim - is_complex], is_complex, name)
             if relative:
                 sizes = np.nan_to_num(abs(self.value[entries]), posinf=0)
                 sigma = sigma / 100 * (np.hypot(sizes[..., :1], sizes[..., 1:]) if is_complex else sizes)
@@ -120,9 +124,12 @@ class Inputs:
             is_complex = bool(np.iscomplexobj(value))
             entries = np.arange(span.start, span.stop, 1 + is_complex).reshape(np.shape(value))
             try:
+                if rest and isinstance(leaf, Labelled):
+                    entries = leaf.table(entries)
                 for key in rest:
-                    entries = np.asarray(entries[key])
-            except (IndexError, TypeError, ValueError):
+                    entries = entries[key]
+                entries = np.asarray(entries)
+            except (LookupError, TypeError, ValueError):
                 raise DiffmagicError(
                     f"{leaf} has shape {np.shape(value)}, so {paths.spell(path)} is no part of it."
                 ) from None

@@ -70,3 +70,16 @@ def test_a_pickled_fit_opens_whole(stored):
     assert len(again.plot().axes) >= 3 and again.to_frame().shape == (2, 3)
     with pytest.raises(diffmagic.DiffmagicError, match="pickled"):
         again.undo()
+
+
+def test_labels_reach_bounds_intervals_frames_and_pickles(nb):
+    nb.run("import pandas as pd\nX = pd.DataFrame(np.vander(np.arange(6.0), 2), columns=['age', 'one'])")
+    nb.run("y, beta = np.ma.masked_greater([1, 3.1, 99, 7, 9.1, 11], 50), pd.Series({'age': 0.0, 'one': 0.0})")
+    found = nb.run("%%fit beta --bounds beta['age']=0:5\nX.to_numpy() @ beta.to_numpy() - y")
+    known = stats.linregress([0, 1, 3, 4, 5], nb["y"].compressed())
+    assert found.interval("beta")[1]["age"] == pytest.approx(known.slope + stats.t.ppf(0.975, 3) * known.stderr)
+    again = pickle.loads(data := pickle.dumps(found))
+    assert b"diffmagic." not in data and again.stderr["beta"]["age"] == pytest.approx(known.stderr)
+    assert list(again.to_frame().index) == ["beta['age']", "beta['one']"] and "beta['age']" in repr(again)
+    carried = nb.run("%%uncertainty --from fit\n2 * beta['age']")
+    assert carried.stderr == pytest.approx(2 * known.stderr)

@@ -111,7 +111,8 @@ def test_other_magics_around_and_inside(nb):
 
 
 def test_the_public_names():
-    names = (
-        "CellFunction DiffmagicError Finding Fit GradientWarning Gradients MutationError blackbox grad gradient hessian"
+    names = "CellFunction DiffmagicError Finding Fit GradientWarning Gradients MutationError blackbox fit grad"
+    assert (
+        diffmagic.__all__
+        == (names + " gradient hessian jacobian jvp showgrad stop_gradient value_and_grad vjp").split()
     )
-    assert diffmagic.__all__ == (names + " jacobian jvp showgrad stop_gradient value_and_grad vjp").split()

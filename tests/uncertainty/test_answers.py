@@ -148,3 +148,9 @@ def covered(nb, sets):
 
 def test_a_band_covers_the_truth(nb):
     assert np.all(covered(nb, 40) >= 34)  # fewer has odds of 1 in 300
+
+
+def test_a_series_goes_by_its_labels(nb):
+    nb.run("import pandas as pd\nx, sigma = pd.Series({1: 2.0, 0: 5.0}), pd.Series({0: 0.3, 1: 0.1})")
+    assert nb.run("%%uncertainty x=sigma\n4 * x[1] + x[0]").stderr == pytest.approx(0.5)
+    assert nb.run("%%uncertainty x=0 x[1]=0.1\n4 * x[1] + x[0]").stderr == pytest.approx(0.4)
