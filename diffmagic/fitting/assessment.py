@@ -103,7 +103,7 @@ class Assessment:
                 if np.all((problem.low <= x) & (x <= problem.high)):
                     rises.append((problem.loss(x) - here) / rise)
             far = deviations[i] > 1000 * max(abs(problem.best[i]), problem.scales[i])
-            if rise > 1e3 * problem.eps * abs(here) and abs(here) > problem.eps * abs(problem.history[0]):
+            if rise > 1e3 * problem.eps * abs(here) and abs(here) > problem.eps * abs(next(iter(problem.history), 0)):
                 self.open[i] |= any(x < 0.05 for x in rises) or (far and not any(x < 20 for x in rises))
 
     def settle(self, random: bool) -> None:

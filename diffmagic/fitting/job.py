@@ -59,7 +59,7 @@ class _Job:
         self.zeros, residuals = np.ravel(first) == 0, data.first.size != 1
         self.method = self._method(residuals)
         self.findings: list[Finding] = []
-        if not isinstance(objective, Batched):
+        if not isinstance(objective, Batched | Smooth):  # a smoothed cell need not be traceable
             with silenced():
                 objective.cell.finish = Residuals()
                 self.findings += suspects(objective, plan.errors)

@@ -18,6 +18,8 @@ _MOST_FAILURES = 10
 
 def least_squares(problem: Problem, count: int, steps: int | None) -> str | None:
     free = problem.low < problem.high
+    if not free.any():
+        return None
 
     def whole(z: np.ndarray) -> np.ndarray:
         x = problem.x0.copy()

@@ -64,8 +64,10 @@ class Profiles:
         problem.low, problem.high = (each.copy() for each in self._ends)
         size = max(abs(self._best[entry]), problem.scales[entry])
         try:
+            objective.hold(False)  # a recording may be out of date
             if problem.layout.spans != self._layout.spans or not abs(problem.loss(self._best) - least) <= 1e-3 * rise:
                 raise DiffmagicError("The cell gives another loss than it did, so its data have changed. Fit it again.")
+            objective.hold(True)
             return _profile(
                 problem,
                 functools.partial(methods.lbfgs, problem, None)

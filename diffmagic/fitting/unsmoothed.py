@@ -10,7 +10,7 @@ from diffmagic.estimate import Smooth
 from diffmagic.fitting import methods
 from diffmagic.fitting.assessment import one_value, varies
 from diffmagic.fitting.problem import Problem
-from diffmagic.model.findings import DiffmagicError, listed
+from diffmagic.model.findings import listed
 from diffmagic.run.objective import Objective
 
 _ROUNDS, _MOST_SEARCHED = 4, 20
@@ -25,7 +25,7 @@ def finish_exactly(problem: Problem, smooth: Smooth) -> list[str]:
     try:
         with direct.differentiated(False, False) as (run, found):
             rough = {*run.analysis().graph.deciding(), *(leaf.name for leaf in run.parameters.leaves if leaf.whole)}
-    except DiffmagicError:  # smoothing takes cells that can't be traced
+    except Exception:  # smoothing takes cells that can't be traced
         return []
     rough.update(name for finding in found.findings if finding.severity == "warning" for name in finding.params)
     free = [name for name in problem.layout.spans if name not in rough and found.get(name) is not None]
