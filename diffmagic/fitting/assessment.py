@@ -66,9 +66,9 @@ class Assessment:
         with contextlib.suppress(FloatingPointError):
             if self.held is None:
                 flat.settle_residuals(problem, problem.jacobian(problem.best))
-        best = problem.best
-        self.residuals = residuals = problem.residuals(best, weightless.size)
-        problem.best, self.value = best, problem.cost(residuals)
+        problem.move(best := problem.best)
+        self.residuals = residuals = np.ravel(one_value(self._objective))  # a replay rounds otherwise
+        self.value = problem.cost(residuals)
         try:
             jacobian = problem.jacobian(best)
         except FloatingPointError:

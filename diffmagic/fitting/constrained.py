@@ -10,7 +10,7 @@ from diffmagic.fitting.constraints import CLOSE, Constraints
 from diffmagic.fitting.problem import Problem
 
 _MOST_DENSE = 200  # entries. SLSQP's steps take their cube
-_ROUNDS = 30
+_ROUNDS, _RESTARTS = 30, 12
 _LEVEL = 1e-4  # what may be left of the slope
 
 
@@ -22,22 +22,51 @@ class Constrained:
         self._first, slope = problem.loss_and_gradient(problem.x0)
         self._unit = float(abs(slope) @ problem.scales) or abs(self._first) or 1.0
         self._bounds = optimize.Bounds(problem.low / problem.scales, problem.high / problem.scales)
-        self._latest = self._first
+        self._latest, self._stop = self._first, self._steps + 1
 
     def run(self) -> str | None:
-        problem = self._problem
+        """Each answer is tried again from a little way off, in units that suit it, until that gains nothing.
+
+        Otherwise a poor start would set the tolerances, and a symmetric one would stay on a saddle.
+        """
+        problem, rng = self._problem, np.random.default_rng(0)
         problem.step_done(self._first)
-        if problem.x0.size <= _MOST_DENSE:
-            self._sequential()
-            if self._is_done():
-                return None
-        self._augmented()
+        self._solve()
+        for _ in range(_RESTARTS):
+            best, (loss, slope) = problem.best, problem.probe(problem.best)
+            if not self._is_met() or self._left() <= 0 or not math.isfinite(loss):
+                break
+            noise = problem.eps**0.6 * abs(loss) + problem.eps**2 * abs(self._first)
+            self._unit = max(float(abs(slope) @ problem.scales), abs(loss), problem.eps * self._unit)
+            self._stop = len(problem.history) + max(self._left() // 2, 1)
+            problem.best = self._point(best / problem.scales + 0.01 * rng.standard_normal(best.size))
+            self._solve()
+            gain = loss - problem.loss(problem.best) if self._is_met() else math.nan
+            allowed = noise + 10 * CLOSE * float(abs(slope) @ problem.scales)  # what a constraint's tolerance is worth
+            self._stop = self._steps + 1
+            if not gain > allowed:
+                problem.best = best
+                if gain >= -allowed or self._is_done():
+                    return None
+                break
+        else:
+            return "it was still gaining at the last restart"
         if self._is_done():
             return None
         return "it ran out of steps" if self._left() <= 0 else "no allowed step lowers the loss, though it isn't level"
 
+    def _solve(self) -> None:
+        if self._problem.x0.size <= _MOST_DENSE:
+            self._sequential()
+            if self._is_done():
+                return
+        self._augmented()
+
+    def _is_met(self) -> bool:
+        return bool(self._constraints.excess(self._problem.best).max(initial=0) <= CLOSE)
+
     def _left(self) -> int:
-        return self._steps + 1 - len(self._problem.history)
+        return self._stop - len(self._problem.history)
 
     def _point(self, z: np.ndarray) -> np.ndarray:
         return np.clip(z * self._problem.scales, self._problem.low, self._problem.high)
@@ -69,7 +98,7 @@ class Constrained:
         problem, equal = self._problem, self._constraints.equal
         found = optimize.minimize(
             self._loss,
-            problem.x0 / problem.scales,
+            problem.best / problem.scales,
             method="SLSQP",
             jac=True,
             bounds=self._bounds,
@@ -115,8 +144,7 @@ class Constrained:
     def _is_done(self) -> bool:
         problem = self._problem
         _, left, whole = self.multipliers()
-        met = self._constraints.excess(problem.best).max(initial=0) <= CLOSE
-        return bool(met and left <= _LEVEL * whole + problem.eps**0.45 * self._unit)
+        return bool(self._is_met() and left <= _LEVEL * whole + problem.eps**0.45 * self._unit)
 
     def multipliers(self) -> tuple[np.ndarray, float, float]:
         """Those that best cancel the slope at the best point, and the size of that slope after and before."""

@@ -45,7 +45,10 @@ def _comparisons(text: str) -> list[tuple[str, str, str]]:
     except SyntaxError:
         node = None
     if not isinstance(node, ast.Compare) or not all(type(op) in _SIGNS for op in node.ops):
-        raise DiffmagicError(f'--subject-to needs a comparison with <=, >= or ==, such as "w.sum() == 1", not {text}.')
+        raise DiffmagicError(
+            f'--subject-to needs a comparison with <=, >= or ==, such as "w.sum() == 1", not {text}. '
+            "For several, repeat the flag."
+        )
     pairs = itertools.pairwise(map(ast.unparse, [node.left, *node.comparators]))
     return [(a, _SIGNS[type(op)], b) for (a, b), op in zip(pairs, node.ops, strict=True)]
 
@@ -85,6 +88,7 @@ class Constraints:
             found = self._objective.gradients(as_jacobian=True)
             self._problem.keep_findings(found)
             values = np.asarray(device.to_host(found.value), float)
+            values = np.where(np.isneginf(values), -1e30, values)  # an infinite limit
             self._latest = x.copy(), values, self._problem.layout.join(found, values.shape)
         return self._latest[1:]
 

@@ -15,6 +15,7 @@ from diffmagic.fitting.assessment import one_value
 from diffmagic.fitting.plan import Plan
 from diffmagic.fitting.residuals import Residuals, blocks, deviations, joined, weights_for
 from diffmagic.model.findings import DiffmagicError
+from diffmagic.model.labels import is_table
 from diffmagic.run.objective import Objective
 
 
@@ -72,12 +73,27 @@ def _deviations(objective: Objective, noise: Any) -> np.ndarray:
     found = []
 
     def finish(result: Any) -> Any:
-        found.append(deviations(noise, _outline(result)))
+        found.append(deviations(_by_labels(noise, result), _outline(result)))
         return joined(blocks(result))
 
     objective.cell.finish = finish
     Objective(objective.cell, objective.declared, objective.device).one_value()
     return found[0]
+
+
+def _by_labels(noise: Any, result: Any) -> Any:
+    """A pandas `noise` in the order of pandas residuals. A Series goes by a DataFrame's columns, as in arithmetic."""
+    axes = getattr(result, "axes", None)
+    if not is_table(noise) or axes is None:
+        return noise
+    if noise.ndim > len(axes):  # a covariance matrix
+        axes = [axes[0]] * 2
+    for number, (own, wanted) in enumerate(zip(noise.axes, axes[-noise.ndim :], strict=True)):
+        if not own.equals(wanted):
+            if not (own.is_unique and wanted.isin(own).all()):
+                raise DiffmagicError("--noise lacks some of the residuals' labels. To go by position, add .to_numpy().")
+            noise = noise.reindex(wanted, axis=number)
+    return noise
 
 
 def _outline(result: Any) -> Any:

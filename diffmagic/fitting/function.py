@@ -44,6 +44,11 @@ def fit(
     for name, given, known in (("method", method, ("lbfgs", "adam", "lsq")), ("robust", robust, tuple(ROBUST))):
         if given is not None and given not in known:
             raise DiffmagicError(f"{name} must be one of {', '.join(known)}, not {given!r}.")
+    if bounds is not None and not isinstance(bounds, Mapping):
+        raise DiffmagicError('bounds goes by path, as in {"k": (0, None)}, or {"params": (lows, highs)} for an array.')
+    constraints: Any = [subject_to] if isinstance(subject_to, str) or callable(subject_to) else subject_to
+    if not all(isinstance(each, str) for each in constraints):
+        raise DiffmagicError('subject_to takes comparisons as text, such as "a + k <= 1".')
     start = copy.deepcopy(start)
     named = type(start) is dict and all(map(_is_name, start))
     values = start if named else {"params": start}
@@ -56,7 +61,6 @@ def fit(
         (paths.parse(path), -np.inf if low is None else low, np.inf if high is None else high)
         for path, (low, high) in (bounds or {}).items()
     ]
-    constraints = [subject_to] if isinstance(subject_to, str) else subject_to
     plan = Plan(lambda _: None, method, steps, lr, maximize, errors, ranges, strict, noise, robust, constraints)
     found, interrupt = run_fit(objective, plan, lambda _: None)
     if interrupt is not None:

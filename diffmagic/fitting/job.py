@@ -79,8 +79,8 @@ class _Job:
         fatal = [f for f in start.findings if f.kind == "nonfinite" or (f.severity == "warning" and not free)]
         if fatal or not free:
             raise DiffmagicError((fatal or list(start.findings))[0])
-        if not any(np.any(start[name]) for name in free):
-            self.findings += [finding for finding in start.findings if finding.kind == "zero"]
+        level = not any(np.any(start[name]) for name in free)
+        self.stuck = [finding for finding in start.findings if finding.kind == "zero" and level]
         self.state, self.batches = State(), 1
         if isinstance(objective, Batched):
             with silenced():
@@ -256,5 +256,6 @@ class _Job:
         stepwise = self.method == "adam" and (self.random or self.problem.by_batch)
         curve = self.validation.curve if self.validation else ()
         parts = self.problem, self.plan, self.data, self.found, self.parameters
-        remarks = self.findings, self.announced, self.notes, self.slacks, curve
+        stuck = self.stuck if np.array_equal(self.problem.best, self.problem.x0) else []
+        remarks = self.findings + stuck, self.announced, self.notes, self.slacks, curve
         return Report(*parts, self.method, stepwise, self.start, values | self._best(), *remarks)

@@ -50,13 +50,18 @@ def blocks(result: Any) -> list[Any]:
     return [result if like(plain(result)) and np.iscomplexobj(plain(result)) else as_result(result)]
 
 
+def _pairs(z: Any) -> Any:
+    """A gap is `nan + 0j` in NumPy, and both of its parts are missing."""
+    return np.stack([np.real(z), np.imag(z)], -1) + np.where(np.isnan(z), np.nan, 0.0)[..., None]
+
+
 def joined(found: list[Any]) -> Any:
     """Blocks as one real array, with a last axis for the parts of complex ones. A single number stays as it is."""
     if not found:
         raise DiffmagicError("The cell ends in an empty container, so there is nothing to fit.")
     if len(found) == 1 and np.size(plain(found[0])) == 1:
         return as_result(found[0])
-    found = [np.stack([np.real(x), np.imag(x)], -1) if np.iscomplexobj(plain(x)) else x for x in found]
+    found = [_pairs(x) if np.iscomplexobj(plain(x)) else x for x in found]
     if len({np.shape(plain(x)) for x in found}) > 1:
         return np.concatenate([np.ravel(x) for x in found])
     return np.stack(found) if len(found) > 1 else found[0]
@@ -119,7 +124,7 @@ def deviations(noise: Any, result: Any) -> np.ndarray:
         except ValueError:
             raise DiffmagicError(
                 f"--noise has shape {sigma.shape}, but the residuals have shape {np.shape(block)}. Give one number, "
-                f"one for each residual, or a covariance matrix of shape {(count, count)}."
+                f"one for each residual, a list with one for each block, or a covariance of shape {(count, count)}."
             ) from None
         if np.iscomplexobj(block):
             sigma = np.stack([sigma.real, sigma.imag if np.iscomplexobj(sigma) else sigma], -1)

@@ -37,11 +37,15 @@ def suspects(objective: Objective, errors: bool) -> list[Finding]:
                     "an array is taken as residuals, and the fit squares them",
                     "drop the square, or put np.sum around it",
                 )
+        elif errors and kinds[:3] == ["total", "scaling", "square"] and kinds[-1] == "difference":
+            label = "the errors hold if the squares are divided by 2 * sigma**2; for a χ², halve it"
+            message, hint = "the loss is taken for a negative log-likelihood", "or fit the residuals with --noise SIGMA"
+            found.append(Finding("suspect", "note", (), message, hint, label, chain[1][1].spans()))
         elif errors and kinds[:2] == ["total", "square"] and kinds[-1] == "difference":
             suspect(
                 chain[0][1],
                 "the standard errors are off by a factor, since this loss is no negative log-likelihood",
-                f"a plain {chain[0][1].op.name} of squares",
+                "a plain sum or mean of squares; a χ² needs halving",
                 "end the cell in the residuals themselves and drop --errors; add --noise SIGMA if you know their noise",
             )
     return found
@@ -58,7 +62,9 @@ def _last_steps(step: Step | None) -> Iterator[tuple[str, Step]]:
             return
         if len(set(moving)) != 1:
             return
-        if name == "square" or (name == "multiply" and len(moving) == 2) or (name == "power" and _is_two(step)):
+        if name in ("matmul", "dot", "vdot") and len(moving) == 2 and not step.like[0]:
+            yield from (("total", step), ("square", step))
+        elif name == "square" or (name == "multiply" and len(moving) == 2) or (name == "power" and _is_two(step)):
             yield "square", step
         elif name in _TOTALS + _SCALINGS + _PASSING:
             yield "total" if name in _TOTALS else "scaling" if name in _SCALINGS else name, step

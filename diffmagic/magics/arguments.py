@@ -62,7 +62,7 @@ def _expression(text: str) -> str:
     try:
         node = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, RecursionError, MemoryError):
-        raise ValueError("a Python expression, in quotes or brackets if it has spaces") from None
+        raise ValueError("a Python expression, with == for equality, and in quotes if it has spaces") from None
     return _expression(node.value) if isinstance(node, ast.Constant) and isinstance(node.value, str) else text.strip()
 
 
@@ -163,6 +163,7 @@ FLAGS = {
         "--seed": Flag("make those runs repeatable", "N", _whole(0)),
     },
 }
+ERROR_BARS = " For the error bars of the data, use --noise."
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -286,7 +287,8 @@ class Arguments:
             else:
                 self._values[name] = flag.read(text.rstrip(","))
         except ValueError as error:
-            raise UsageError(f"{name} needs {error}" + (f", not {text[:40]!r}." if text else ".")) from None
+            advice = ERROR_BARS * ((self.magic, name) == ("fit", "--sigma"))
+            raise UsageError(f"{name} needs {error}" + (f", not {text[:40]!r}." if text else ".") + advice) from None
 
     def __getitem__(self, flag: str) -> Any:
         return self._values.get(flag)

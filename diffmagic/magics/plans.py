@@ -1,5 +1,6 @@
 """From a magic's flags to the objects that carry them out. Each is imported when asked for, since some are slow to."""
 
+import ast
 import copy
 import sys
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from IPython.core.error import UsageError
 from diffmagic.capture.programs import Cell
 from diffmagic.capture.state.parameters import Parameters
 from diffmagic.compiler.replayed import Replayed, available
-from diffmagic.magics.arguments import Arguments
+from diffmagic.magics.arguments import ERROR_BARS, Arguments
 from diffmagic.magics.history import Recorder
 from diffmagic.model import paths
 from diffmagic.model.paths import Path
@@ -33,14 +34,15 @@ def _check_flags(given: Arguments) -> None:
         if given[a] and given[b]:
             raise UsageError(f"{a} and {b} don't go together.")
     if given["--estimator"] != "smooth" and (given["--sigma"] or (given["--bounds"] and given.magic == "grad")):
-        raise UsageError(f"{'--sigma' if given['--sigma'] else '--bounds'} has no effect without --estimator smooth.")
+        flag, advice = ("--sigma", ERROR_BARS * (given.magic == "fit")) if given["--sigma"] else ("--bounds", "")
+        raise UsageError(f"{flag} has no effect without --estimator smooth.{advice}")
     if (given["--epochs"] or given["--validate"]) and given["--method"] not in (None, "adam"):
         raise UsageError("--epochs and --validate go with Adam, which takes a step for each batch. Drop --method.")
     if given["--lr"] and given["--method"] not in (None, "adam"):
         raise UsageError("--lr is Adam's learning rate, and the other methods choose their own steps.")
 
 
-def _evaluate(given: Arguments, namespace: dict[str, Any]) -> None:
+def _evaluate(given: Arguments, namespace: dict[str, Any], declared: Sequence[Path]) -> None:
     """Put values in place of the expressions that are worked out once."""
 
     def value(flag: str, text: Any) -> Any:
@@ -53,6 +55,9 @@ def _evaluate(given: Arguments, namespace: dict[str, Any]) -> None:
         return copy.deepcopy(found) if hasattr(found, "dtype") else found  # it may be a parameter's memory
 
     if given["--noise"]:
+        names = {node.id for node in ast.walk(ast.parse(given["--noise"])) if isinstance(node, ast.Name)}
+        if read := names.intersection(path[0] for path in declared):
+            print(f"note: --noise is worked out once, so it keeps the start of {min(read)}.", file=sys.stderr)
         given["--noise"] = value("--noise", given["--noise"])
     if given["--bounds"]:
         given["--bounds"] = [(path, *(value("--bounds", end) for end in ends)) for path, *ends in given["--bounds"]]
@@ -97,7 +102,7 @@ def surveyed(
 
 def objective_for(given: Arguments, cell: Cell, declared: Sequence[Path] | None, meter: Meter) -> Objective:
     _check_flags(given)
-    _evaluate(given, cell.namespace)
+    _evaluate(given, cell.namespace, declared or ())
     if given["--estimator"]:
         _set_aside(given)
     objective = _estimator(given, cell, declared) if given["--estimator"] else _direct(given, cell, declared)

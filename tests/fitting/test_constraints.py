@@ -39,6 +39,28 @@ def test_thousands_of_parameters_under_a_budget(nb):
     assert result.converged and nb["x"].mean() <= 0.4 + 1e-7
 
 
+@pytest.mark.parametrize(
+    ("start", "flags", "cell", "least"),
+    [
+        ("np.full(4, 0.25)", "--maximize --subject-to w.sum()==1 --bounds w=0:1", "w @ w", 1),
+        ("np.ones(2)", "--subject-to w@w==1", "2 * w @ w + 2 * w[0] * w[1]", 1),
+        ("np.zeros(2)", "--subject-to w.sum()==1", "w[0] ** 2 + 3 * w[1] ** 2", 0.75),
+        ("np.full(2, 100.0)", "--subject-to w.sum()>=1", "np.exp(w[0] / 2) - w[0] / 2 + (w[1] - 3) ** 2", 1),
+        ("np.zeros(2)", "--subject-to w<=[1,np.inf]", "np.sum((w - 3) ** 2)", 4),
+        (
+            "np.array([1, -3.0])",
+            "--subject-to w[0]<=10",
+            "w[0] * np.exp(-w[1] * np.arange(5)) - 0.5 ** np.arange(5)",
+            0,
+        ),
+    ],
+)
+def test_poor_and_symmetric_starts(nb, start, flags, cell, least):
+    nb.run(f"w = {start}")
+    result = nb.run(f"%%fit w {flags}\n{cell}")
+    assert result.value == pytest.approx(least, abs=1e-6) and result.converged and set(kinds(result)) <= {"bound"}
+
+
 def test_constraints_that_cannot_be_met(nb):
     nb.run(SETUP)
     result = nb.run('%%fit w --subject-to "w.sum() >= 4" --bounds w=0:1\nw @ S @ w')

@@ -85,6 +85,17 @@ def test_known_noise(nb, noise, cell, known):
     assert result.aic == pytest.approx(result.chi2 + 4) and "18 degrees of freedom" in repr(result)
 
 
+def test_noise_goes_by_label(nb):
+    nb.run(SETUP + "table = pd.DataFrame({'t': t, 'y': y, 's': sigma})\nsome = table.sort_values('y')[:20]")
+    result = nb.run("%%fit a k --noise table.s\na * np.exp(-k * some.t) - some.y")
+    assert_like_scipy(result, nb["some"].t, nb["some"].y, nb["some"].s)
+
+
+def test_a_complex_gap_has_no_imaginary_part(nb):
+    result = fit(nb, "", "a / (1 + 1j * k * t) - np.where(good, 3 / (1 + 0.7j * t), np.nan)")
+    assert (nb["a"], nb["k"], result.dof) == pytest.approx((3, 0.7, 38))
+
+
 def test_complex_residuals(nb):
     result = fit(nb, "", f"{MODEL} * (1 + 1j) - (y + 1j * y * 1.01)")
     assert_like_scipy(result, np.r_[nb["t"], nb["t"]], np.r_[nb["y"], 1.01 * nb["y"]])
@@ -133,6 +144,7 @@ def test_bad_input_names_its_cause(nb, flags, cell, cause):
         ("", f"({MODEL} - y) ** 2 / sigma", True),
         ("--errors", f"np.sum(np.square({MODEL} - y))", True),
         ("--errors", "np.log(1 + k * k) + (a - y) ** 2", True),
+        ("--errors", f"r = ({MODEL} - y) / sigma\nr @ r", True),
         ("", f"{MODEL} - np.tile(y, (30, 1))", False),
         ("", "(a - k * t) ** 2 - y", False),
         ("--errors", f"0.5 * np.sum((({MODEL} - y) / sigma) ** 2)", False),
