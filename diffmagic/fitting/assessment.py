@@ -74,6 +74,7 @@ class Assessment:
         except FloatingPointError:
             return
         weightless = weightless & (residuals == 0) & ~jacobian.any(1)
+        residuals = self._less_rounding(residuals, jacobian)
         self.residuals, squares = np.where(weightless, np.nan, residuals), residuals[~weightless] ** 2
         covariance, self.open, rank = errors.from_jacobian(jacobian, problem.eps, self.held)
         count, chi2 = squares.size, float(squares.sum())
@@ -88,6 +89,18 @@ class Assessment:
                 self.aic, self.bic = misfit + 2 * rank, misfit + math.log(count) * rank
             self.covariance = covariance * self.variance
         self._find_plateaus(self.variance)
+
+    def _less_rounding(self, residuals: np.ndarray, jacobian: np.ndarray) -> np.ndarray:
+        """Near the model's own rounding, the best point is also the luckiest. So take the mean of points beside it."""
+        problem, rng = self._problem, np.random.default_rng(0)
+        rounding = problem.eps * np.linalg.norm(abs(jacobian) @ abs(problem.best))
+        if not 20 * rounding < np.linalg.norm(residuals) < 2000 * rounding or problem.eps > 1e-15:
+            return residuals
+        found = []
+        for shares in rng.uniform(-1000, 1000, (_FEWEST_RUNS, problem.best.size)):
+            problem.move(x := np.clip(problem.best * (1 + problem.eps * shares), problem.low, problem.high))
+            found.append(np.ravel(one_value(self._objective)) - jacobian @ (x - problem.best))
+        return np.asarray(np.mean(found, 0))
 
     def _find_plateaus(self, rise: float) -> None:
         """A move of one standard error should raise the loss by `rise`. A huge error may be the edge of a plateau."""

@@ -77,6 +77,7 @@ def test_each_call_draws_the_same_numbers_and_none_of_the_notebooks(nb):
 
 
 def test_batches_and_tables_are_copied(nb):
+    pytest.importorskip("pandas")
     setup = "import pandas as pd\nw, rows = pd.Series({'a': 2.0}), [1.0, 3.0]"
     nb.grad(setup, "w --over row=rows --function f", "row * w['a'] ** 2")
     g = nb["f"].freeze()
