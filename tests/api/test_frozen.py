@@ -24,6 +24,8 @@ AT, V = np.array([0.3, -0.4, 2.0]), np.array([1.0, 2.0, -1.0])
 
 @pytest.mark.parametrize("flags", ["", "--compile"])
 def test_it_has_scipys_signatures(nb, flags):
+    if "--compile" in flags:
+        pytest.importorskip("llvmlite")
     nb.grad(ROSENBROCK, f"x --function f {flags}", "valley.depth()")
     g = nb["f"].freeze()
     for x in (AT, 2 * AT, 3 * AT):
