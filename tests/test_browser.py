@@ -129,12 +129,12 @@ def assert_legible(page, folder, name):
     cell = page.locator(".jp-CodeCell").nth(1)
     output = cell.locator(".diffmagic")
     assert "no gradient for cutoff" in output.inner_text()
-    assert output.locator("mark").inner_text() == "level > cutoff"
+    assert output.locator("mark").all_inner_texts() == ["level > cutoff"] * 2  # no gradient, and a jump
     assert output.locator("img").evaluate_all("all => all.map(i => i.naturalWidth > 0)") == [True, True]
     assert "# $a$ <b>" in page.locator(".diffmagic").nth(1).inner_text()
     cell.screenshot(path=folder / f"{name}-cell.png")
     page.screenshot(path=folder / f"{name}.png")
-    for part in (output.locator("mark"), output.get_by_text("nothing"), output.locator("td code").first):
+    for part in (output.locator("mark").first, output.get_by_text("nothing"), output.locator("td code").first):
         part.screenshot(path=folder / "part.png")
         assert np.ptp(matplotlib.image.imread(folder / "part.png")[..., :3].mean(-1)) > 0.45  # ink against paper
 

@@ -98,12 +98,18 @@ def test_nvrtc_compiles_the_kernels(on):
 def test_real_cupy_accepts_the_program(cp):
     """Kernels do nothing here, so this is about types and errors."""
     from diffmagic.capture.programs import Cell
-    from diffmagic.compiler.recordings import Recording
+    from diffmagic.compiler.recordings import Recording, turns_of
+    from diffmagic.core.randomness import Bookmark
     from diffmagic.run.objective import Objective
+
+    def compiling(tape):
+        tape.policy.compiling = tape.policy.replay_only = True
 
     space = {"np": np, "math": math, "xp": cp, "n": 203}
     exec(SETUP, space)
     for name in ("chain", "pairwise", "stencil", "products", "choices"):
         objective = Objective(Cell(CELLS[name], f"<{name}>", space), [("w",), ("a",)])
-        value, found = Recording(objective, "gradients", {}, False)(space, {}, lambda: None)
+        with objective.run(before=compiling) as run:
+            recording = Recording(run, turns_of(run, "gradients", False), "gradients", {}, ())
+        value, found = recording(space, {}, Bookmark([]), lambda *_: None)
         assert (type(value), type(found["w"]), found["w"].shape) == (cp.ndarray, cp.ndarray, (3,))

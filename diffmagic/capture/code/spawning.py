@@ -125,7 +125,10 @@ def _call_elsewhere(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     """The functions go as they are, so that they can be pickled. All that they can read counts as escaped."""
     args = nested_map(lambda item: list(item) if _is_lazy(func, item) else item, args)
     _note_escape(func, (args, kwargs))
-    return call_foreign(answering(func, func(*plain(args), **plain(kwargs))), (), {})
+    result = func(*plain(args), **plain(kwargs))
+    if current_tape() is None:  # a pool's thread may outlive the run
+        return result
+    return call_foreign(answering(func, result), (), {})
 
 
 def _is_lazy(func: Function, item: object) -> bool:
