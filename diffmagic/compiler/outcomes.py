@@ -21,7 +21,7 @@ def require_plain(eager: Gradients) -> bool:
     if not finite([eager.value]) or any(finding.kind == "nonfinite" for finding in eager.findings):
         return False
     for finding in eager.findings:
-        if finding.kind in ("escaped", "sampled", "kink", "jump", "chaotic") and finding.severity == "warning":
+        if finding.kind in ("escaped", "sampled", "kink") and finding.severity == "warning":
             raise NotReplayable(f"its gradient needs a diagnosis ({finding.kind})", finding._spans)
     return True
 
