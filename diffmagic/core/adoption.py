@@ -3,9 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from diffmagic.core import device
 from diffmagic.core.device import MODULES
 from diffmagic.core.nests import Counterpart
+from diffmagic.core.packages import FOLLOWED, is_array_subclass
 from diffmagic.core.tape import current_tape
 from diffmagic.core.threads import in_turn
 from diffmagic.core.values import Array, Scalar, new_memory, view
@@ -20,11 +23,14 @@ class Adapter(NamedTuple):
     save: Callable[[Any], Callable[[], None]] | None = None  # gives what puts an instance back as it is now
     labelled: bool = False  # NumPy gives the result of a ufunc the instance's labels
     trace: Callable[[Any, Any], None] | None = None  # has an instance hold these traced entries for the rest of the run
+    prepare: Callable[[type], None] | None = None  # for a followed package's class: called when a run first meets it
 
 
 class _Adapters(dict[type, Adapter]):
+    of_packages = Adapter()  # for each class of a followed package that has no other
+
     def __missing__(self, kind: type) -> Adapter:
-        return _NONE
+        return self.of_packages if FOLLOWED[kind.__module__] else _NONE
 
 
 _NONE = Adapter()
@@ -65,16 +71,22 @@ def adopt(value: Any, foreign: bool = False) -> Any:
         return value
     if tape.policy.device is not None and MODULES[kind] is not tape.policy.device:
         value = tape.policy.relocation(value)
-    root = device.owner(value)
+    owner = device.owner(value)
+    root = bare(owner)
     if not same_entries(root, value):  # a field of a record array, or reinterpreted bytes
-        root, foreign = value, True
-    memory = tape.workspace.owners.get(id(root))
+        owner, root, foreign = value, value, True
+    memory = tape.workspace.owners.get(id(owner))
     if memory is None:
-        memory = tape.workspace.owners[id(root)] = new_memory(root, -1)
+        memory = tape.workspace.owners[id(owner)] = new_memory(root, -1)
         memory.fresh, memory.foreign, memory.counted = False, foreign, True  # the notebook holds it anyway
     if memory.guards and (guard := memory.guards.by_array.get(id(value))) and guard.traced is not None:
         return guard.traced
     return view(tape, memory, value, () if value is memory.root else None)
+
+
+def bare(value: Any) -> Any:
+    """A quantity, a masked array or their like as a plain view of its entries. Anything else stays as it is."""
+    return np.ndarray.view(value, np.ndarray) if is_array_subclass(type(value)) else value
 
 
 def same_entries(root: Any, value: Any) -> bool:

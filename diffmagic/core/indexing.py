@@ -26,6 +26,7 @@ from diffmagic.core.op import (
     size_of,
     source,
 )
+from diffmagic.core.packages import is_followed
 from diffmagic.core.refusals import check_distinct, check_fit, protect, refuse_unfollowed
 from diffmagic.core.selections import note_selection, selector
 from diffmagic.core.tape import Tape, Write, current_tape, type_of_number
@@ -188,7 +189,7 @@ def setitem(destination: Value, key: Key, value: Value, add: bool = False) -> No
     tape = current_tape()
     if tape is not None and tape.waits():
         return with_turn(setitem, destination, key, value, add)
-    if type(value) is not Array and type(value) is not Scalar and isinstance(value, (list, tuple, Counterpart)):
+    if type(value) is not Array and type(value) is not Scalar and _holds_entries(value):
         value = asarray(value)
     if type(destination) is not Array or destination._tape is not tape:
         destination = _joined(destination, value)
@@ -197,6 +198,13 @@ def setitem(destination: Value, key: Key, value: Value, add: bool = False) -> No
     if add or destination._tape is not tape or not _write_entry(destination, key, value):
         _write(destination, key, value, add)
     return None
+
+
+def _holds_entries(value: Value) -> bool:
+    kind = type(value)
+    if kind is float or kind is int or kind in _MODULES:
+        return False
+    return isinstance(value, (list, tuple, Counterpart)) or (is_followed(kind) and hasattr(kind, "__array__"))
 
 
 def _write(array: Array, key: Key, value: Value, add: bool) -> None:

@@ -14,6 +14,7 @@ from diffmagic.core.device import MODULES, module_of, transfer
 from diffmagic.core.forms import MOST_AXES, REAL, SCALAR_LIKES, Key, Kind, Like, Value, form_of, like
 from diffmagic.core.layout import path_of
 from diffmagic.core.nests import ATOMS, Counterpart, is_flat, nested_items, nested_map, plain, rebuild
+from diffmagic.core.packages import is_followed
 from diffmagic.core.primitives import Pullback
 from diffmagic.core.tape import Step, Tape, current_tape, declare, declare_entries
 from diffmagic.core.threads import with_turn
@@ -430,7 +431,10 @@ def asarray(value: Value) -> Value:
     if kind in MODULES:
         return asarray(value.tolist()) if value.dtype == object else value
     if not isinstance(value, list | tuple):
-        return value._array() if isinstance(value, Counterpart) else np.asarray(value)
+        if isinstance(value, Counterpart):
+            return value._array()
+        tape = current_tape()
+        return np.asarray(value) if tape is None or not is_followed(kind) else tape.workspace.capture.as_array(value)
     parts: list[Any] = []
     places: list[tuple[int, ...]] = []
     pending: list[tuple[tuple[int, ...], Any]] = [((), value)]

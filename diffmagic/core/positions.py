@@ -9,8 +9,8 @@ import pathlib
 import site
 import sys
 import sysconfig
-from collections.abc import Callable
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import NamedTuple
 
 from diffmagic.model.findings import Span
@@ -121,6 +121,16 @@ def spans(context: Context | None, offset: int) -> tuple[Span, ...]:
     for each in itertools.starmap(span, places):  # a comprehension is called from its own line
         found.setdefault((each.place, each.line), each)
     return tuple(found.values())
+
+
+def package_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The line of the first frame that is neither ours nor Python's, as `pvlib/tools.py, line 12`."""
+    for frame, line in frames:
+        module = str(frame.f_globals.get("__name__"))
+        if not frame.f_code.co_filename.startswith(OWN) and module.partition(".")[0] not in sys.stdlib_module_names:
+            path = pathlib.Path(frame.f_code.co_filename)
+            return f"{'/'.join(path.parts[-(module.count('.') + 1 + (path.stem == '__init__')) :])}, line {line}"
+    return "its code"
 
 
 def raised_at(error: BaseException) -> tuple[Span, ...]:

@@ -56,6 +56,7 @@ class Lock:
 class _State(threading.local):
     run: "Tape | None" = None  # the run that this thread belongs to, even if it is now computing plain values
     leaks: "list[Step] | None" = None  # the steps whose values were made plain during the current foreign call
+    package: Any = None  # while an installed package's code runs: the journal of that call, or that it is plain
     step_lock: Lock | None = None  # to take before a step. None while it is held, or if the run has one thread
     run_lock = Lock(True)  # to take before a run, since references and code are swapped for the whole process
     silent = False  # what it prints is discarded

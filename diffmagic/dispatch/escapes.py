@@ -4,28 +4,25 @@ import functools
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from diffmagic.core import device
-from diffmagic.core.adoption import adopt, expose
+from diffmagic.core.adoption import adopt, bare, expose
 from diffmagic.core.device import MODULES
 from diffmagic.core.forms import Kind, Value
 from diffmagic.core.nests import Counterpart, nested_items
 from diffmagic.core.op import Op, step_of
-from diffmagic.core.positions import USER_FILES
+from diffmagic.core.packages import DISPLAYS, FOLLOWED, is_array_subclass
+from diffmagic.core.positions import USER_FILES, package_line
 from diffmagic.core.tape import Step, Tape, current_tape, open_tape
 from diffmagic.core.threads import is_member, state
 from diffmagic.core.values import Array, is_traced
 from diffmagic.dispatch.registry import words
 from diffmagic.model.tree import own_dict
 
-# Libraries that show or log values. What they keep doesn't come back into a loss, except from a figure.
-DISPLAYS = words("""
-    IPython altair bokeh ipykernel ipywidgets logging matplotlib mlflow mpl_toolkits plotly pprint pylab rich seaborn
-    tabulate tensorboardX tqdm traceback wandb warnings
-""")
 FIGURES = words("matplotlib mpl_toolkits pylab seaborn")
 _COMPUTING = tuple(f"matplotlib.{name}" for name in ("bezier", "colors", "mlab", "path", "transforms", "tri"))
 _NUMBER = re.compile(r"(?<![\w.])(?:\d+\.\d*(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)")
@@ -44,7 +41,19 @@ def _unrepeatable(*args: Any) -> None:
 
 def escape(tape: Tape, name: str, sources: Sequence[Step], out: Value = None, why: str = "") -> Step:
     """Record that the values of `sources` went into `name`, which gave `out`."""
+    if state.package is not None and (frames := list(_followed_frames())):
+        reason, _, remedy = why.partition("\n")
+        why = f"{reason}{', ' * bool(reason)}at {package_line(frames)}\n{remedy}"
     return tape.add(opaque(name, Kind.ESCAPE), (why,), sources, out, any(step.live for step in sources))
+
+
+def _followed_frames() -> Iterator[tuple[FrameType, int]]:
+    """Those between here and the user's code, innermost first."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if USER_FILES[frame.f_code.co_filename]:
+            return
+        if FOLLOWED[frame.f_globals.get("__name__")]:
+            yield frame, line
 
 
 def assume_used(tape: Tape, step: Step) -> None:
@@ -182,6 +191,9 @@ def gather(tape: Tape, values: object, depth: int = SEARCH_DEPTH) -> tuple[list[
     sources: list[Any] = []
     arrays: list[Array] = []
     for item in contents(values, depth):
+        if is_array_subclass(type(item)):
+            sources += marks_on(tape, item)
+            item = bare(item)
         if type(item) in MODULES and id(device.owner(item)) in tape.workspace.owners:
             item = adopt(item)
         if not is_traced(item):

@@ -13,19 +13,19 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.adoption import adopt, expose, same_entries
+from diffmagic.core.adoption import adopt, bare, expose, same_entries
 from diffmagic.core.device import MODULES
 from diffmagic.core.forms import SCALAR_LIKES, Function, Kind
 from diffmagic.core.indexing import setitem
 from diffmagic.core.lifting import key_of_call, lift
 from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain, rebuild
 from diffmagic.core.op import Op, decide, fresh, is_bulky, is_live, step_of
+from diffmagic.core.packages import DISPLAYS, is_array_subclass, is_followed
 from diffmagic.core.positions import USER_FILES, is_user_class
 from diffmagic.core.tape import Step, Tape, open_tape
 from diffmagic.core.threads import state
 from diffmagic.core.values import Array, is_array, is_traced, subview, wrap
 from diffmagic.dispatch.escapes import (
-    DISPLAYS,
     FIGURES,
     SEARCH_DEPTH,
     assume_used,
@@ -97,9 +97,21 @@ def call_foreign(
         assume_used(tape, escape(tape, name_of(func), leaks))
     if sources and not display and (result is None or library not in NUMERICAL):
         holders = [receiver, *args, *kwargs.values()] if result is None else [receiver]
-        _mark_holders(tape, name_of(func), sources, holders, result is None)
-    shared = hasattr(type(receiver), "__array__") and not is_array(receiver)
+        mark_holders(tape, name_of(func), sources, holders, result is None)
+    shared = _shares(receiver) and not is_array(receiver)
+    if type(result) in (int, str, bytes) and any(step.live for step in sources) and _is_digest(tape, result):
+        tape.escapes.digests.append(result)
     return _Marker(tape, name_of(func), sources, arrays, why, pure, display, shared, traits(func).draws).mark(result)
+
+
+def _shares(holder: object) -> bool:
+    """Whether an object may read its arrays where the tape can't see."""
+    return hasattr(type(holder), "__array__") and not is_followed(type(holder))
+
+
+def _is_digest(tape: Tape, result: object) -> bool:
+    """Whether a result is some bytes, or is made of them and is long enough to tell them from others."""
+    return type(result) is bytes or (bool(tape.escapes.digests) and len(str(result)) > 8 and str(result).isalnum())
 
 
 def _is_plain_work(tape: Tape, func: Function, items: list[Any], kwargs: dict[str, Any]) -> bool:
@@ -132,7 +144,7 @@ def answering(func: Function, result: object) -> Any:
 def mark_result(result: object, name: str, holder: object) -> Any:
     """Mark an attribute or an item that was read from a foreign object."""
     tape = open_tape()
-    sources, shared = marks_on(tape, holder), hasattr(type(holder), "__array__")
+    sources, shared = marks_on(tape, holder), _shares(holder)
     if figure := "figures" in tape.escapes.marked and is_figures(tape, type(holder).__module__, holder):
         sources += show(tape)
     if not sources:
@@ -208,7 +220,7 @@ def _log_change(tape: Tape, array: Array, before: object, name: str, sources: li
         setitem(array, changed, wrap(tape, after, escape(tape, name, sources, after) if sources else None))
 
 
-def _mark_holders(tape: Tape, name: str, sources: list[Step], holders: list[Any], silent: bool) -> None:
+def mark_holders(tape: Tape, name: str, sources: list[Step], holders: list[Any], silent: bool) -> None:
     """A call that returns nothing may have stored its input: in its object, in an argument or in a file."""
     step = escape(tape, name, sources)
     for holder in holders:
@@ -258,6 +270,8 @@ class _Marker:
         if not self.sources:
             return nested_map(self._array_or_self, result)
         kind = type(result)
+        if is_array_subclass(kind) and is_array(bare(result)) and device.writeable(result):
+            return self._subclass(result)
         if kind in SCALAR_LIKES or is_array(result):
             known = self._view(result) if kind in MODULES else None
             return self._number(result) if known is None else known
@@ -288,6 +302,8 @@ class _Marker:
         return copy
 
     def _array_or_self(self, result: Any) -> Any:
+        if is_array_subclass(type(result)):
+            return self._subclass(result)
         if not is_array(result):
             return adopt(result)
         if self.pure and result.base is None and not self.arrays:
@@ -296,6 +312,16 @@ class _Marker:
         if known is not None:
             return known
         return fresh(result) if self.pure and result.base is None else adopt(result, self.shared)
+
+    def _subclass(self, result: Any) -> Any:
+        """A quantity or a masked array stays what it is. The tape knows it by its memory."""
+        entries = bare(result)
+        self.tape.workspace.capture.prepare(type(result))
+        if (known := self._view(entries) if is_array(entries) else None) is not None:
+            expose(known)
+        elif self.sources:
+            setitem(adopt(entries), ..., self._number(entries.copy()))
+        return result
 
     def _view(self, result: Any) -> Array | None:
         """`result` as a view of memory that the tape knows, if it is one."""

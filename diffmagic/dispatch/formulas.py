@@ -1,16 +1,19 @@
 """Giving a library's own value the gradient of a formula that equals it."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from diffmagic.core import device, machine
+from diffmagic.core.adoption import adopt, bare, expose
 from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.forms import Value, like
+from diffmagic.core.indexing import setitem
 from diffmagic.core.nests import nested_map, rebuild
 from diffmagic.core.op import COPY, Op, Unsupported, fresh
 from diffmagic.core.tape import open_tape
-from diffmagic.core.values import is_active
+from diffmagic.core.values import Array, is_active
 
 
 def _cast(x: Value, *, like: Value) -> Value:
@@ -50,6 +53,16 @@ def tie(formula: Value, value: Value, exact: bool = False) -> Value:
         return (COPY if exact else _COPY_ONCE).run(lambda _: value, (formula,))
     sample = module_of(value).empty(0, value.dtype) if type(value) in MODULES else value
     return (CAST if exact else _CAST_ONCE).run(lambda *_, **__: value, (formula,), {"like": sample})
+
+
+def holding(entries: Value, instance: Any) -> Any:
+    """A quantity, a masked array or their like, which from now on stands for these traced entries."""
+    open_tape().workspace.capture.prepare(type(instance))
+    if type(entries) is Array and device.owner(entries._value) is device.owner(instance):
+        expose(entries)
+    elif is_active(entries):
+        setitem(adopt(bare(instance)), ..., entries)
+    return instance
 
 
 def _is_rounding(formula: Value, value: Value) -> bool:

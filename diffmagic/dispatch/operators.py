@@ -13,6 +13,7 @@ from diffmagic.core.forms import SCALAR_LIKES, Key, Value
 from diffmagic.core.indexing import getitem, setitem
 from diffmagic.core.nests import Counterpart, plain
 from diffmagic.core.op import Op, asarray, decide
+from diffmagic.core.packages import is_followed
 from diffmagic.core.positions import is_user_class
 from diffmagic.core.tape import current_tape
 from diffmagic.core.threads import is_member, with_turn
@@ -28,6 +29,10 @@ _SCALAR_LIKES = SCALAR_LIKES
 def is_operand(value: object) -> bool:
     """Whether an `Op` takes `value` as it is."""
     return is_traced(value) or type(value) in _SCALAR_LIKES or is_array(value)
+
+
+def _overrides_ufuncs(kind: type) -> bool:
+    return is_followed(kind) and getattr(kind, "__array_ufunc__", None) not in (None, np.ndarray.__array_ufunc__)
 
 
 def _notice(value: Value) -> int:
@@ -80,7 +85,7 @@ class Operator:
             _notice(array)
             return getattr(operator, f"__i{self.name}__")(array._value, plain(other))
         if not is_operand(other):
-            if ADAPTERS[type(other)].labelled:
+            if ADAPTERS[type(other)].labelled or _overrides_ufuncs(type(other)):
                 return dispatch(self.ufunc, (array, other), {"out": (array,)})
             other = asarray(other) if hasattr(type(other), "__array__") else other
         result = self.apply(array, other)

@@ -227,12 +227,13 @@ _NATIVE |= {f"__{side}{name}__" for side in ("", "r") for name in ("add", "sub",
 _QUIET = ("__dir__", "__len__", "__str__", "__repr__", "__format__")
 
 
-def _overheard(function: Callable[..., Any], ships: bool = False) -> Callable[..., Any]:
+def _overheard(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if current_tape() is None:
-            overhear(self, ships)
+            overhear(self, name == "__reduce_ex__")
         return function(self, *args, **kwargs)
 
+    call.__name__ = name
     return call
 
 
@@ -246,7 +247,7 @@ def _install() -> None:
     for cls, table, direct in ((Scalar, _SCALAR, both), (Array, _ARRAY, arrays)):
         for name, value in (_BOTH | table).items():
             reads = type(value) is FunctionType and name not in _QUIET
-            setattr(cls, name, _overheard(value, name == "__reduce_ex__") if reads else value)
+            setattr(cls, name, _overheard(value, name) if reads else value)
         for name in direct.keys() - (_NATIVE if cls is Scalar else set()):
             setattr(cls, name, direct[name])
     imitate(Scalar, SCALAR_LIKES)

@@ -17,11 +17,12 @@ from diffmagic.core.device import MODULES, cupy_loaded, module_of
 from diffmagic.core.forms import MOST_AXES, SCALAR_LIKES, Function, Value
 from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported, asarray, is_live, moved
+from diffmagic.core.packages import DISPLAYS
 from diffmagic.core.positions import is_user_class
 from diffmagic.core.tape import Tape, current_tape, open_tape, using
 from diffmagic.core.threads import with_turn
 from diffmagic.core.values import Array, is_active, is_traced
-from diffmagic.dispatch.escapes import DISPLAYS, gather
+from diffmagic.dispatch.escapes import gather
 from diffmagic.dispatch.foreign import answering, call_foreign
 from diffmagic.dispatch.formulas import agree, tie
 from diffmagic.dispatch.numeric import call_numeric, is_candidate
@@ -165,7 +166,7 @@ def _has_own_meaning(item: object) -> bool:
     kind = type(item)
     if id(item) in open_tape().escapes.marked:  # it was made from traced values that no rule can see in it
         return True
-    if issubclass(kind, Counterpart) or ADAPTERS[kind].intercept or kind in MODULES:
+    if issubclass(kind, Counterpart) or (kind in ADAPTERS and ADAPTERS[kind].intercept) or kind in MODULES:
         return False
     if kind.__module__.startswith("scipy.interpolate") and _is_parameter(getattr(item, "c", None)):
         return True  # a spline's rule takes its coefficients for constants

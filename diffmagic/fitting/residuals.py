@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from diffmagic.adapters.masked import filled
 from diffmagic.core import device
 from diffmagic.core.forms import like
 from diffmagic.core.nests import plain
+from diffmagic.core.op import asarray
 from diffmagic.dispatch.routing import dispatch
 from diffmagic.model.findings import DiffmagicError
 from diffmagic.run.evaluate import as_result
@@ -44,7 +44,8 @@ def blocks(result: Any) -> list[Any]:
     """The arrays in a result, real or complex."""
     if (parts := _parts(result)) is not None:
         return [block for part in parts for block in blocks(part)]
-    result = filled(result)
+    if isinstance(result, np.ma.MaskedArray):
+        result = np.where(np.ma.getmaskarray(result), np.nan, asarray(result))
     if like(plain(result)) is None and (isinstance(result, list | tuple) or hasattr(result, "__array__")):
         result = dispatch(np.asarray, (result,), {})
     return [result if like(plain(result)) and np.iscomplexobj(plain(result)) else as_result(result)]

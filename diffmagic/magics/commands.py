@@ -17,8 +17,10 @@ from IPython.display import display
 from traitlets import Int, List, Unicode, observe
 
 from diffmagic.api.function import CellFunction
+from diffmagic.capture.code.hooks import forget_routes
 from diffmagic.capture.state.parameters import Parameters
 from diffmagic.core.limits import LIMITS, Limits
+from diffmagic.core.packages import FOLLOWED
 from diffmagic.core.positions import USER_FILES
 from diffmagic.display.describe import SETTINGS, Settings
 from diffmagic.magics.arguments import Arguments, usage
@@ -57,6 +59,7 @@ class DiffMagics(Magics):
     max_outcomes = _limit(Limits.outcomes, "The most outcomes that --estimator exact goes through.")
     max_rows = _limit(Settings.rows, "The most rows in a table.")
     follow = List(Unicode(), help="Installed packages to trace like your own code.").tag(config=True)
+    leave_alone = List(Unicode(), help="Installed packages or modules never to follow.").tag(config=True)
 
     def __init__(self, shell: Any, declared: list[Path]) -> None:
         super().__init__(shell)
@@ -64,7 +67,7 @@ class DiffMagics(Magics):
         self.recorder = Recorder(shell, self.sources)
         self._apply_settings()
 
-    @observe(*_SETTINGS, "max_rows", "follow")
+    @observe(*_SETTINGS, "max_rows", "follow", "leave_alone")
     def _apply_settings(self, change: Any = None) -> None:
         for setting, name in _SETTINGS.items():
             setattr(LIMITS, name, getattr(self, setting))
@@ -77,6 +80,8 @@ class DiffMagics(Magics):
                 for p in s.submodule_search_locations or [s.origin or s.name]
             )
         )
+        FOLLOWED.leave_alone(self.leave_alone)
+        forget_routes()
 
     @property
     def _namespace(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ _OTHERS = {
     "rules.python": "numpy",
     "rules.from_autograd": "numpy",
     "rules.cupy": "cupy",
-    "adapters.masked": "numpy.ma",
+    "adapters.packages": "numpy",
     "adapters.pandas": "pandas",
     "adapters.polynomials": "numpy",
     "adapters.sparse.operations": "scipy.sparse",

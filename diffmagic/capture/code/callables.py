@@ -12,6 +12,7 @@ from diffmagic.capture.code import spawning
 from diffmagic.capture.code.bytecode import is_checkpoint
 from diffmagic.capture.code.compilers import call_compiler, is_compilers
 from diffmagic.capture.code.rewrite import original
+from diffmagic.capture.packages import following
 from diffmagic.capture.state.parameters import is_container
 from diffmagic.core import device
 from diffmagic.core.adoption import adopt
@@ -20,6 +21,7 @@ from diffmagic.core.forms import Function, Value
 from diffmagic.core.indexing import setitem
 from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain
 from diffmagic.core.op import is_live, step_of
+from diffmagic.core.packages import is_compiled, is_followed
 from diffmagic.core.positions import USER_FILES, is_user_class
 from diffmagic.core.tape import Tape, open_tape
 from diffmagic.core.values import Array, is_traced
@@ -32,18 +34,21 @@ _TRANSPARENT = words("""
     collections concurrent contextlib copy dataclasses diffmagic enum functools gc heapq importlib inspect ipykernel
     itertools logging operator queue sys threading tqdm traceback types typing warnings weakref
 """)
+_CONVERSIONS = {"__array__": np.asarray, "__float__": float}
 
 
 def route(tape: Tape, func: Any, routed: Callable[..., Function]) -> tuple[Function, bool]:
     """What to call in place of `func`, and whether that holds in every run. `routed` stands in for a library's."""
     if not callable(func) or isinstance(func, Counterpart):
         return func, False
+    load_families()
+    key, receiver = identify(func)
+    if resolve(key) is None and (entry := following.entry(func)) is not None:
+        return entry, False
     own = _users(tape, func)
     own = _special(func, routed) if own is None else own
     if own is not None:
         return own, False
-    load_families()
-    key, receiver = identify(func)
     target = func.fun if getattr(func, "_is_autograd_primitive", False) and _is_numerical(func.fun) else func
     # A decorator's wrapper takes on the module of what it wraps, but not its globals.
     library = target.__globals__.get("__name__", "") if type(target) is FunctionType else home(target)
@@ -79,11 +84,19 @@ def _special(func: Function, routed: Callable[..., Function]) -> Function | None
     receiver = identify(func)[1]
     if type(receiver) in MODULES and type(adopt(receiver)) is Array:
         return getattr(adopt(receiver), func.__name__)
+    if getattr(func, "__objclass__", None) is np.ndarray and receiver is None:  # `np.ndarray.view(x, ...)`
+        return lambda array, /, *args, **kwargs: callback(_bound(func, array))(*args, **kwargs)
+    if is_traced(receiver) and func.__name__ in _CONVERSIONS:
+        return functools.partial(routed(_CONVERSIONS[func.__name__]), receiver)
     if type(receiver) is np.ndarray and func.__name__ == "astype" and any(map(is_traced, nested_items(receiver))):
         return functools.partial(_objects_as_type, receiver)
     if hasattr(func, "cache_info") and type(getattr(func, "__wrapped__", None)) is FunctionType:
         return functools.partial(_call_cached, func)
     return functools.partial(call_compiler, func, routed(func)) if is_compilers(func) else spawning.route(func)
+
+
+def _bound(descriptor: Any, array: Value) -> Any:
+    return getattr(array, descriptor.__name__) if is_traced(array) else descriptor.__get__(array)
 
 
 def is_method_of(func: Function, holder: object) -> bool:
@@ -135,7 +148,8 @@ def _call_cached(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     key = (func, nested_map(lambda item: step_of(item) or plain(item), (args, tuple(kwargs.items()))))
     marked = open_tape().escapes.marked
     if key not in marked:
-        marked[key] = (callback(func.__wrapped__)(*args, **kwargs), None)
+        bound = (func.__self__,) if type(func) is MethodType else ()
+        marked[key] = (callback(func.__wrapped__)(*bound, *args, **kwargs), None)
     return marked[key][0]
 
 
@@ -143,11 +157,28 @@ def subscripted(holder: object) -> Any:
     kind = type(holder)
     if isinstance(holder, Counterpart | type):
         return holder
+    if is_followed(kind) and not (is_compiled(kind) or id(holder) in open_tape().escapes.marked):
+        following.prepare(kind)
+        return holder
     transparent = is_container(holder) or kind.__module__.partition(".")[0] in _TRANSPARENT
     has_rule = resolve(getattr(kind, "__getitem__", None)) is not None
     if transparent and not has_rule and id(holder) not in open_tape().escapes.marked:
         return holder
     return _Items(holder) if hasattr(kind, "__getitem__") or hasattr(kind, "__setitem__") else holder
+
+
+class Updated:
+    """Reads an object's attributes by `read`, and sets them as usual."""
+
+    def __init__(self, holder: object, read: Callable[[Any, str], Any]) -> None:
+        object.__setattr__(self, "parts", (holder, read))
+
+    def __getattribute__(self, name: str) -> Any:
+        holder, read = object.__getattribute__(self, "parts")
+        return read(holder, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(object.__getattribute__(self, "parts")[0], name, value)
 
 
 class _Items:
@@ -162,7 +193,7 @@ class _Items:
         holder = adopt(self.holder)
         if holder is not self.holder or (type(holder) is np.ndarray and holder.dtype == object):
             return holder[key]
-        return dispatch(holder.__getitem__, (key,), {})
+        return callback(holder.__getitem__)(key) if is_followed(type(holder)) else dispatch(holder.__getitem__, (key,), {})
 
     def __setitem__(self, key: Any, value: Any) -> None:
         holder = self.holder

@@ -7,7 +7,7 @@ from diffmagic.dispatch.routing cimport dispatch
 
 cdef dict _MODULES, _SCALAR_LIKES, _ROUTES
 cdef frozenset _CONTAINERS, _SELF_INDEXING, _PLAIN_ATTRIBUTES, _ROUTED
-cdef object _Function, _Method, _Builtin, _Module
+cdef object _Function, _Method, _Builtin, _Module, _FOLLOWED
 
 @cython.locals(constants=tuple)
 cpdef object call(object func)

@@ -11,12 +11,14 @@ import numpy as np
 from diffmagic.capture.code import callables
 from diffmagic.capture.code.compilers import decorator as decorator
 from diffmagic.capture.code.rewrite import Origin
+from diffmagic.capture.packages.following import prepare
 from diffmagic.core import scalars
-from diffmagic.core.adoption import ADAPTERS, adopt
+from diffmagic.core.adoption import ADAPTERS, adopt, bare
 from diffmagic.core.device import MODULES
 from diffmagic.core.forms import SCALAR_LIKES, Function, Value
 from diffmagic.core.marks import watch
 from diffmagic.core.nests import ATOMS, is_flat, nested_map, plain
+from diffmagic.core.packages import FOLLOWED, is_array_subclass
 from diffmagic.core.tape import current_tape
 from diffmagic.core.values import Array, Scalar, arithmetic, as_float, is_traced
 from diffmagic.dispatch.escapes import as_text
@@ -25,7 +27,7 @@ from diffmagic.dispatch.protocols import Bound
 from diffmagic.dispatch.registry import home, resolve
 from diffmagic.dispatch.routing import dispatch
 
-_MODULES, _SCALAR_LIKES = MODULES, SCALAR_LIKES
+_MODULES, _SCALAR_LIKES, _FOLLOWED = MODULES, SCALAR_LIKES, FOLLOWED
 _Function, _Method, _Builtin, _Module = FunctionType, MethodType, BuiltinFunctionType, ModuleType
 _CONTAINERS = frozenset([list, tuple, dict, set, deque, defaultdict, OrderedDict])
 _SELF_INDEXING = frozenset([*_CONTAINERS, str, range, type])
@@ -105,9 +107,22 @@ def attribute(holder: object, name: str) -> Any:
         return value
     if type(holder) in _MODULES:
         return getattr(adopt(holder), name)
+    if _FOLLOWED[kind.__module__]:
+        prepare(kind)
+    elif kind is np.flatiter and is_array_subclass(type(holder)):
+        return adopt(bare(holder)).flat
     if not marked and kind not in _MODULES and kind is not Array and kind not in ADAPTERS:
         return value
     return mark_result(value, f".{name}", holder)
+
+
+def updating(holder: object) -> Any:
+    """What stands for `holder` in `holder.name += x`. A package's object may hold a plain array there."""
+    return callables.Updated(holder, attribute) if _FOLLOWED[type(holder).__module__] else holder
+
+
+def forget_routes() -> None:
+    _ROUTES.clear()
 
 
 def items(holder: object) -> Any:

@@ -5,7 +5,7 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 _PLACEHOLDER = "<diffmagic hooks>"  # stands for the hooks' module, so that no name is added to the user's namespace
@@ -49,17 +49,17 @@ def compiled(
         return plain, link(compile(tree, filename, mode, flags, dont_inherit=True), plain)
 
 
-def link(rewritten: CodeType, plain: CodeType) -> CodeType:
+def link(rewritten: CodeType, plain: CodeType, hooks: ModuleType | None = None) -> CodeType:
     """Make rewritten code runnable, and tie it and the code inside it to their plain forms."""
-    hooks = importlib.import_module("diffmagic.capture.code.hooks")  # late, since the hook for `eval` rewrites code too
+    hooks = hooks or importlib.import_module("diffmagic.capture.code.hooks")  # late: the hook for `eval` rewrites too
     inner = iter([constant for constant in plain.co_consts if isinstance(constant, CodeType)])
 
     def linked(constant: object) -> Any:
         if isinstance(constant, CodeType):
-            return link(constant, next(inner))
+            return link(constant, next(inner), hooks)
         return hooks if type(constant) is str and constant == _PLACEHOLDER else constant
 
-    return rewritten.replace(co_consts=(*map(linked, rewritten.co_consts), Origin(plain)))
+    return rewritten.replace(co_consts=(*map(linked, rewritten.co_consts), Origin(plain)), co_qualname=plain.co_qualname)
 
 
 def hook(name: str, at: ast.AST, *args: ast.expr) -> Any:
@@ -116,6 +116,12 @@ class Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node.value, ast.BinOp):  # a library's operator may have made a plain array
             node.value = hook("bound", node.value, node.value)
+        return node
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
+        self.generic_visit(node)
+        if isinstance(node.target, ast.Attribute):
+            node.target.value = hook("updating", node.target, node.target.value)
         return node
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.AST:

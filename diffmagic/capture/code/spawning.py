@@ -31,7 +31,7 @@ def enlisted(function: Callable[..., Any]) -> Callable[..., Any]:
     tape = current_tape()
     if tape is not None:
         tape.shared, state.step_lock = True, state.step_lock or Lock()
-    inherited = vars(state) | {"leaks": None}
+    inherited = vars(state) | {"leaks": None, "package": None}
 
     def call(*args: Any, **kwargs: Any) -> Any:
         own = vars(state)
@@ -119,6 +119,10 @@ class _Reached(Walk):
     def convert(self, value: object) -> Any:
         self.values.append(value)
         return value
+
+    def opens(self, value: object) -> bool:
+        self.values.append(value)
+        return True
 
 
 def _call_elsewhere(func: Function, /, *args: Any, **kwargs: Any) -> Any:

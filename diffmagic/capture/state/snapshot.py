@@ -9,16 +9,20 @@ from collections.abc import Iterator
 from types import CellType
 from typing import Any
 
+from diffmagic.capture.packages.search import is_small
 from diffmagic.capture.state.walk import Walk
 from diffmagic.core import device
-from diffmagic.core.adoption import ADAPTERS
+from diffmagic.core.adoption import ADAPTERS, bare
 from diffmagic.core.interrupts import uninterrupted
+from diffmagic.core.packages import is_array_subclass
 from diffmagic.core.randomness import is_generator, shared_generators
 from diffmagic.core.values import is_array
 from diffmagic.dispatch.registry import load_families
 from diffmagic.model import tree
 
 _ABSENT = object()
+_MOST_OBJECTS = 10_000
+_RESOURCES = ("_io", "_thread", "socket", "sqlite3", "threading")
 _CACHED = type(functools.lru_cache(len))
 
 
@@ -44,6 +48,11 @@ class Snapshot(Walk):
             self._saved[id(value)] = value, save(value)
         return value
 
+    def opens(self, value: object) -> bool:
+        """A registry is too large to keep, and an object with a lock or a file has a life of its own."""
+        shared = any(type(part).__module__ in _RESOURCES for _, part in tree.slots(value))
+        return not shared and is_small(value, _MOST_OBJECTS)
+
     def holder(self, holder: object) -> None:
         if type(holder) is CellType:
             self._holders.append((holder, holder.cell_contents, []))
@@ -63,6 +72,8 @@ class Snapshot(Walk):
     def other(self, value: object) -> None:
         if isinstance(value, set):
             self.holder(value)
+        elif is_array_subclass(type(value)):
+            self.convert(bare(value))
         elif ADAPTERS[type(value)].save:
             self.convert(value)
         elif type(value) is _CACHED:

@@ -1,8 +1,9 @@
 """Swapping what a run can reach for tracers and rewritten code, and swapping it all back."""
 
 import contextlib
+import functools
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CellType, CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
@@ -13,13 +14,15 @@ from diffmagic.capture.code import hooks
 from diffmagic.capture.code.bytecode import passing_through, sees_tracers, with_stand_ins
 from diffmagic.capture.code.recompile import recompiled
 from diffmagic.capture.code.rewrite import original
+from diffmagic.capture.packages import following
 from diffmagic.capture.state.parameters import is_container
 from diffmagic.capture.state.snapshot import Snapshot
 from diffmagic.capture.state.walk import Walk, names_in
-from diffmagic.core.adoption import adopt
+from diffmagic.core.adoption import adopt, bare
 from diffmagic.core.forms import Function, Kind
 from diffmagic.core.nests import Counterpart, plain
-from diffmagic.core.op import is_live
+from diffmagic.core.op import asarray, is_live
+from diffmagic.core.packages import is_array_subclass
 from diffmagic.core.randomness import Bookmark
 from diffmagic.core.tape import open_tape
 from diffmagic.core.values import Array, is_traced
@@ -107,8 +110,26 @@ class Swap(Walk):
         """Report a parameter that is held where it can't be swapped."""
         kind = type(value)
         opaque = isinstance(value, Iterator | MappingProxyType)
+        if is_array_subclass(kind):
+            return  # it is known by its memory
         for array in [value] if issubclass(kind, np.ndarray) else _hidden_arrays(self, value) if opaque else ():
             report_held(array, kind.__name__)
+
+    def package_class(self, cls: type) -> None:
+        following.prepare(cls)
+
+    prepare = package_class
+
+    def follow(self, function: Function) -> Any:
+        return functools.partial(following.enter, function)
+
+    def as_array(self, value: Any) -> Any:
+        """What NumPy would make of a package's object, traced."""
+        if is_array_subclass(type(value)):
+            return adopt(bare(value))
+        if hasattr(type(value), "__array__"):
+            return asarray(hooks.call(value.__array__)())
+        return asarray(list(value)) if isinstance(value, Sequence) else np.asarray(value)
 
     def callable(self, func: Function) -> Any:
         return hooks.call(self.reach(func))
@@ -172,6 +193,9 @@ class _Unswap(Walk):
 
     def function(self, function: FunctionType) -> None:
         function.__code__ = original(function.__code__) or function.__code__
+
+    def opens(self, value: object) -> bool:
+        return True
 
     def holder(self, holder: object) -> None:
         if isinstance(holder, dict) and any(map(is_traced, holder)):

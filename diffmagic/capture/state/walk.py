@@ -16,6 +16,7 @@ from diffmagic.core.adoption import ADAPTERS
 from diffmagic.core.device import MODULES
 from diffmagic.core.forms import Value
 from diffmagic.core.nests import ATOMS, Counterpart, rebuild
+from diffmagic.core.packages import is_followed
 from diffmagic.core.positions import USER_FILES, is_user_class, is_user_module
 from diffmagic.core.threads import in_turn
 from diffmagic.core.values import Array, Scalar
@@ -60,6 +61,13 @@ class Walk:
 
     def other(self, value: object) -> None:
         """Called for each library object that is reached."""
+
+    def opens(self, value: object) -> bool:
+        """Whether to look into an object of a followed package, as into one of the user's."""
+        return False
+
+    def package_class(self, cls: type) -> None:
+        """Called for each class of a followed package that is reached, or that a reached object or class has."""
 
     @in_turn
     def reach(self, value: object) -> Any:
@@ -160,6 +168,11 @@ class Walk:
                 self._swap(value, tree.slots(value))
         else:
             self.other(value)
+            if is_followed(kind):
+                self.package_class(kind)
+                if self.opens(value):
+                    self.holder(value)
+                    self._swap(value, tree.slots(value))
             own = tree.own_dict(value)
             for name in () if kind.__module__.partition(".")[0] == "numba" else _WRAPPED:  # decorators, descriptors
                 inner = getattr(value, name, None) if kind in (property, staticmethod, classmethod) else own.get(name)
@@ -189,16 +202,19 @@ class Walk:
                     )
                 else:
                     self._visit(base)
+            elif is_followed(base) and base is not cls:
+                self.package_class(base)
 
     def _function(self, function: FunctionType) -> None:
         code = function.__code__
         own = USER_FILES[code.co_filename]
+        made = not own and original(code) is not None and not code.co_consts[-1].sourceless  # by followed code
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # the cell is empty
                 value = cell.cell_contents
                 if own:
                     self.holder(cell)
-                if own or type(value) is FunctionType:  # a library's wrapper may hold the user's function
+                if own or made or type(value) is FunctionType:  # a library's wrapper may hold the user's function
                     new = self._visit(value)
                     if new is not value:
                         cell.cell_contents = new
@@ -206,8 +222,9 @@ class Walk:
             self._visit(tuple(registry.values()))
         if is_checkpoint(function):
             self.checkpoint(function)
-        if own:
+        if own or made:
             self.function(function)
+        if own:
             self._names(function.__globals__, names_in(original(code) or code))
             self._visit(function.__kwdefaults__)
             self._visit(function.__dict__ or None)

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.adoption import same_entries
+from diffmagic.core.adoption import bare, same_entries
 from diffmagic.core.forms import Kind
 from diffmagic.core.indexing import getitem
 from diffmagic.core.machine import has_form
 from diffmagic.core.nests import nested_items, plain
 from diffmagic.core.op import Op, Unsupported, asarray, constant, decide, fresh, is_live
+from diffmagic.core.packages import is_array_subclass
 from diffmagic.core.values import Array, is_active, is_array, is_traced, subview
-from diffmagic.dispatch.formulas import tie
+from diffmagic.dispatch.formulas import holding, tie
 from diffmagic.dispatch.registry import defines, implements, method
 
 _TRUNCATE = Op(
@@ -27,6 +28,8 @@ LENGTH = Op("arange", lambda steps: max(math.ceil(steps), 0), kind=Kind.FLAT, sw
 
 def converted(source: Any, result: Any) -> Any:
     """`result`, which a conversion made from the plain form of `source`, traced."""
+    if is_array_subclass(type(result)):
+        return holding(converted(source, bare(result)), result)
     if type(source) is Array and is_array(result) and device.owner(result) is device.owner(source._value):
         if not same_entries(source._memory.root, result):
             raise Unsupported("it reads the bytes as another type")

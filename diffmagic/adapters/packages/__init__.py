@@ -1,0 +1,8 @@
+"""The objects of followed packages, where they meet NumPy, SciPy or a tracer's operator."""
+
+from diffmagic.adapters.packages import protocols, subclasses
+from diffmagic.core.adoption import ADAPTERS, Adapter
+from diffmagic.core.packages import FOLLOWED
+
+FOLLOWED.declare("numpy.ma")
+ADAPTERS.of_packages = Adapter(protocols.intercept, prepare=subclasses.prepare)

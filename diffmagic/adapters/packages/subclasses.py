@@ -1,0 +1,167 @@
+"""Subclasses of `ndarray`, such as quantities and masked arrays.
+
+An instance stays what it is, and the tape knows its entries by their memory. The class's own Python is followed. This
+module covers what it inherits: NumPy makes the call, and the same call on the bare entries gives the gradient.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from diffmagic.core import device
+from diffmagic.core.adoption import adopt, bare
+from diffmagic.core.nests import nested_items, nested_map, plain, rebuild
+from diffmagic.core.op import asarray
+from diffmagic.core.packages import is_array_subclass, is_followed
+from diffmagic.core.values import is_active, is_array
+from diffmagic.dispatch.effects import at_end, is_tracing, known_memory, silenced, unfollowed, untraced
+from diffmagic.dispatch.formulas import agree, holding, tie
+from diffmagic.dispatch.registry import identify, resolve, words
+from diffmagic.dispatch.routing import dispatch
+
+_BINARY = words("add and floordiv lshift matmul mod mul or pow rshift sub truediv xor")
+_OPERATORS = {f"__{side}{name}__" for side in ("", "r", "i") for name in _BINARY}
+_OPERATORS |= {f"__{name}__" for name in words("abs divmod eq ge gt invert le lt ne neg pos rdivmod")}
+_ACCESS = {f"__{name}__" for name in words("bool contains copy deepcopy getitem int iter setitem")}
+_WRITING = words("__setitem__ fill partition put resize sort") | {f"__i{name}__" for name in _BINARY}
+_VIEWING = words("__array_finalize__ __len__ __setattr__ __delattr__ __getattribute__ setflags")
+FUNCTION: list[Callable[..., Any]] = []
+
+
+def prepare(kind: type) -> None:
+    """For this run, send the operators that a class inherits the way of its other methods."""
+    if not issubclass(kind, np.ndarray):
+        return
+    names = _ACCESS | (_OPERATORS if kind.__array_ufunc__ is np.ndarray.__array_ufunc__ else set())
+    for name in [name for name in (*names, "__float__", "__complex__") if getattr(kind, name) is getattr(np.ndarray, name)]:
+        at_end(functools.partial(delattr, kind, name))
+        setattr(kind, name, _inheriting(name))
+
+
+@functools.cache
+def _inheriting(name: str) -> Callable[..., Any]:
+    def call(self: Any, *args: Any) -> Any:
+        method = getattr(np.ndarray, name).__get__(self)
+        if not is_tracing():
+            return method(*plain(args))
+        if name == "__iter__":
+            return (self[i] for i in range(len(self)))
+        if name in ("__bool__", "__complex__", "__float__", "__int__"):
+            return getattr(entries(self), name)()
+        return dispatch(method, args, {})
+
+    call.__name__ = name
+    return call
+
+
+def entries(value: Any) -> Any:
+    """A nest, with the traced entries of each array that a package's object stands for."""
+    return nested_map(lambda x: asarray(x) if is_followed(type(x)) and hasattr(type(x), "__array__") else x, value)
+
+
+def arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], convert: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """Converted arguments. A solver's tuple is for the user's function, and stays as it is."""
+    rule = resolve(identify(func)[0])
+    solver = rule is not None and rule.always and any(callable(arg) for arg in (*args, *kwargs.values()))
+
+    def each(value: Any) -> Any:
+        return value if solver and (type(value) is tuple or callable(value)) else convert(value)
+
+    return tuple(map(each, args)), {name: each(value) for name, value in kwargs.items()}
+
+
+def writes(func: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call may write into an argument, which the tape has to see even if no parameter is near."""
+    key, receiver = identify(func)
+    if isinstance(receiver, np.ndarray):
+        return func.__name__ in _WRITING or kwargs.get("out") is not None
+    return kwargs.get("out") is not None or func in _WRITERS
+
+
+_WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
+
+
+def inherited(method: Any, array: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A method of `ndarray`, on an instance of a subclass."""
+    name = method.__name__
+    if name == "__array_ufunc__":
+        ufunc, how, *inputs = args
+        if any(is_followed(type(x)) and type(x).__array_ufunc__ is not np.ndarray.__array_ufunc__ for x in inputs if hasattr(type(x), "__array_ufunc__")):
+            return method(*plain(args), **plain(kwargs))  # it declines
+        return dispatch(ufunc if how == "__call__" else getattr(ufunc, how), inputs, kwargs)
+    if name == "__array_function__":
+        return FUNCTION[0](args[0], tuple(args[2]), dict(args[3]))
+    if name in _VIEWING:
+        return method(*args, **kwargs)
+    if name == "__array_wrap__":
+        return _with_gradient(entries(args[0]), untraced(method, *args, **kwargs))
+
+    def on_bare(array: Any, /, *args: Any, **kwargs: Any) -> Any:
+        found = getattr(array, name)
+        return dispatch(np.asarray, (array, *args), kwargs) if name == "__array__" else found(*args, **kwargs)
+
+    if name in _WRITING:
+        result = on_bare(entries(array), *entries(args), **entries(kwargs))
+        return array if name.startswith("__i") else result
+    if name in ("item", "tolist", "tobytes"):
+        return on_bare(entries(array), *args, **kwargs)
+    return _call(method, lambda: on_bare(entries(array), *entries(args), **entries(kwargs)), args, kwargs, array)
+
+
+def on_entries(func: Any, own: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A function of NumPy or SciPy, with an instance among its arguments."""
+    rule, (bare_args, bare_kwargs) = resolve(identify(func)[0]), arguments(func, args, kwargs, entries)
+    if any(is_array_subclass(type(item)) for item in nested_items((bare_args, bare_kwargs))):
+        if all(a is b for a, b in zip((*args, *kwargs.values()), (*bare_args, *bare_kwargs.values()), strict=True)):
+            return NotImplemented
+    if (rule is not None and rule.always) or func in _WRITERS or getattr(func, "__name__", "") == "at":
+        return dispatch(func, bare_args, bare_kwargs)
+    return _call(own, lambda: dispatch(func, bare_args, bare_kwargs), args, kwargs)
+
+
+def _call(func: Any, formula: Callable[[], Any], args: Any, kwargs: dict[str, Any], holder: object = None) -> Any:
+    if (out := kwargs.get("out")) is not None:
+        formula()
+        return out[0] if type(out) is tuple and len(out) == 1 else out
+    value = untraced(func, *args, **kwargs)
+    if _is_view(value):
+        return _with_gradient(None, value)
+    with silenced():
+        found = formula()
+    if _agree(found, value):
+        return _with_gradient(found, value)
+    return unfollowed(func, args, kwargs, "it treats this class unlike a plain array", holder)
+
+
+def _is_view(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and known_memory(bare(value)) is not None
+
+
+def _shown(formula: Any, value: Any) -> Any:
+    """A masked array may hold anything under its mask."""
+    if not isinstance(value, np.ma.MaskedArray) or np.shape(formula) != value.shape:
+        return formula
+    hidden = np.ma.getmaskarray(value) & (plain(formula) != bare(value))
+    return np.where(hidden, bare(value), formula) if hidden.any() else formula
+
+
+def _agree(formula: Any, value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return isinstance(formula, tuple | list) and len(formula) == len(value) and all(map(_agree, formula, value))
+    if not is_active(formula):
+        return not any(map(is_active, nested_items(formula)))
+    return agree(plain(untraced(_shown, formula, value)), bare(value))
+
+
+def _with_gradient(formula: Any, value: Any) -> Any:
+    """NumPy's own result, whose entries have the gradient of `formula` unless the tape knows them already."""
+    if isinstance(value, tuple | list) and isinstance(formula, tuple | list):
+        parts = list(map(_with_gradient, formula, value))
+        return parts if type(value) is list else rebuild(value, parts)
+    if not is_array_subclass(type(value)):
+        return adopt(value) if _is_view(value) or not is_active(formula) else tie(formula, value)
+    if _is_view(value) or not (is_active(formula) and is_array(bare(value)) and device.writeable(value)):
+        return holding(adopt(bare(value)), value)
+    return holding(tie(_shown(formula, value), bare(value).copy()), value)

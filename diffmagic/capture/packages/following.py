@@ -1,0 +1,262 @@
+"""A call into a package: followed if a traced value enters it, and made again on plain values if that fails."""
+
+import functools
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from diffmagic.capture.code.rewrite import original
+from diffmagic.capture.packages import gates, source
+from diffmagic.capture.packages.journal import Holders, Journal
+from diffmagic.capture.packages.search import enters
+from diffmagic.capture.state.walk import Walk
+from diffmagic.core.adoption import ADAPTERS
+from diffmagic.core.forms import Function
+from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain
+from diffmagic.core.packages import is_followed
+from diffmagic.core.positions import USER_FILES, package_line
+from diffmagic.core.tape import Step, Tape, current_tape
+from diffmagic.core.threads import state
+from diffmagic.core.values import Memory, is_traced
+from diffmagic.dispatch.effects import at_end, once_a_run
+from diffmagic.dispatch.escapes import assume_used, escape, gather, leak
+from diffmagic.dispatch.foreign import call_foreign, mark_holders
+from diffmagic.dispatch.routing import dispatch
+from diffmagic.dispatch.whole import note_obstacle
+from diffmagic.model.findings import DiffmagicError, MutationError
+
+PLAIN = object()  # as `state.package`: a package's own code is running, and no traced value is near
+
+
+class Run:
+    """What one run has done to packages."""
+
+    def __init__(self) -> None:
+        self.classes: set[type] = set()  # those that are gated
+        self.codes: dict[FunctionType, CodeType] = {}  # of the gated functions
+        self.changed = Holders()  # they may hold tracers
+        self.large: dict[int, Any] = {}
+        self.written: set[Memory] = set()  # arrays from outside that followed code has written to
+        at_end(self._end)
+
+    def _end(self) -> None:
+        for function, code in self.codes.items():
+            function.__code__ = code
+        unwrapping = _Unwrapping(plain)
+        for holder, _ in self.changed.entries.values():
+            unwrapping.reach(holder)
+
+
+this_run = once_a_run(Run)
+
+
+class _Unwrapping(Walk):
+    """Replaces the tracers in containers and in packages' objects."""
+
+    def __init__(self, unwrap: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._unwrap = unwrap
+
+    def convert(self, value: object) -> Any:
+        return self._unwrap(value)
+
+    def opens(self, value: object) -> bool:
+        return True
+
+    def _function(self, function: FunctionType) -> None:
+        if not USER_FILES[function.__code__.co_filename]:
+            super()._function(function)
+
+    def _class(self, cls: type) -> None:
+        pass
+
+
+def prepare(kind: type) -> None:
+    """Have the operators and properties of a class followed, for the rest of the run."""
+    run = this_run()
+    if kind in run.classes:
+        return
+    run.classes.add(kind)
+    for cls in (*kind.__mro__, *type(kind).__mro__):
+        if is_followed(cls) and (cls is kind or cls not in run.classes):
+            for function in gates.implicit_functions(cls):
+                prepare_function(function)
+            for member in list(vars(cls).values()):
+                if is_followed(type(member)) and hasattr(type(member), "__get__"):
+                    prepare(type(member))
+    if (ready := ADAPTERS[kind].prepare) is not None:
+        ready(kind)
+
+
+def prepare_function(function: FunctionType) -> None:
+    """Have a function followed even if code without hooks calls it."""
+    if original(function.__code__) is None:
+        gate = gates.gate(function)
+        this_run().codes[function], function.__code__ = function.__code__, gate
+
+
+def entry(func: Function) -> Callable[..., Any] | None:
+    """What to call in place of a package's function, method, class or callable object. None for anything else."""
+    function = func.__func__ if type(func) is MethodType else func
+    if gates.is_packages(function):
+        entered = functools.partial(enter, function)
+        return entered if function is func else functools.partial(entered, func.__self__)  # type: ignore[attr-defined]
+    if type(function) is FunctionType:  # one of Python's decorators, perhaps
+        for inner in gates.inner_functions(function):
+            prepare_function(inner)
+        return None
+    kind = func if isinstance(func, type) else type(func)
+    if not is_followed(kind):
+        return None
+    prepare(kind)
+    called = [kind.__new__, kind.__init__, type(kind).__call__] if kind is func else [kind.__call__]  # type: ignore[misc]
+    return functools.partial(enter, func) if any(type(each) is FunctionType for each in called) else None
+
+
+def enter(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a Python function, or a class or an object whose methods are gated."""
+    tape, outer = current_tape(), state.package
+    if tape is None:
+        return as_written(func)(*args, **kwargs)
+    inside = type(outer) is Journal
+    given = (args, kwargs, func.__closure__ if type(func) is FunctionType else func)
+    if enters(tape, given, this_run().large, inside):
+        if (followed := _rewritten(func)) is not None:
+            return followed(*args, **kwargs) if inside else _attempt(tape, func, followed, args, kwargs)
+        return _unfollowed(tape, func, args, kwargs, "its source can't be found", [])
+    try:
+        state.package = PLAIN
+        result = as_written(func)(*args, **kwargs) if inside else dispatch(as_written(func), args, kwargs)
+    finally:
+        state.package = outer
+    for item in () if inside else nested_items(result):
+        if is_followed(type(item)):
+            prepare(type(item))
+    return result
+
+
+def as_written(func: Function) -> Function:
+    code = original(func.__code__) if type(func) is FunctionType else None
+    return func if code is None else _with_code(func, code)
+
+
+def _rewritten(func: Function) -> Function | None:
+    if type(func) is not FunctionType:
+        return func
+    code = source.rewritten(original(func.__code__) or func.__code__, func.__globals__)
+    return code and _with_code(func, code)
+
+
+def _with_code(function: Any, code: CodeType) -> Function:
+    copy = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _attempt(tape: Tape, func: Function, followed: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The outermost call of followed code."""
+    if tape.policy.compiling:
+        note_obstacle(f"a call into {func.__module__.partition('.')[0]} can't be recorded")
+    outer, journal, unwatched = state.package, Journal(), len(tape.escapes.unwatched)
+    try:
+        state.package = journal
+        result = followed(*args, **kwargs)
+    except Exception as error:
+        if _is_final(tape, error):
+            raise
+        failure = error
+    else:
+        items = nested_items((args, kwargs))
+        if result is None and tape.escapes.unwatched[unwatched:] and not any(map(journal.has_changed, items)):
+            # It has saved or shown its arguments, which only matters if the file is read again.
+            mark_holders(tape, _name(func), tape.escapes.unwatched[unwatched:], _files(args, kwargs), False)
+            del tape.escapes.unwatched[unwatched:]
+        return result
+    finally:
+        state.package = outer
+        journal.holders.prune()
+        for holder, _ in journal.holders.entries.values():
+            this_run().changed.add(holder)
+    why = _reason(failure)
+    if not journal.complete or any(isinstance(item, Iterator) for item in nested_items((args, kwargs))):
+        if isinstance(failure, DiffmagicError):
+            raise failure
+        failure.add_note(
+            f"diffmagic was following {_name(func)}, and can't make this call again on plain values. If the cell works "
+            f"without the magic, use %config DiffMagics.leave_alone = [{func.__module__.partition('.')[0]!r}]."
+        )
+        raise failure
+    tape.workspace.refusal = None
+    sources = gather(tape, (args, kwargs))[0] + journal.overwritten
+    journal.take_back()
+    return _unfollowed(tape, func, args, kwargs, why, sources)
+
+
+def _is_final(tape: Tape, error: Exception) -> bool:
+    """Whether an error is the user's own, a limit, or Python's signal that there is no such item or attribute."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(USER_FILES[frame.f_code.co_filename] and frame.f_code.co_filename[0:8] != "<string>" for frame in frames):
+        return True
+    refusal = tape.workspace.refusal or error
+    if isinstance(refusal, DiffmagicError):
+        return not isinstance(refusal, MutationError)
+    return isinstance(error, StopIteration | MemoryError)
+
+
+def _reason(error: Exception) -> str:
+    text = error.finding.message if isinstance(error, DiffmagicError) and error.finding else str(error)
+    place = package_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return f"with traced values, {place} raised {type(error).__name__} ({text.partition(chr(10))[0][:120]})"
+
+
+def _name(func: Function) -> str:
+    return str(getattr(func, "__qualname__", type(func).__name__))
+
+
+def _files(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    return [each for each in (*args, *kwargs.values()) if isinstance(each, str | os.PathLike) or hasattr(each, "write")]
+
+
+def _unfollowed(
+    tape: Tape, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any], why: str, sources: list[Step]
+) -> Any:
+    """The call on plain values, also inside its arguments. What it does with them can't be watched."""
+    outer, leaks, found = state.package, state.leaks, list[Step]()
+    inner = [item for item in nested_items((args, kwargs, func)) if is_followed(type(item))]
+    undo = _Remembering()
+    try:
+        state.leaks = found
+        undo.reach(inner)
+        state.package, state.leaks = PLAIN, leaks
+        result = call_foreign(as_written(func), args, kwargs, why, [*sources, *found])
+    except BaseException:
+        undo.put_back()
+        raise
+    finally:
+        state.package, state.leaks = outer, leaks
+    if found:  # the objects hold constants from here on
+        assume_used(tape, escape(tape, _name(func), found, why=why))
+    return result
+
+
+class _Remembering(_Unwrapping):
+    """Takes the tracers out of objects. If the call fails without them too, they can go back in."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda value: nested_map(_leaked, value))
+        self._journal = Journal()
+
+    def holder(self, holder: object) -> None:
+        self._journal.holder(holder)
+
+    def put_back(self) -> None:
+        self._journal.take_back(generators=False)
+
+
+def _leaked(value: Any) -> Any:
+    if isinstance(value, Counterpart):
+        for part in filter(is_traced, nested_items(value)):
+            leak(part, "")
+    return leak(value, "") if is_traced(value) else plain(value)

@@ -1,0 +1,166 @@
+"""What a package's rewritten code calls, besides the hooks that the user's code has."""
+
+import functools
+import sys
+from builtins import slice as slice
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from diffmagic.capture.code import hooks as users
+from diffmagic.capture.code.hooks import attribute as attribute
+from diffmagic.capture.code.hooks import bound as bound
+from diffmagic.capture.code.hooks import caught as caught
+from diffmagic.capture.code.hooks import decorator as decorator
+from diffmagic.capture.code.hooks import identity as identity
+from diffmagic.capture.code.hooks import modulo as modulo
+from diffmagic.capture.packages import caches
+from diffmagic.capture.packages.following import PLAIN, as_written, enter, prepare, this_run
+from diffmagic.capture.packages.journal import Journal
+from diffmagic.core import device
+from diffmagic.core.adoption import adopt
+from diffmagic.core.nests import ATOMS, Counterpart
+from diffmagic.core.packages import is_compiled, is_followed
+from diffmagic.core.randomness import is_generator
+from diffmagic.core.tape import current_tape, open_tape
+from diffmagic.core.threads import state
+from diffmagic.core.values import Array, Scalar, is_traced
+from diffmagic.dispatch.escapes import escape, leak
+from diffmagic.dispatch.foreign import call_foreign
+
+_SETTLED = ATOMS | {Array, Scalar, tuple, list, dict, set, FunctionType, MethodType, BuiltinFunctionType, ModuleType}
+_CHANGING = frozenset(
+    """
+    add append appendleft clear discard extend extendleft insert pop popitem popleft remove reverse setdefault sort update
+    """.split()  # noqa: SIM905
+)
+_CONVERTERS = ("__array__", "__complex__", "__float__", "__index__", "__int__")
+
+
+def see(value: Any) -> Any:
+    """A value that followed code is about to use."""
+    kind = type(value)
+    if kind in _SETTLED or current_tape() is None:
+        return value
+    if is_followed(kind):
+        prepare(kind)
+        if this_run().written and is_compiled(kind):
+            _suspect(value)
+    elif is_generator(value) and type(state.package) is Journal:
+        state.package.generator(value)
+    return adopt(value)
+
+
+def _suspect(compiled: object) -> None:
+    """A compiled object may have kept a pointer to any array from outside the run, and may read it at any time."""
+    tape = open_tape()
+    if sources := [tape.step(memory.row) for memory in this_run().written if tape.is_live(memory.row)]:
+        known = tape.escapes.marked.get(id(compiled), (None, None))[1]
+        if known is None or not set(sources) <= set(known.parents):
+            tape.escapes.marked[id(compiled)] = compiled, escape(tape, type(compiled).__name__, sources)
+
+
+def entering(boxed: tuple[FunctionType]) -> Callable[..., Any]:
+    """What a gate calls. Python takes only a plain value from a conversion."""
+    function = boxed[0]
+    if state.package is PLAIN:
+        call = as_written(function)
+    else:
+        call = functools.partial(enter, function)
+    return functools.partial(_converted, call) if function.__name__ in _CONVERTERS else call
+
+
+def _converted(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = call(*args, **kwargs)
+    return leak(result, "a conversion") if is_traced(result) else result
+
+
+def call(func: Any) -> Any:
+    return _set if func is setattr else caches.hashed if func is hash else users.call(func)
+
+
+def method(holder: Any, name: str) -> Any:
+    if name in _CHANGING and type(holder).__module__ in ("builtins", "collections"):
+        changing(holder)
+    elif name == "get" and isinstance(holder, dict) and caches.are_at_risk():
+        return lambda key, *default: (caches.forget(holder, key), holder.get(key, *default))[1]
+    return users.method(holder, name)
+
+
+def item(holder: Any, key: Any) -> Any:
+    if isinstance(holder, dict) and caches.are_at_risk():
+        caches.forget(holder, key)
+    return see(users.items(holder)[key])
+
+
+def contains(key: Any, holder: Any) -> bool:
+    if isinstance(holder, dict) and caches.are_at_risk():
+        caches.forget(holder, key)
+    return key in holder
+
+
+def changing(holder: Any) -> Any:
+    """Note that followed code is about to change an array, a container or an object."""
+    kind, tape, journal = type(holder), current_tape(), state.package
+    if tape is None or kind in ATOMS or kind is Scalar or issubclass(kind, type | Counterpart):
+        return holder
+    if kind is tuple:
+        return tuple(map(changing, holder)) if type(holder) is tuple else holder
+    if kind is Array:
+        if id(device.owner(holder._value)) in tape.workspace.owners:
+            this_run().written.add(holder._memory)
+        if type(journal) is Journal:
+            journal.array(holder)
+    elif type(journal) is Journal:
+        journal.holder(holder)
+    else:
+        this_run().changed.add(holder)
+    return holder
+
+
+def changing_globals() -> None:
+    changing(sys._getframe(1).f_globals)
+
+
+def _set(holder: Any, name: str, value: Any) -> None:
+    if current_tape() is not None and is_compiled(type(holder)):
+        call_foreign(setattr, (holder, name, value), {})
+    else:
+        setattr(changing(holder), name, value)
+
+
+class attributes:
+    """Stands for an object on the left of an assignment to an attribute."""
+
+    __slots__ = ("holder",)
+
+    def __init__(self, holder: object) -> None:
+        object.__setattr__(self, "holder", holder)
+
+    def __getattribute__(self, name: str) -> Any:
+        return changing(see(attribute(object.__getattribute__(self, "holder"), name)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _set(object.__getattribute__(self, "holder"), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(changing(object.__getattribute__(self, "holder")), name)
+
+
+class entries:
+    """Stands for a container on the left of an assignment to an item."""
+
+    __slots__ = ("holder",)
+
+    def __init__(self, holder: object) -> None:
+        self.holder = changing(holder)
+
+    def __getitem__(self, key: Any) -> Any:
+        found = item(self.holder, key)
+        return found if is_traced(self.holder) else changing(found)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        users.items(self.holder)[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del users.items(self.holder)[key]

@@ -1,0 +1,75 @@
+"""Which installed code is followed, once a traced value enters it."""
+
+import sys
+from collections.abc import Iterable
+from importlib.machinery import EXTENSION_SUFFIXES
+
+import numpy as np
+
+from diffmagic.core.positions import USER_FILES
+
+# Libraries that show or log values. What they keep doesn't come back into a loss, except from a figure.
+DISPLAYS = frozenset(
+    """
+    IPython altair bokeh ipykernel ipywidgets logging matplotlib mlflow mpl_toolkits plotly pprint pylab rich seaborn
+    tabulate tensorboardX tqdm traceback wandb warnings
+    """.split()  # noqa: SIM905
+)
+# These have rules, compute on arrays of their own, ship work elsewhere, or store data.
+_NEVER = frozenset(
+    """
+    autograd cupy cupy_backends cupyx diffmagic llvmlite numba numpy pandas scipy
+    flax jax jaxlib keras polars pyarrow tensorflow torch
+    cloudpickle dask dill distributed mpi4py ray
+    PIL h5netcdf h5py imageio netCDF4 openpyxl tables tifffile yaml zarr
+    """.split()  # noqa: SIM905
+)
+
+
+class _Followed(dict[object, bool]):
+    """Whether the module of this name is followed."""
+
+    declared: tuple[str, ...] = ()  # parts of the packages that are otherwise never followed
+    left_alone: tuple[str, ...] = ()
+
+    def __missing__(self, name: object) -> bool:
+        module = sys.modules.get(name) if type(name) is str else None
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if type(name) is not str or not isinstance(file, str) or USER_FILES[file]:
+            return False
+        package = name.partition(".")[0]
+        usual = not (package in _NEVER or package in DISPLAYS or package in sys.stdlib_module_names)
+        self[name] = (usual or _is_in(name, self.declared)) and not _is_in(name, self.left_alone)
+        return self[name]
+
+    def declare(self, *modules: str) -> None:
+        """Follow a library's own Python in these modules or packages, for each function there that has no rule."""
+        self.declared += modules
+        self.clear()
+
+    def leave_alone(self, modules: Iterable[str]) -> None:
+        self.left_alone = tuple(modules)
+        self.clear()
+
+
+def _is_in(name: str, packages: tuple[str, ...]) -> bool:
+    return any(f"{name}.".startswith(f"{package}.") for package in packages)
+
+
+FOLLOWED = _Followed()
+
+
+def is_followed(kind: type) -> bool:
+    """Whether a class is one of a followed package."""
+    return FOLLOWED[kind.__module__]
+
+
+def is_compiled(kind: type) -> bool:
+    """Whether a class of a followed package, or a base of it, is written in a compiled language."""
+    modules = (sys.modules[base.__module__] for base in kind.__mro__ if is_followed(base))
+    return any(str(module.__file__).endswith(tuple(EXTENSION_SUFFIXES)) for module in modules)
+
+
+def is_array_subclass(kind: type) -> bool:
+    """Whether a class is an array with a followed package's behaviour, as a quantity or a masked array is."""
+    return issubclass(kind, np.ndarray) and FOLLOWED[kind.__module__]
