@@ -24,6 +24,7 @@ _NEVER = frozenset(
     PIL h5netcdf h5py imageio netCDF4 openpyxl tables tifffile yaml zarr
     """.split()  # noqa: SIM905
 )
+PLAIN = object()  # as `state.package`: a package's code is running as written, since no traced value is near
 
 
 class _Followed(dict[object, bool]):
@@ -42,8 +43,7 @@ class _Followed(dict[object, bool]):
         self[name] = (usual or _is_in(name, self.declared)) and not _is_in(name, self.left_alone)
         return self[name]
 
-    def declare(self, *modules: str) -> None:
-        """Follow a library's own Python in these modules or packages, for each function there that has no rule."""
+    def declare(self, modules: tuple[str, ...]) -> None:
         self.declared += modules
         self.clear()
 

@@ -19,8 +19,8 @@ from diffmagic.core.forms import SCALAR_LIKES, Function, Kind
 from diffmagic.core.indexing import setitem
 from diffmagic.core.lifting import key_of_call, lift
 from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain, rebuild
-from diffmagic.core.op import Op, decide, fresh, is_bulky, is_live, step_of
-from diffmagic.core.packages import DISPLAYS, is_array_subclass, is_followed
+from diffmagic.core.op import Op, Unsupported, decide, fresh, is_bulky, is_live, step_of
+from diffmagic.core.packages import DISPLAYS, FOLLOWED, PLAIN, is_array_subclass, is_followed
 from diffmagic.core.positions import USER_FILES, is_user_class
 from diffmagic.core.tape import Step, Tape, open_tape
 from diffmagic.core.threads import state
@@ -40,6 +40,7 @@ from diffmagic.dispatch.escapes import (
     remember_numbers,
     show,
 )
+from diffmagic.dispatch.numeric import call_numeric
 from diffmagic.dispatch.registry import home, identify, name_of
 from diffmagic.dispatch.traits import NUMERICAL, is_pure, traits
 
@@ -89,8 +90,10 @@ def call_foreign(
         leaks, state.leaks = state.leaks, outer
         sources += leaks
         _mirror_lists(args, given)
-        for array, before in watched:
-            _log_change(tape, array, before, name_of(func), sources)
+        changed = [_log_change(tape, array, before, name_of(func), sources) for array, before in watched]
+    if not (any(changed) or leaks or also or why) and _computes(func, items, result):
+        with contextlib.suppress(Unsupported):
+            return call_numeric(func, args, kwargs, result)
     if figure:
         sources += show(tape, sources)
     if leaks and any(map(is_traced, nested_items(result))):  # marking leaves a traced result as it is
@@ -102,6 +105,15 @@ def call_foreign(
     if type(result) in (int, str, bytes) and any(step.live for step in sources) and _is_digest(tape, result):
         tape.escapes.digests.append(result)
     return _Marker(tape, name_of(func), sources, arrays, why, pure, display, shared, traits(func).draws).mark(result)
+
+
+def _computes(func: Function, items: list[Any], result: object) -> bool:
+    """Whether a package's Python has had one of its compiled functions make new arrays, from numbers alone."""
+    if state.package in (None, PLAIN) or not FOLLOWED[home(func)] or identify(func)[1] is not None:
+        return False
+    given = {id(device.owner(plain(item))) for item in items if is_array(plain(item))}
+    new = all(is_array(part) and id(device.owner(part)) not in given for part in nested_items(result))
+    return new and not isinstance(func, type) and is_live(items) and all(is_traced(x) or is_array(x) for x in items)
 
 
 def _shares(holder: object) -> bool:
@@ -210,14 +222,15 @@ def _mirror_lists(originals: Sequence[Any], copies: Sequence[Any]) -> None:
                 original[:] = [items.get(id(item), item) for item in copy]
 
 
-def _log_change(tape: Tape, array: Array, before: object, name: str, sources: list[Step]) -> None:
-    """If foreign code wrote to an array, take that back and do it again as a write that the tape knows of."""
+def _log_change(tape: Tape, array: Array, before: object, name: str, sources: list[Step]) -> bool:
+    """Whether foreign code wrote to an array. That is taken back, and done again as a write that the tape knows of."""
     now = array._value
     changed = (now != before) & ((now == now) | (before == before))
     if changed.any():
         after = now[changed]
         now[...] = before
         setitem(array, changed, wrap(tape, after, escape(tape, name, sources, after) if sources else None))
+    return bool(changed.any())
 
 
 def mark_holders(tape: Tape, name: str, sources: list[Step], holders: list[Any], silent: bool) -> None:

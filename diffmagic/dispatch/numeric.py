@@ -18,7 +18,6 @@ from diffmagic.core.op import moved as moved_to
 from diffmagic.core.tape import using
 from diffmagic.core.values import is_traced
 from diffmagic.dispatch.differences import STEP, Accuracy, Slope, derivative, judged
-from diffmagic.dispatch.effects import silenced
 from diffmagic.dispatch.registry import identify, name_of, wraps_callback
 from diffmagic.dispatch.traits import is_pure, library, traits
 
@@ -130,7 +129,7 @@ def _slopes(
             except (ValueError, ArithmeticError, AssertionError, RuntimeError):  # off the function's domain
                 return module.asarray(function(*values)) * np.nan
 
-        with using(None), silenced():
+        with using(None), warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             if pointwise:
                 found, size = derivative(functools.partial(moved, 1), abs(x), False, doubted), abs(x)
             else:

@@ -13,6 +13,7 @@ from diffmagic.core import device
 from diffmagic.core.forms import Function, Kind
 from diffmagic.core.lifting import key_of_call, lift
 from diffmagic.core.op import Op
+from diffmagic.core.packages import FOLLOWED
 from diffmagic.core.primitives import Pullback
 
 _FUNCTIONS = (np.ufunc, type(np.sum), FunctionType)
@@ -120,6 +121,11 @@ def _registering(funcs: tuple[Any, ...], **traits: bool) -> Callable[[F], F]:
         return function
 
     return register
+
+
+def follows(*modules: str) -> None:
+    """Follow a library's own Python in these modules or packages, for each function there that has no rule."""
+    FOLLOWED.declare(modules)
 
 
 def expands(func: Function) -> Callable[[F], F]:

@@ -37,7 +37,7 @@ from diffmagic.dispatch.registry import (
     name_of,
     resolve,
 )
-from diffmagic.dispatch.traits import is_pure, is_repeatable
+from diffmagic.dispatch.traits import is_pure, is_repeatable, library
 from diffmagic.dispatch.whole import call_whole, note_obstacle, refuse
 
 _MODULES, _SCALAR_LIKES, _ufunc = MODULES, SCALAR_LIKES, np.ufunc
@@ -181,6 +181,8 @@ def _is_parameter(value: Value) -> bool:
 def fall_back(func: Function, args: Sequence[Any], kwargs: dict[str, Any], why: str = "") -> Any:
     """A call with active arguments that no rule covers."""
     items = list(nested_items((args, kwargs)))
+    if library(func) == "numpy" and _only_as_objects((identify(func)[1], args, kwargs)):
+        return func(*args, **kwargs)
     objects = [item for item in items if not is_traced(item) and type(item) not in MODULES]
     hidden = gather(open_tape(), (identify(func)[1], objects))[0]
     if hidden or not is_live(items) or not is_candidate(func, args, kwargs):
@@ -196,6 +198,13 @@ def fall_back(func: Function, args: Sequence[Any], kwargs: dict[str, Any], why: 
         except Unsupported as reason:
             why = str(reason)
     return call_foreign(answering(func, result), args, kwargs, why)
+
+
+def _only_as_objects(values: object) -> bool:
+    """Whether every tracer is an entry of an object array. NumPy uses those as Python would."""
+    outside: list[Any] = []
+    nested_map(outside.append, values)
+    return all(type(item) is np.ndarray and item.dtype == object for item in outside if is_live(item) or is_traced(item))
 
 
 def _handle(rule: Rule, func: Function, inputs: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

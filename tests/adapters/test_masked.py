@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from diffmagic import grad, jacobian
-from diffmagic.adapters.masked import filled
 from tests.notebook import differences, kinds
 
 SETUP = "w, k = np.array([0.5, 1.0, 2.0]), 0.7\ny = np.ma.masked_invalid([[1.0, np.nan, 3.0], [np.inf, 2.0, 0.0]])"
@@ -41,6 +40,13 @@ def test_arithmetic(nb, cell, flags):
     "use",
     [
         "r.std()",
+        "np.ma.median(r) + np.ma.average(r, weights=w * np.ones((2, 1)))",
+        "np.ma.concatenate([r, -r[:1] ** 2]).cumsum()[-1]",
+        "np.ma.dot(r, w).sum() + np.ma.where(r > 0, r, 2 * r).mean()",
+        "np.log(r + 0.75).sum() + np.sqrt(abs(r)).T.ravel()[0]",
+        "sum(r[1, 1:]) + float(r[0, 2]) + r.flat[0] + r.tolist()[1][1]",
+        "np.diff(r).sum() + np.linalg.norm(r[1, 1:]) + r.copy().astype(float).reshape(3, 2).anom()[0, 0]",
+        "out = np.zeros(2)\nout[:] = r[1, 1:]\nout += r[1, 1:] % 5\nout @ r[1, 1:]",
         "r[0, 0]",
         "r.sum(0)[0]",
         "np.max(r)",
@@ -55,25 +61,25 @@ def test_arithmetic(nb, cell, flags):
         "z = y.copy()\nz -= w\nz.sum()",
     ],
 )
-def test_anything_else_is_reported(nb, use):
+def test_methods_and_writes(nb, use):
     cell = f"r = w - y\n{use} + w[0]"
     grads = nb.grad(SETUP, "w", cell)
-    assert (grads.value, kinds(grads)) == (pytest.approx(plainly(nb, cell, nb["w"])), ["escaped"])
+    assert (grads.value, kinds(grads)) == (plainly(nb, cell, nb["w"]), [])
+    assert np.allclose(grads["w"], differences(lambda w: plainly(nb, cell, w), nb["w"]))
     assert type(nb["r"]) is np.ma.MaskedArray
 
 
-def test_what_is_written_into_one_is_reported(nb):
-    grads = nb.grad(SETUP, "w k", "r = w - y\nnp.copyto(r, k)\nr.sum() + k")
-    assert {name for finding in grads.findings if finding.kind == "escaped" for name in finding.params} == {"w", "k"}
+def test_what_is_written_into_one_is_followed(nb):
+    grads = nb.grad(SETUP, "w k", "r = w - y\nnp.copyto(r, k)\nr.sum() + k + w[0]")
+    assert (grads["k"], list(grads["w"]), kinds(grads)) == (5, [1, 0, 0], [])
 
 
-def test_a_masked_view_of_a_parameter_is_reported(nb):
-    assert "escaped" in kinds(nb.grad(SETUP + "\nview = np.ma.masked_array(w)", "w", "(view * w).sum()"))
+def test_a_masked_view_of_a_parameter_moves_with_it(nb):
+    grads = nb.grad(SETUP + "\nview = np.ma.masked_array(w, [0, 1, 0])", "w", "(view * w).sum()")
+    assert (list(grads["w"]), kinds(grads)) == ([1, 0, 4], [])
 
 
-def test_filled():
+def test_in_functions():
     y, w = np.ma.masked_greater([1, 99, 3], 50), np.array([1.0, 2.0, 3.0])
-    assert np.array_equal(filled(y), [1, np.nan, 3], equal_nan=True)
-    assert filled(w) is w
-    assert list(grad(lambda w: np.nansum(filled(y * w)))(w)) == [1, 0, 3]
-    assert jacobian(lambda w: filled(w**2 - y)[::2])(w).tolist() == [[2, 0, 0], [0, 0, 6]]
+    assert list(grad(lambda w: np.nansum((y * w).filled(np.nan)))(w)) == [1, 0, 3]
+    assert jacobian(lambda w: (w**2 - y).compressed())(w).tolist() == [[2, 0, 0], [0, 0, 6]]

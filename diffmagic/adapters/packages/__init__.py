@@ -2,7 +2,7 @@
 
 from diffmagic.adapters.packages import protocols, subclasses
 from diffmagic.core.adoption import ADAPTERS, Adapter
-from diffmagic.core.packages import FOLLOWED
+from diffmagic.dispatch.registry import follows
 
-FOLLOWED.declare("numpy.ma")
+follows("numpy.ma")
 ADAPTERS.of_packages = Adapter(protocols.intercept, prepare=subclasses.prepare)

@@ -11,7 +11,7 @@ import numpy as np
 from diffmagic.capture.code import spawning
 from diffmagic.capture.code.bytecode import is_checkpoint
 from diffmagic.capture.code.compilers import call_compiler, is_compilers
-from diffmagic.capture.code.rewrite import original
+from diffmagic.capture.code.rewrite import is_rewritten, original
 from diffmagic.capture.packages import following
 from diffmagic.capture.state.parameters import is_container
 from diffmagic.core import device
@@ -52,6 +52,8 @@ def route(tape: Tape, func: Any, routed: Callable[..., Function]) -> tuple[Funct
     target = func.fun if getattr(func, "_is_autograd_primitive", False) and _is_numerical(func.fun) else func
     # A decorator's wrapper takes on the module of what it wraps, but not its globals.
     library = target.__globals__.get("__name__", "") if type(target) is FunctionType else home(target)
+    if is_followed(type(receiver)) and not (isinstance(receiver, np.ndarray) or is_compiled(type(receiver))):
+        library = _definer(func, key) or library  # it is inherited
     module, rule = sys.modules.get(getattr(func, "__module__", None) or ""), resolve(key)
     lasting = receiver is None and (type(func) is np.ufunc or getattr(module, getattr(func, "__name__", ""), 0) is func)
     if rule is not None and rule.stand_in is not None:
@@ -63,6 +65,14 @@ def route(tape: Tape, func: Any, routed: Callable[..., Function]) -> tuple[Funct
     return routed(target), lasting
 
 
+def _definer(method: Function, key: object) -> str | None:
+    """The module of the class that a method comes from."""
+    if type(function := getattr(method, "__func__", None)) is FunctionType:
+        return function.__globals__.get("__name__")
+    cls = getattr(method, "__objclass__", None) or getattr(key, "__objclass__", None)
+    return cls and cls.__module__
+
+
 def _users(tape: Tape, func: Function) -> Function | None:
     """For the user's own functions, classes and objects: what to call, once all that they reach is on the tape."""
     function = func.__func__ if type(func) is MethodType else func
@@ -70,8 +80,7 @@ def _users(tape: Tape, func: Function) -> Function | None:
         if not (USER_FILES[function.__code__.co_filename] or is_checkpoint(function) or original(function.__code__)):
             return None
         tape.workspace.capture.reach(func)
-        followed = original(function.__code__) and not function.__code__.co_consts[-1].sourceless
-        return func if followed else lambda *args, **kwargs: adopt(func(*args, **kwargs))
+        return func if is_rewritten(function.__code__) else lambda *args, **kwargs: adopt(func(*args, **kwargs))
     if isinstance(func, functools.partial):
         return lambda *args, **kwargs: callback(func.func)(*func.args, *args, **(func.keywords | kwargs))
     if is_user_class(func if isinstance(func, type) else type(func)):

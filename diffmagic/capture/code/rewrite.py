@@ -16,13 +16,18 @@ class Origin(NamedTuple):
     """The last constant of rewritten code: the code as it was written."""
 
     code: CodeType
-    sourceless: bool = False  # only its calls of some built-in functions pass a hook
+    sourceless: bool = False  # it is a gate, or only its calls of some built-in functions pass a hook
 
 
 def original(code: CodeType) -> CodeType | None:
     """The plain form of rewritten code, or None if `code` is plain."""
     constants = code.co_consts
     return constants[-1].code if constants and type(constants[-1]) is Origin else None
+
+
+def is_rewritten(code: CodeType) -> bool:
+    """Whether all of the code's calls pass the hooks."""
+    return original(code) is not None and not code.co_consts[-1].sourceless
 
 
 @contextlib.contextmanager

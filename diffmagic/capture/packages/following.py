@@ -11,23 +11,23 @@ from diffmagic.capture.code.rewrite import original
 from diffmagic.capture.packages import gates, source
 from diffmagic.capture.packages.journal import Holders, Journal
 from diffmagic.capture.packages.search import enters
-from diffmagic.capture.state.walk import Walk
-from diffmagic.core.adoption import ADAPTERS
+from diffmagic.capture.packages.unwrapping import Unwrapping
+from diffmagic.core.adoption import ADAPTERS, expose
 from diffmagic.core.forms import Function
-from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain
-from diffmagic.core.packages import is_followed
+from diffmagic.core.nests import nested_items, plain
+from diffmagic.core.packages import PLAIN, is_followed
 from diffmagic.core.positions import USER_FILES, package_line
 from diffmagic.core.tape import Step, Tape, current_tape
 from diffmagic.core.threads import state
-from diffmagic.core.values import Memory, is_traced
-from diffmagic.dispatch.effects import at_end, once_a_run
-from diffmagic.dispatch.escapes import assume_used, escape, gather, leak
+from diffmagic.core.values import Array, Memory
+from diffmagic.dispatch.effects import at_end, once_a_run, steps_in
+from diffmagic.dispatch.escapes import assume_used, escape, gather
 from diffmagic.dispatch.foreign import call_foreign, mark_holders
 from diffmagic.dispatch.routing import dispatch
 from diffmagic.dispatch.whole import note_obstacle
 from diffmagic.model.findings import DiffmagicError, MutationError
 
-PLAIN = object()  # as `state.package`: a package's own code is running, and no traced value is near
+_SIGNALS = {"__getattr__": (AttributeError,), "__getitem__": (LookupError,)}
 
 
 class Run:
@@ -44,33 +44,12 @@ class Run:
     def _end(self) -> None:
         for function, code in self.codes.items():
             function.__code__ = code
-        unwrapping = _Unwrapping(plain)
+        unwrapping = Unwrapping(plain)
         for holder, _ in self.changed.entries.values():
             unwrapping.reach(holder)
 
 
 this_run = once_a_run(Run)
-
-
-class _Unwrapping(Walk):
-    """Replaces the tracers in containers and in packages' objects."""
-
-    def __init__(self, unwrap: Callable[[Any], Any]) -> None:
-        super().__init__()
-        self._unwrap = unwrap
-
-    def convert(self, value: object) -> Any:
-        return self._unwrap(value)
-
-    def opens(self, value: object) -> bool:
-        return True
-
-    def _function(self, function: FunctionType) -> None:
-        if not USER_FILES[function.__code__.co_filename]:
-            super()._function(function)
-
-    def _class(self, cls: type) -> None:
-        pass
 
 
 def prepare(kind: type) -> None:
@@ -164,7 +143,7 @@ def _attempt(tape: Tape, func: Function, followed: Function, args: tuple[Any, ..
         state.package = journal
         result = followed(*args, **kwargs)
     except Exception as error:
-        if _is_final(tape, error):
+        if _is_final(tape, func, error):
             raise
         failure = error
     else:
@@ -194,7 +173,7 @@ def _attempt(tape: Tape, func: Function, followed: Function, args: tuple[Any, ..
     return _unfollowed(tape, func, args, kwargs, why, sources)
 
 
-def _is_final(tape: Tape, error: Exception) -> bool:
+def _is_final(tape: Tape, func: Function, error: Exception) -> bool:
     """Whether an error is the user's own, a limit, or Python's signal that there is no such item or attribute."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if any(USER_FILES[frame.f_code.co_filename] and frame.f_code.co_filename[0:8] != "<string>" for frame in frames):
@@ -202,7 +181,7 @@ def _is_final(tape: Tape, error: Exception) -> bool:
     refusal = tape.workspace.refusal or error
     if isinstance(refusal, DiffmagicError):
         return not isinstance(refusal, MutationError)
-    return isinstance(error, StopIteration | MemoryError)
+    return isinstance(error, (StopIteration, MemoryError, *_SIGNALS.get(getattr(func, "__name__", ""), ())))
 
 
 def _reason(error: Exception) -> str:
@@ -223,40 +202,22 @@ def _unfollowed(
     tape: Tape, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any], why: str, sources: list[Step]
 ) -> Any:
     """The call on plain values, also inside its arguments. What it does with them can't be watched."""
-    outer, leaks, found = state.package, state.leaks, list[Step]()
-    inner = [item for item in nested_items((args, kwargs, func)) if is_followed(type(item))]
-    undo = _Remembering()
+    outer, found = state.package, list[Step]()
+
+    def taken(value: object) -> Any:
+        found.extend(steps_in(value))
+        return expose(value) if type(value) is Array and value._tape is tape else plain(value)
+
+    unwrapping = Unwrapping(taken)
+    unwrapping.reach([item for item in nested_items((args, kwargs, func)) if is_followed(type(item))])
     try:
-        state.leaks = found
-        undo.reach(inner)
-        state.package, state.leaks = PLAIN, leaks
+        state.package = PLAIN
         result = call_foreign(as_written(func), args, kwargs, why, [*sources, *found])
     except BaseException:
-        undo.put_back()
+        unwrapping.put_back()  # the error is the package's own
         raise
     finally:
-        state.package, state.leaks = outer, leaks
+        state.package = outer
     if found:  # the objects hold constants from here on
         assume_used(tape, escape(tape, _name(func), found, why=why))
     return result
-
-
-class _Remembering(_Unwrapping):
-    """Takes the tracers out of objects. If the call fails without them too, they can go back in."""
-
-    def __init__(self) -> None:
-        super().__init__(lambda value: nested_map(_leaked, value))
-        self._journal = Journal()
-
-    def holder(self, holder: object) -> None:
-        self._journal.holder(holder)
-
-    def put_back(self) -> None:
-        self._journal.take_back(generators=False)
-
-
-def _leaked(value: Any) -> Any:
-    if isinstance(value, Counterpart):
-        for part in filter(is_traced, nested_items(value)):
-            leak(part, "")
-    return leak(value, "") if is_traced(value) else plain(value)

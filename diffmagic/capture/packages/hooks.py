@@ -15,12 +15,12 @@ from diffmagic.capture.code.hooks import decorator as decorator
 from diffmagic.capture.code.hooks import identity as identity
 from diffmagic.capture.code.hooks import modulo as modulo
 from diffmagic.capture.packages import caches
-from diffmagic.capture.packages.following import PLAIN, as_written, enter, prepare, this_run
+from diffmagic.capture.packages.following import as_written, enter, prepare, this_run
 from diffmagic.capture.packages.journal import Journal
 from diffmagic.core import device
 from diffmagic.core.adoption import adopt
 from diffmagic.core.nests import ATOMS, Counterpart
-from diffmagic.core.packages import is_compiled, is_followed
+from diffmagic.core.packages import PLAIN, is_compiled, is_followed
 from diffmagic.core.randomness import is_generator
 from diffmagic.core.tape import current_tape, open_tape
 from diffmagic.core.threads import state

@@ -70,11 +70,11 @@ class Journal:
     def has_changed(self, value: object) -> bool:
         return id(value) in self.holders.entries or (type(value) is Array and id(value._memory) in self._arrays)
 
-    def take_back(self, generators: bool = True) -> None:
+    def take_back(self) -> None:
         for array, before in reversed(self._arrays.values()):
             if array._value.tobytes() != before.tobytes():
                 setitem(array, ..., before)
-        for rewind in self._generators.values() if generators else ():
+        for rewind in self._generators.values():
             rewind()
         for holder, before in self.holders.entries.values():
             if isinstance(holder, dict | list | set | deque):

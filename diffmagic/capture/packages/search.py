@@ -1,13 +1,15 @@
-"""Whether a traced value enters a call: as an argument, or inside one."""
+"""Looking inside packages' objects, without running any of their code."""
 
 import gc
+from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from diffmagic.capture.code.rewrite import original
+from diffmagic.capture.code.rewrite import is_rewritten
 from diffmagic.core import device
+from diffmagic.core.adoption import bare
 from diffmagic.core.device import MODULES
 from diffmagic.core.nests import ATOMS, Counterpart, nested_items
 from diffmagic.core.op import is_live
@@ -16,86 +18,97 @@ from diffmagic.core.positions import USER_FILES, is_user_class
 from diffmagic.core.tape import Tape
 from diffmagic.core.values import Array, Scalar
 
-MOST_OBJECTS = 1000  # an object that holds more is taken to hold a traced value
+_MOST_OBJECTS = 1000  # an argument that holds more is taken to hold a traced value
 _CLOSED = ATOMS | {ModuleType, CodeType, FrameType, np.ufunc, type(np.sum)}
 _CONTAINERS = frozenset([tuple, list, dict, set, frozenset])
 
 
-def enters(tape: Tape, values: object, large: dict[int, Any], passive: bool) -> bool:
-    """With `passive`, any tracer counts. Without, only one that moves or that can't be handed over as a plain value.
+def inside(root: object, seen: dict[int, Any]) -> Iterator[Any]:
+    """The objects that `root` leads to, nearest first, besides the plain containers and those that are `seen`.
 
+    Modules, classes, a function's globals and figures are not entered.
+    """
+    level = [root]
+    while level:
+        opened: list[Any] = []
+        for item in () if _CLOSED.issuperset(map(type, level)) else level:
+            kind = type(item)
+            if kind in _CLOSED or id(item) in seen:
+                continue
+            seen[id(item)] = item
+            if kind in _CONTAINERS:
+                opened.append(item)
+                if len(seen) % 64:  # the caller may be counting
+                    continue
+            elif kind is FunctionType:
+                opened.append(item.__closure__)  # type: ignore[attr-defined]
+            elif issubclass(kind, np.ndarray):
+                entries = np.ndarray.view(item, np.ndarray)
+                opened += [item, list(entries.flat)] if entries.dtype == object else [item]
+            elif not (kind is Array or issubclass(kind, type) or str(kind.__module__).partition(".")[0] in DISPLAYS):
+                opened.append(item)
+            yield item
+        level = gc.get_referents(*opened)
+
+
+def enters(tape: Tape, values: object, large: dict[int, Any], passive: bool) -> bool:
+    """Whether a traced value is among a call's arguments, or inside one.
+
+    With `passive`, any tracer counts. Without, only one that moves, or that can't be handed over as a plain value.
     `large` remembers the objects that were too large to search.
     """
     objects = []
     for item in nested_items(values):
         kind = type(item)
-        if kind is Array or kind is Scalar:
+        if kind is Array or kind is Scalar or issubclass(kind, Counterpart):
             if passive or is_live(item):
-                return True
-        elif issubclass(kind, Counterpart):
-            if passive:
                 return True
         elif id(item) in large:
             return True
         elif kind not in _CLOSED:
             objects.append(item)
-    for item in objects:
-        found = _holds(tape, item, passive)
-        if found is None:
-            large[id(item)] = item
-        if found is not False:
-            return True
+    for root in objects:
+        seen: dict[int, Any] = {}
+        for item in inside(root, seen):
+            if len(seen) > _MOST_OBJECTS:
+                large[id(root)] = root
+                return True
+            if _counts(tape, item, passive):
+                return True
     return False
 
 
-def _holds(tape: Tape, root: object, passive: bool) -> bool | None:
-    """None if there is too much to search."""
-    level, seen, marked = [root], set(), tape.escapes.marked
-    while level:
-        opened = []
-        for item in () if _CLOSED.issuperset(map(type, level)) else level:
-            kind = type(item)
-            if kind in _CLOSED or id(item) in seen:
-                continue
-            seen.add(id(item))
-            if len(seen) > MOST_OBJECTS:
-                return None
-            if kind in _CONTAINERS:
-                opened.append(item)
-            elif kind is Array or kind is Scalar or issubclass(kind, Counterpart) or _is_users(item):
-                return True
-            elif kind is FunctionType:
-                opened.append(item.__closure__)  # type: ignore[attr-defined]
-            elif kind in MODULES or issubclass(kind, np.ndarray):
-                memory = tape.workspace.owners.get(id(device.owner(item)))
-                if memory is not None and (passive or tape.is_live(memory.row)):
-                    return True
-                opened += [item, list(np.asarray(item).flat)] if item.dtype == object else [item]  # type: ignore[attr-defined]
-            elif marked and marked.get(id(item), (None, None))[1] is not None:
-                return True
-            elif is_followed(kind) or not (isinstance(item, type) or _package(kind) in DISPLAYS):
-                opened.append(item)
-        level = gc.get_referents(*opened)
-    return False
+def _counts(tape: Tape, item: Any, passive: bool) -> bool:
+    kind = type(item)
+    if kind is FunctionType:  # the user's code may read a parameter, and so may a function that followed code made
+        return USER_FILES[item.__code__.co_filename] or is_rewritten(item.__code__)
+    if tape.escapes.marked.get(id(item), (None, None))[1] is not None:
+        return True
+    if kind in MODULES or issubclass(kind, np.ndarray):
+        memory = tape.workspace.owners.get(id(device.owner(bare(item))))
+        return memory is not None and (passive or tape.is_live(memory.row))
+    return _is_tracer(item) or (not is_followed(kind) and is_user_class(kind))
 
 
-def _package(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
-
-
-def _is_users(item: Any) -> bool:
-    """The user's code may read a parameter, and so may a function that followed code has made."""
-    if type(item) is FunctionType:
-        code = item.__code__
-        return USER_FILES[code.co_filename] or (original(code) is not None and not code.co_consts[-1].sourceless)
-    return not is_followed(type(item)) and is_user_class(type(item))
+def _is_tracer(item: object) -> bool:
+    return type(item) is Array or type(item) is Scalar or issubclass(type(item), Counterpart)
 
 
 def is_small(root: object, most: int) -> bool:
-    """Whether an object holds no more than so many others, leaving out code and classes."""
-    level, seen = [root], set[int]()
-    while level and len(seen) <= most:
-        fresh = {id(x): x for x in level if type(x) not in _CLOSED and not isinstance(x, type | FunctionType)}
-        level = gc.get_referents(*(x for key, x in fresh.items() if key not in seen))
-        seen.update(fresh)
-    return not level
+    seen: dict[int, Any] = {}
+    return all(len(seen) <= most for _ in inside(root, seen))
+
+
+class Tracers:
+    """Tells which objects may hold tracers, in a time that is linear in the size of all that it is asked about."""
+
+    def __init__(self) -> None:
+        self._without: dict[int, Any] = {}
+        self._near: dict[int, Any] = {}
+
+    def may_be_in(self, root: object) -> bool:
+        if id(root) not in self._near:
+            before = len(self._without)
+            if any(map(_is_tracer, inside(root, self._without))):
+                self._near.update(self._without.popitem() for _ in range(len(self._without) - before))
+        return id(root) in self._near

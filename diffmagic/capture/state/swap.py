@@ -15,6 +15,7 @@ from diffmagic.capture.code.bytecode import passing_through, sees_tracers, with_
 from diffmagic.capture.code.recompile import recompiled
 from diffmagic.capture.code.rewrite import original
 from diffmagic.capture.packages import following
+from diffmagic.capture.packages.search import Tracers
 from diffmagic.capture.state.parameters import is_container
 from diffmagic.capture.state.snapshot import Snapshot
 from diffmagic.capture.state.walk import Walk, names_in
@@ -186,7 +187,7 @@ class _Unswap(Walk):
 
     def __init__(self, originals: dict[int, Any], outgoing: Callable[[Any], Any]) -> None:
         super().__init__()
-        self._originals, self._outgoing = originals, outgoing
+        self._originals, self._outgoing, self._tracers = originals, outgoing, Tracers()
 
     def convert(self, value: object) -> Any:
         return self._outgoing(value._value) if type(value) is Array else plain(value)
@@ -195,7 +196,7 @@ class _Unswap(Walk):
         function.__code__ = original(function.__code__) or function.__code__
 
     def opens(self, value: object) -> bool:
-        return True
+        return self._tracers.may_be_in(value)
 
     def holder(self, holder: object) -> None:
         if isinstance(holder, dict) and any(map(is_traced, holder)):

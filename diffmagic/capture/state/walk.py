@@ -10,7 +10,7 @@ import numpy as np
 
 from diffmagic.capture.code.bytecode import is_checkpoint
 from diffmagic.capture.code.recompile import nested
-from diffmagic.capture.code.rewrite import original
+from diffmagic.capture.code.rewrite import is_rewritten, original
 from diffmagic.capture.state.parameters import is_container
 from diffmagic.core.adoption import ADAPTERS
 from diffmagic.core.device import MODULES
@@ -208,7 +208,7 @@ class Walk:
     def _function(self, function: FunctionType) -> None:
         code = function.__code__
         own = USER_FILES[code.co_filename]
-        made = not own and original(code) is not None and not code.co_consts[-1].sourceless  # by followed code
+        made = not own and is_rewritten(code)  # by followed code
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # the cell is empty
                 value = cell.cell_contents
