@@ -188,3 +188,25 @@ def autograds_array() -> Any:
 @_probe("autograd.numpy", "makes an array")
 def AUTOGRAD_ARRAY(anp: Any) -> bool:
     return bool(autograds_array()((int,), {"ndmin": 1}, 2.5).tolist() == [2])
+
+
+def rotation_backends() -> tuple[Any, Any]:
+    """The modules of functions on quaternions behind a `Rotation`: the compiled one, and its equal in Python."""
+    return import_module("scipy.spatial.transform._rotation_cy"), import_module("scipy.spatial.transform._rotation_xp")
+
+
+@_probe("scipy.spatial.transform", "computes a rotation")
+def ROTATIONS(transform: Any) -> bool:
+    quat = np.array([[0.6, 0.0, 0.0, 0.8]])
+    names = ("align_vectors", "as_rotvec", "from_matrix", "from_rotvec", "mean", "pow", "setitem")
+    found = [each.as_matrix(quat) for each in rotation_backends() if all(hasattr(each, name) for name in names)]
+    return len(found) == 2 and np.allclose(found, transform.Rotation(quat).as_matrix())
+
+
+def radial_steps() -> tuple[Any, Any]:
+    """The functions by which an `RBFInterpolator` finds its coefficients, and the matrix that they multiply."""
+    module = sys.modules.get("scipy.interpolate._rbfinterp_np") or import_module("scipy.interpolate._rbfinterp")
+    return module._build_and_solve_system, module._build_evaluation_coefficients
+
+
+RADIAL = Probe("scipy.interpolate", "fits radial basis functions", lambda _: all(map(callable, radial_steps())))

@@ -10,7 +10,7 @@ from scipy import signal
 from diffmagic.core.op import Op, Unsupported, constant
 from diffmagic.dispatch.registry import implements
 from diffmagic.dispatch.routing import traced
-from diffmagic.rules.scipy import _spectra  # noqa: F401  (it registers the spectra)
+from diffmagic.rules.scipy import _design, _spectra  # noqa: F401  (they register their rules)
 from diffmagic.rules.scipy._formulas import along, array, chosen_axes, cut, formula_for, padded
 from diffmagic.rules.scipy._probing import linear
 from diffmagic.rules.scipy._windows import convolved, extended, selected, slide

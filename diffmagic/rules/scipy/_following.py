@@ -1,0 +1,23 @@
+"""Following SciPy's own Python, in place of a rule."""
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from diffmagic.dispatch.registry import follows
+from diffmagic.dispatch.routing import callback
+
+_ARRAY_HELPERS = ("_array_api", "_array_api_override", "array_api_compat", "array_api_extra")
+
+
+def follows_scipy(*modules: str) -> None:
+    """Follow these modules of SciPy, and the helpers through which they call NumPy."""
+    follows(*(f"scipy.{name}" for name in modules), *(f"scipy._lib.{name}" for name in _ARRAY_HELPERS))
+
+
+def followed(function: Any) -> Callable[..., Any]:
+    """A function of a followed module, for use in a rule. It may be the function's own rule."""
+    # The copy has no rule.
+    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return lambda *args, **kwargs: callback(copy)(*args, **kwargs)
