@@ -19,6 +19,7 @@ from diffmagic.rules.numpy.fft import resized
 
 _DROPPED = guard("a leading coefficient that is dropped for being zero")
 _MULTIPLE = guard("a multiple root")
+_MOST_RECURRED = 20  # rows of a matrix; beyond that, its powers lose too many digits
 
 
 def vector(c: Any) -> Any:
@@ -292,10 +293,26 @@ def polyint(p: Any, m: Any = 1, k: Any = None) -> Any:
     return POWERS.integ(vector(p)[::-1], m, np.repeat(levels, m) if len(levels) == 1 else levels)[::-1]
 
 
+def _characteristic(a: Any) -> Any:
+    """A matrix's polynomial. It is smooth where eigenvalues meet, so Berkowitz's recurrence does without them there."""
+    values = np.linalg.eigvals(plain(a))
+    gaps = np.abs(values[:, None] - values)[np.triu_indices(len(a), 1)]
+    if len(a) > _MOST_RECURRED or np.all(gaps > 1e-3 * np.linalg.norm(plain(a))):
+        return POWERS.fromroots(np.linalg.eigvals(a))[::-1]
+    c = np.ones(1, a.dtype)
+    for k in range(len(a)):
+        column, terms = a[:k, k], [np.ones((), a.dtype), -a[k, k]]
+        for _ in range(k):
+            terms.append(-a[k, :k] @ column)
+            column = a[:k, :k] @ column
+        c = np.convolve(c, np.stack(terms))[: k + 2]
+    return c
+
+
 @defines(np.poly)
 def poly(seq_of_zeros: Any) -> Any:
     zeros = vector(seq_of_zeros)
-    c = POWERS.fromroots(np.linalg.eigvals(zeros) if zeros.ndim == 2 else zeros)[::-1]
+    c = _characteristic(zeros) if zeros.ndim == 2 else POWERS.fromroots(zeros)[::-1]
     return c if np.iscomplexobj(np.poly(plain(zeros))) else np.real(c)
 
 
