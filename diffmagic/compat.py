@@ -190,6 +190,14 @@ def AUTOGRAD_ARRAY(anp: Any) -> bool:
     return bool(autograds_array()((int,), {"ndmin": 1}, 2.5).tolist() == [2])
 
 
+def portable_solve() -> Any:
+    """SciPy's stand-in for `np.linalg.solve`, which calls NumPy's private functions."""
+    return import_module("scipy._lib.array_api_compat.numpy.linalg").solve
+
+
+PORTABLE = Probe("scipy", "solves a linear system", lambda _: portable_solve()([[2.0]], [4.0]) == 2)
+
+
 def rotation_backends() -> tuple[Any, Any]:
     """The modules of functions on quaternions behind a `Rotation`: the compiled one, and its equal in Python."""
     return import_module("scipy.spatial.transform._rotation_cy"), import_module("scipy.spatial.transform._rotation_xp")
@@ -198,9 +206,20 @@ def rotation_backends() -> tuple[Any, Any]:
 @_probe("scipy.spatial.transform", "computes a rotation")
 def ROTATIONS(transform: Any) -> bool:
     quat = np.array([[0.6, 0.0, 0.0, 0.8]])
-    names = ("align_vectors", "as_rotvec", "from_matrix", "from_rotvec", "mean", "pow", "setitem")
+    names = ("align_vectors", "as_rotvec", "from_matrix", "from_rotvec", "mean", "pow", "reduce", "setitem")
     found = [each.as_matrix(quat) for each in rotation_backends() if all(hasattr(each, name) for name in names)]
     return len(found) == 2 and np.allclose(found, transform.Rotation(quat).as_matrix())
+
+
+def rigid_functions() -> list[tuple[Any, Any]]:
+    """The compiled functions on matrices behind a `RigidTransform`, each with its equal in Python."""
+    modules = [import_module(f"scipy.spatial.transform._rigid_transform_{kind}") for kind in ("cy", "xp")]
+    names = "apply as_dual_quat as_exp_coords compose_transforms from_dual_quat from_exp_coords"
+    names += " from_matrix from_rotation from_translation inv mean pow"
+    return [(getattr(modules[0], name), getattr(modules[1], name)) for name in names.split()]
+
+
+RIGID = Probe("scipy.spatial.transform", "computes a rigid transform", lambda _: rigid_functions())
 
 
 def radial_steps() -> tuple[Any, Any]:

@@ -1,13 +1,20 @@
 """Following SciPy's own Python, in place of a rule."""
 
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType
 from typing import Any
 
-from diffmagic.dispatch.registry import follows
+import numpy as np
+
+from diffmagic.compat import PORTABLE, portable_solve
+from diffmagic.dispatch.registry import F, amend, defines, follows
 from diffmagic.dispatch.routing import callback
 
 _ARRAY_HELPERS = ("_array_api", "_array_api_override", "array_api_compat", "array_api_extra")
+
+if PORTABLE.holds and portable_solve() is not np.linalg.solve:
+    defines(portable_solve())(lambda x1, x2: np.linalg.solve(x1, x2))
 
 
 def follows_scipy(*modules: str) -> None:
@@ -21,3 +28,13 @@ def followed(function: Any) -> Callable[..., Any]:
     copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return lambda *args, **kwargs: callback(copy)(*args, **kwargs)
+
+
+def around(function: Any) -> Callable[[F], F]:
+    """The decorated function is called in place of a followed one, whatever is traced, and is given that one first."""
+
+    def register(wrapper: F) -> F:
+        amend(function, stand_in=partial(wrapper, followed(function)))
+        return wrapper
+
+    return register

@@ -20,16 +20,18 @@ _SMOOTH: dict[str, Callable[[Any], Any]] = {
     "inverse_quadratic": lambda square: 1 / (1 + square),
     "multiquadric": lambda square: -np.sqrt(1 + square),
 }
-# These are zero there, and so are their slopes.
+# These are zero there.
 _VANISHING: dict[str, Callable[[Any], Any]] = {
     "cubic": lambda square: square**1.5,
+    "linear": lambda square: -np.sqrt(square),
     "quintic": lambda square: -(square**2.5),
     "thin_plate_spline": lambda square: square * np.log(square) / 2,
 }
 
 
-def _kernel(kernel: str, gaps: Any) -> Any:
-    if kernel == "linear":
+def _kernel(kernel: str, x: Any, y: Any, epsilon: Any) -> Any:
+    gaps = (x[:, None] - y) * epsilon
+    if kernel == "linear" and x is not y:  # a corner, where a query meets a site
         return -np.linalg.norm(gaps, axis=-1)
     square = np.sum(gaps * gaps, -1)
     if kernel in _SMOOTH:
@@ -40,7 +42,7 @@ def _kernel(kernel: str, gaps: Any) -> Any:
 
 def basis(x: Any, y: Any, kernel: str, epsilon: Any, powers: Any, shift: Any, scale: Any, xp: Any = None) -> Any:
     monomials = np.prod(((x - plain(shift)) / plain(scale))[:, None] ** plain(powers), -1)
-    return np.concatenate([_kernel(kernel, (x[:, None] - y) * epsilon), monomials], 1)
+    return np.concatenate([_kernel(kernel, x, y, epsilon), monomials], 1)
 
 
 def coefficients(

@@ -4,20 +4,22 @@ The formulas here are for those that take a shortcut, or pass through a singular
 A quaternion's scalar part comes last.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from diffmagic.compat import ROTATIONS, rotation_backends
-from diffmagic.core.nests import plain
+from diffmagic.compat import RIGID, ROTATIONS, rigid_functions, rotation_backends
+from diffmagic.core.nests import nested_map, plain
 from diffmagic.core.op import Unsupported, constant
-from diffmagic.dispatch.registry import defines, implements, words
+from diffmagic.dispatch.effects import silenced, untraced
+from diffmagic.dispatch.registry import implements, words
 from diffmagic.rules.scipy._following import followed, follows_scipy
-from diffmagic.rules.scipy._formulas import array, formula_for
+from diffmagic.rules.scipy._formulas import array, checked
 
 _AS_WRITTEN = words("""
     apply as_davenport as_euler as_matrix as_mrp as_quat compose_quat from_davenport from_euler from_mrp from_quat inv
-    magnitude reduce
+    magnitude
 """)
 _SMALL = 1e-4  # below this square of an angle, four terms of a series are exact to rounding
 
@@ -52,7 +54,7 @@ def as_rotvec(quat: Any, degrees: bool = False) -> Any:
     return vector * np.where(small, series, np.arctan2(sine, scalar) / sine) * (360 / np.pi if degrees else 2)
 
 
-def power(value: Any, quat: Any, n: Any) -> Any:
+def pow(value: Any, quat: Any, n: Any) -> Any:
     found = from_rotvec(n * as_rotvec(quat))
     return found * np.sign(_dot(plain(found), value))
 
@@ -94,7 +96,9 @@ def align_vectors(value: Any, a: Any, b: Any, weights: Any = None, return_sensit
     python, a, b = rotation_backends()[1], array(a, 2), array(b, 2)
     weights = np.ones(len(a)) if weights is None else array(weights)
     if len(a) == 1 or np.isinf(plain(weights)).any():
-        return *followed(python.align_vectors)(a, b, weights)[:2], None
+        quat, distance, _ = followed(python.align_vectors)(a, b, weights)
+        quat = np.reshape(quat, value[0].shape)
+        return quat * np.sign(_dot(plain(quat), value[0])), distance if value[1] else None, None
     profile = (weights[:, None] * a).T @ b
     quat = _nearest(profile, value[0])
     matrix = np.reshape(followed(python.as_matrix)(quat), (3, 3))
@@ -105,15 +109,39 @@ def align_vectors(value: Any, a: Any, b: Any, weights: Any = None, return_sensit
     return quat, distance, np.mean(weights) * np.linalg.inv(np.trace(stretch) * np.eye(3) - stretch)
 
 
+def reduce(value: Any, quat: Any, left: Any = None, right: Any = None) -> Any:
+    compose = followed(rotation_backends()[1].compose_quat)
+    quat = quat if right is None else compose(quat, right[value[2]])
+    return quat if left is None else compose(left[value[1]], quat), None, None
+
+
+def _stands_for(compiled: Any, formula: Callable[..., Any], with_value: bool = False) -> None:
+    """Like `defines`, for a function that may return Cython's views of memory in place of arrays."""
+
+    def as_array(part: Any) -> Any:
+        return np.asarray(part) if hasattr(part, "suboffsets") else part
+
+    @implements(compiled)
+    def rule(*args: Any, **kwargs: Any) -> Any:
+        value = nested_map(as_array, untraced(compiled, *args, **kwargs))
+        with silenced():
+            return checked(formula(*[value] * with_value, *args, **kwargs), value)
+
+
 def _register(compiled: Any, python: Any) -> None:
     follows_scipy("spatial.transform")
-    for name in _AS_WRITTEN:
-        defines(getattr(compiled, name))(followed(getattr(python, name)))
     implements(compiled.setitem)(followed(python.setitem))
-    formulas = {each.__name__: each for each in (from_rotvec, as_rotvec, from_matrix, mean, align_vectors)}
-    for name, formula in (formulas | {"pow": power}).items():
-        formula_for(getattr(compiled, name), getattr(python, name))(formula)
+    for name in _AS_WRITTEN:
+        _stands_for(getattr(compiled, name), followed(getattr(python, name)))
+    for module in (compiled, python):
+        for formula in (from_rotvec, as_rotvec):
+            _stands_for(getattr(module, formula.__name__), formula)
+        for guided in (align_vectors, from_matrix, mean, pow, reduce):
+            _stands_for(getattr(module, guided.__name__), guided, with_value=True)
 
 
 if ROTATIONS.holds:
     _register(*rotation_backends())
+if ROTATIONS.holds and RIGID.holds:
+    for _compiled, _python in rigid_functions():
+        _stands_for(_compiled, followed(_python))
