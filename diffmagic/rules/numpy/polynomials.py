@@ -293,6 +293,12 @@ def polyint(p: Any, m: Any = 1, k: Any = None) -> Any:
     return POWERS.integ(vector(p)[::-1], m, np.repeat(levels, m) if len(levels) == 1 else levels)[::-1]
 
 
+@defines(polynomial.polynomial.polyvalfromroots)
+def polyvalfromroots(x: Any, r: Any, tensor: bool = True) -> Any:
+    x, r = asarray(x), np.atleast_1d(asarray(r))
+    return np.prod(x - np.reshape(r, r.shape + (1,) * (np.ndim(x) if tensor else 0)), 0)
+
+
 def _characteristic(a: Any) -> Any:
     """A matrix's polynomial. It is smooth where eigenvalues meet, so Berkowitz's recurrence does without them there."""
     values = np.linalg.eigvals(plain(a))

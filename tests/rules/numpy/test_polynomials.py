@@ -24,6 +24,8 @@ P = np.polynomial.polynomial
         "np.polyint(r, 2, v)",
         "np.poly(z)",
         "np.poly(B)",
+        "np.poly([[0, 1, t], [0, 0, 1], [s - 0.7, 0, 0]])",
+        "np.polynomial.polynomial.polyvalfromroots(x, M), np.polynomial.polynomial.polyvalfromroots(z[:4], M, False)",
         "np.roots(r)",
         "np.roots([0, 1, s, t])",
         "np.roots(z)",
