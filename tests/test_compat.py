@@ -51,6 +51,23 @@ for use in (lambda: pd.Series(x).sum(), lambda: (data * x).sum(), lambda: (x * d
     assert found.value == use() + x[0]
     print([finding.kind for finding in found.findings], diffmagic.compat.TABLES.why in str(found.findings[0]))
 """
+# These are asked when their rules are imported, too.
+FOLLOWING = {"PORTABLE", "RADIAL", "RIGID", "ROTATIONS"}
+UNKNOWN_SCIPY = f"""
+import numpy as np, diffmagic.compat
+
+for name in {FOLLOWING}:
+    getattr(diffmagic.compat, name).holds = False
+from scipy import interpolate, spatial
+
+x, sites = np.array([1.0, 2.0, 0.5]), np.arange(3.0)[:, None]
+for use in (
+    lambda: spatial.transform.Rotation.from_rotvec(x).magnitude(),
+    lambda: interpolate.RBFInterpolator(sites, x)([[0.5]])[0],
+):
+    found = diffmagic.gradient(lambda: use() + x[0], dict(x=x))
+    print(found.value == use() + x[0], *(finding.kind for finding in found.findings))
+"""
 
 
 def run(source):
@@ -61,11 +78,17 @@ def run(source):
 
 @pytest.mark.parametrize("name", PROBES)
 def test_the_probe_holds(name):
+    if name in ("RIGID", "ROTATIONS"):
+        pytest.importorskip("scipy", "1.17")
     assert PROBES[name].holds
 
 
+def test_a_part_of_scipy_that_is_unknown_is_not_followed():
+    assert run(UNKNOWN_SCIPY).splitlines() == ["True escaped"] * 2
+
+
 def test_each_probe_is_made_to_fail():
-    assert {name for name, *_ in USES + FALLBACKS} | {"BYTECODE", "CLASSES", "TABLES"} == set(PROBES)
+    assert {name for name, *_ in USES + FALLBACKS} | {"BYTECODE", "CLASSES", "TABLES"} | FOLLOWING == set(PROBES)
 
 
 def before_and_after(name, use, monkeypatch):

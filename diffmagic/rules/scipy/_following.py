@@ -11,15 +11,15 @@ from diffmagic.compat import PORTABLE, portable_solve
 from diffmagic.dispatch.registry import F, amend, defines, follows
 from diffmagic.dispatch.routing import callback
 
-_ARRAY_HELPERS = ("_array_api", "_array_api_override", "array_api_compat", "array_api_extra")
+_HELPERS = ("_array_api", "_array_api_override", "array_api_compat", "array_api_extra", "deprecation")
 
 if PORTABLE.holds and portable_solve() is not np.linalg.solve:
     defines(portable_solve())(lambda x1, x2: np.linalg.solve(x1, x2))
 
 
 def follows_scipy(*modules: str) -> None:
-    """Follow these modules of SciPy, and the helpers through which they call NumPy."""
-    follows(*(f"scipy.{name}" for name in modules), *(f"scipy._lib.{name}" for name in _ARRAY_HELPERS))
+    """Follow these modules of SciPy, and the helpers through which they check arguments and call NumPy."""
+    follows(*(f"scipy.{name}" for name in modules), *(f"scipy._lib.{name}" for name in _HELPERS))
 
 
 def followed(function: Any) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from diffmagic.compat import RADIAL, radial_steps
 from diffmagic.core.nests import plain
+from diffmagic.dispatch.registry import defines
 from diffmagic.rules.scipy._following import follows_scipy
 from diffmagic.rules.scipy._formulas import formula_for, padded
 
@@ -55,5 +56,6 @@ def coefficients(
 
 if RADIAL.holds:
     follows_scipy("interpolate._rbfinterp", "interpolate._rbfinterp_np")
-    for _step, _formula in zip(radial_steps(), (coefficients, basis), strict=True):
-        formula_for(_step)(_formula)
+    _fit, _evaluate = radial_steps()
+    formula_for(_fit)(coefficients)
+    defines(_evaluate)(basis)

@@ -98,11 +98,14 @@ def align_vectors(value: Any, a: Any, b: Any, weights: Any = None, return_sensit
     if len(a) == 1 or np.isinf(plain(weights)).any():
         quat, distance, _ = followed(python.align_vectors)(a, b, weights)
         quat = np.reshape(quat, value[0].shape)
-        return quat * np.sign(_dot(plain(quat), value[0])), distance if value[1] else None, None
+        return quat * np.sign(_dot(plain(quat), value[0])), distance - plain(distance) + value[1], None
     profile = (weights[:, None] * a).T @ b
     quat = _nearest(profile, value[0])
     matrix = np.reshape(followed(python.as_matrix)(quat), (3, 3))
-    distance = np.sqrt(weights @ np.sum((a - b @ matrix.T) ** 2, 1)) if value[1] else None
+    misses = a - b @ matrix.T
+    square = weights @ np.sum(misses**2, 1)
+    distance = np.sqrt(square) if plain(square) else np.linalg.norm(np.sqrt(plain(weights))[:, None] * misses)
+    distance = distance - plain(distance) + value[1]  # SciPy's loses its digits as the fit gets close
     if not return_sensitivity:
         return quat, distance, None
     stretch = profile @ matrix.T
@@ -131,7 +134,7 @@ def _stands_for(compiled: Any, formula: Callable[..., Any], with_value: bool = F
 def _register(compiled: Any, python: Any) -> None:
     follows_scipy("spatial.transform")
     implements(compiled.setitem)(followed(python.setitem))
-    for name in _AS_WRITTEN:
+    for name in _AS_WRITTEN.intersection(vars(compiled), vars(python)):
         _stands_for(getattr(compiled, name), followed(getattr(python, name)))
     for module in (compiled, python):
         for formula in (from_rotvec, as_rotvec):
