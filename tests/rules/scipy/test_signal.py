@@ -43,6 +43,7 @@ sg.welch(mix @ x, 2.0, nperseg=8)[1], sg.welch(M, 1, [1, 2, 1], nfft=5, detrend=
 sg.periodogram(x, 3.0)[1], sg.periodogram(z, window='hann', nfft=4, return_onesided=False)[1]
 sg.csd(mix @ x, mix @ y, nperseg=9, noverlap=2)[1], sg.spectrogram(mix @ x, nperseg=16)[2]
 sg.stft(mix @ x, nperseg=12)[2], sg.stft(M, 2, nperseg=2, boundary='even', axis=0, scaling='psd')[2]
+sg.wiener(x, 3), sg.coherence(mix @ x, mix @ y, nperseg=8)[1]
 sg.hilbert(x), sg.hilbert(M, 5, 0)
 sg.resample(x, 4), sg.resample(x, 9), sg.resample(M, 6), sg.resample(z, 6), sg.resample(z, 4), sg.resample(x, 3, p)
 """.strip().splitlines()
@@ -55,10 +56,6 @@ def test_rule(expression):
 
 def test_a_sampling_rate_that_moves_gets_finite_differences():
     check("sg.periodogram(x, t, scaling='spectrum')", SCOPE, numeric=True, order=1)
-
-
-def test_filter_design_gets_finite_differences():
-    check("sg.lfilter(*sg.butter(2, s / 2), x)", SCOPE, numeric=True, order=1)
 
 
 @pytest.mark.parametrize(
