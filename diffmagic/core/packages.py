@@ -15,14 +15,19 @@ DISPLAYS = frozenset(
     tabulate tensorboardX tqdm traceback wandb warnings
     """.split()  # noqa: SIM905
 )
-# These have rules, compute on arrays of their own, ship work elsewhere, or store data.
-_NEVER = frozenset(
-    """
+# Libraries that keep data in files.
+STORES = frozenset("PIL h5netcdf h5py imageio netCDF4 openpyxl tables tifffile yaml zarr".split())  # noqa: SIM905
+# These have rules, compute on arrays of their own, or ship work elsewhere.
+_NEVER = (
+    DISPLAYS
+    | STORES
+    | frozenset(
+        """
     autograd cupy cupy_backends cupyx diffmagic llvmlite numba numpy pandas scipy
     flax jax jaxlib keras polars pyarrow tensorflow torch
     cloudpickle dask dill distributed mpi4py ray
-    PIL h5netcdf h5py imageio netCDF4 openpyxl tables tifffile yaml zarr
     """.split()  # noqa: SIM905
+    )
 )
 PLAIN = object()  # as `state.package`: a package's code is running as written, since no traced value is near
 
@@ -39,7 +44,7 @@ class _Followed(dict[object, bool]):
         if type(name) is not str or not isinstance(file, str) or USER_FILES[file]:
             return False
         package = name.partition(".")[0]
-        usual = not (package in _NEVER or package in DISPLAYS or package in sys.stdlib_module_names)
+        usual = not (package in _NEVER or package in sys.stdlib_module_names)
         self[name] = (usual or _is_in(name, self.declared)) and not _is_in(name, self.left_alone)
         return self[name]
 

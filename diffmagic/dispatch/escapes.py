@@ -15,7 +15,7 @@ from diffmagic.core.device import MODULES
 from diffmagic.core.forms import Kind, Value
 from diffmagic.core.nests import Counterpart, nested_items
 from diffmagic.core.op import Op, step_of
-from diffmagic.core.packages import DISPLAYS, FOLLOWED, is_array_subclass
+from diffmagic.core.packages import DISPLAYS, FOLLOWED, PLAIN, is_array_subclass
 from diffmagic.core.positions import USER_FILES, package_line
 from diffmagic.core.tape import Step, Tape, current_tape, open_tape
 from diffmagic.core.threads import is_member, state
@@ -41,7 +41,7 @@ def _unrepeatable(*args: Any) -> None:
 
 def escape(tape: Tape, name: str, sources: Sequence[Step], out: Value = None, why: str = "") -> Step:
     """Record that the values of `sources` went into `name`, which gave `out`."""
-    if state.package is not None and (frames := list(_followed_frames())):
+    if state.package not in (None, PLAIN) and (frames := list(_followed_frames())):
         reason, _, remedy = why.partition("\n")
         why = f"{reason}{', ' * bool(reason)}at {package_line(frames)}\n{remedy}"
     return tape.add(opaque(name, Kind.ESCAPE), (why,), sources, out, any(step.live for step in sources))
@@ -115,6 +115,15 @@ def show(tape: Tape, sources: Sequence[Step | None] = ()) -> list[Step]:
     return shown
 
 
+def saved(tape: Tape, library: str, sources: list[Step]) -> list[Step]:
+    """Note that `sources` went into a library that keeps data in files. Gives a step for all that has."""
+    earlier = [tape.escapes.marked["store", library][1]] if ("store", library) in tape.escapes.marked else []
+    if live := [step for step in sources if step.live]:
+        earlier = [tape.add(TEXT, (), [*earlier, *live], None, True)]
+        tape.escapes.marked["store", library] = (None, earlier[0])
+    return [*earlier, *(step for step in sources if not step.live)]
+
+
 def is_figures(tape: Tape, module: str, holder: object) -> bool:
     """Whether code or an object from `module` can see figures. A box or a transform can if it came from one."""
     if module.startswith(_COMPUTING):
@@ -183,7 +192,7 @@ def _strings(value: Any) -> Iterator[Any]:
             yield item
         elif issubclass(type(item), list | tuple | dict) and id(item) not in seen:
             seen.add(id(item))
-            pending += item.values() if isinstance(item, dict) else item
+            pending.extend(item.values() if isinstance(item, dict) else item)
 
 
 def gather(tape: Tape, values: object, depth: int = SEARCH_DEPTH) -> tuple[list[Step], list[Array]]:

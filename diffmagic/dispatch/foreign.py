@@ -20,7 +20,7 @@ from diffmagic.core.indexing import setitem
 from diffmagic.core.lifting import key_of_call, lift
 from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain, rebuild
 from diffmagic.core.op import Op, Unsupported, decide, fresh, is_bulky, is_live, step_of
-from diffmagic.core.packages import DISPLAYS, FOLLOWED, PLAIN, is_array_subclass, is_followed
+from diffmagic.core.packages import DISPLAYS, FOLLOWED, PLAIN, STORES, is_array_subclass, is_followed
 from diffmagic.core.positions import USER_FILES, is_user_class
 from diffmagic.core.tape import Step, Tape, open_tape
 from diffmagic.core.threads import state
@@ -38,6 +38,7 @@ from diffmagic.dispatch.escapes import (
     note_shown,
     opaque,
     remember_numbers,
+    saved,
     show,
 )
 from diffmagic.dispatch.numeric import call_numeric
@@ -74,6 +75,8 @@ def call_foreign(
         tape, (args, kwargs, func if receiver is None else receiver), 0 if display else SEARCH_DEPTH
     )
     sources += also
+    if library in STORES:  # whatever is read from one may be what the run has saved in it
+        sources = saved(tape, library, sources)
     watched = []
     if not pure:
         for array in arrays:
@@ -252,9 +255,9 @@ def mark_holders(tape: Tape, name: str, sources: list[Step], holders: list[Any],
 def _unwatchable(value: object) -> bool:
     """Whether numbers can be had from an object by operators or iteration, which don't pass the hooks."""
     names = ("__add__", "__mul__", "__float__", "__array__", "__iter__")
-    return not isinstance(value, bytes | dict | io.IOBase) and any(
-        n in vars(c) for c in type(value).__mro__ for n in names
-    )
+    if isinstance(value, bytes | dict | io.IOBase) or type(value).__module__.partition(".")[0] in STORES:
+        return False
+    return any(name in vars(cls) for cls in type(value).__mro__ for name in names)
 
 
 def _is_console(value: object) -> bool:

@@ -80,6 +80,9 @@ class Bound:
     def __init__(self, func: Function, value: Value) -> None:
         self.func, self.value = func, value
 
+    def __getattr__(self, name: str) -> Any:
+        return self.value if name == "__self__" else getattr(getattr(self.value._value, self.func.__name__), name)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_tape() is None:
             overhear(self.value)
@@ -89,6 +92,13 @@ class Bound:
 def _round(self: Array, digits: int | None = None) -> Any:
     """Only for a device's 0-d array that stands for one of NumPy's numbers."""
     return round(dispatch(float, (self,), {}) if self._tape.policy.device is not None else self._value, digits)
+
+
+def _int(self: Any) -> Any:
+    """Arbitrary-precision numbers take all of a float's digits in this way. That is no rounding, but an escape."""
+    if type(self._value) is float and 2.0**52 <= abs(self._value) <= 2.0**53:
+        return int(leak(self, "a conversion to a number of arbitrary precision"))
+    return WHOLE[int](self)
 
 
 def _array(self: Any, dtype: Any = None, copy: bool | None = None) -> Any:
@@ -177,7 +187,7 @@ _BOTH: dict[str, Any] = {
     "real": _part(np.real),
     "imag": _part(np.imag),
     "__bool__": lambda self: TRUTH(self),
-    "__int__": lambda self: WHOLE[int](self),
+    "__int__": _int,
     "__index__": lambda self: operator.index(to_host(decide(self))),
     "__float__": lambda self: float(leak(self, "a conversion to float")),
     "__complex__": lambda self: complex(leak(self, "a conversion to complex")),

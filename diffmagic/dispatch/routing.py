@@ -204,7 +204,9 @@ def _only_as_objects(values: object) -> bool:
     """Whether every tracer is an entry of an object array. NumPy uses those as Python would."""
     outside: list[Any] = []
     nested_map(outside.append, values)
-    return all(type(item) is np.ndarray and item.dtype == object for item in outside if is_live(item) or is_traced(item))
+    return all(
+        type(item) is np.ndarray and item.dtype == object for item in outside if is_live(item) or is_traced(item)
+    )
 
 
 def _handle(rule: Rule, func: Function, inputs: tuple[Any, ...], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

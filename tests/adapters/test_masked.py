@@ -40,7 +40,7 @@ def test_arithmetic(nb, cell, flags):
     "use",
     [
         "r.std()",
-        "np.ma.median(r) + np.ma.average(r, weights=w * np.ones((2, 1)))",
+        "np.ma.median(r * w) + np.ma.average(r, weights=w * np.ones((2, 1)))",
         "np.ma.concatenate([r, -r[:1] ** 2]).cumsum()[-1]",
         "np.ma.dot(r, w).sum() + np.ma.where(r > 0, r, 2 * r).mean()",
         "np.log(r + 0.75).sum() + np.sqrt(abs(r)).T.ravel()[0]",

@@ -75,7 +75,9 @@ subclasses.FUNCTION.append(function)
 def _overriding(objects: list[Any], protocol: str) -> list[Any]:
     """One object of each class that has its own method for a protocol, subclasses first."""
     default = getattr(np.ndarray, protocol)
-    found = {type(item): item for item in reversed(objects) if getattr(type(item), protocol, default) not in (default, None)}
+    found = {
+        type(item): item for item in reversed(objects) if getattr(type(item), protocol, default) not in (default, None)
+    }
     order = list(reversed(found.values()))
     return sorted(order, key=lambda item: -sum(isinstance(item, type(other)) for other in order))
 
@@ -86,8 +88,12 @@ def _operate(func: Any, left: Any, right: Any) -> Any:
     reflected = f"__{_MIRRORED[name]}__" if name in _MIRRORED else f"__r{name}__"
     if is_traced(left) and getattr(kind, reflected, None) is not getattr(np.ndarray, reflected, None):
         declines = getattr(kind, "__array_ufunc__", False) is None
-        outranks = not hasattr(kind, "__array_ufunc__") and (getattr(right, "__array_priority__", -1) > 0 or not np.ndim(raw))
-        if hasattr(kind, reflected) and (not hasattr(raw, "dtype") or isinstance(right, np.ndarray) or declines or outranks):
+        outranks = not hasattr(kind, "__array_ufunc__") and (
+            getattr(right, "__array_priority__", -1) > 0 or not np.ndim(raw)
+        )
+        if hasattr(kind, reflected) and (
+            not hasattr(raw, "dtype") or isinstance(right, np.ndarray) or declines or outranks
+        ):
             result = callback(getattr(right, reflected))(left)
             if result is not NotImplemented:
                 return result
@@ -100,9 +106,10 @@ def _operate(func: Any, left: Any, right: Any) -> Any:
 def _ufunc(ufunc: np.ufunc, how: str, args: tuple[Any, ...], kwargs: dict[str, Any], objects: list[Any]) -> Any:
     if how == "__call__" and len(args) > ufunc.nin:
         args, kwargs = args[: ufunc.nin], kwargs | {"out": args[ufunc.nin :]}
-    if kwargs.get("out") is not None and type(kwargs["out"]) is not tuple:
-        kwargs = kwargs | {"out": (kwargs["out"],)}
-    direct = [item for item in (*args, *(kwargs.get("out") or ())) if any(item is each for each in objects)]
+    kwargs = dict(kwargs)
+    outs = out if type(out := kwargs.pop("out", None)) is tuple else (out,)
+    kwargs |= {"out": outs} if any(each is not None for each in outs) else {}
+    direct = [item for item in (*args, *outs) if any(item is each for each in objects)]
     for item in _overriding(direct, "__array_ufunc__"):
         result = callback(item.__array_ufunc__)(ufunc, how, *args, **kwargs)
         if result is not NotImplemented:

@@ -35,7 +35,9 @@ def prepare(kind: type) -> None:
     if not issubclass(kind, np.ndarray):
         return
     names = _ACCESS | (_OPERATORS if kind.__array_ufunc__ is np.ndarray.__array_ufunc__ else set())
-    for name in [name for name in (*names, "__float__", "__complex__") if getattr(kind, name) is getattr(np.ndarray, name)]:
+    for name in [
+        name for name in (*names, "__float__", "__complex__") if getattr(kind, name) is getattr(np.ndarray, name)
+    ]:
         at_end(functools.partial(delattr, kind, name))
         setattr(kind, name, _inheriting(name))
 
@@ -61,7 +63,9 @@ def entries(value: Any) -> Any:
     return nested_map(lambda x: asarray(x) if is_followed(type(x)) and hasattr(type(x), "__array__") else x, value)
 
 
-def arguments(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], convert: Callable[[Any], Any]) -> tuple[Any, Any]:
+def arguments(
+    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], convert: Callable[[Any], Any]
+) -> tuple[Any, Any]:
     """Converted arguments. A solver's tuple is for the user's function, and stays as it is."""
     rule = resolve(identify(func)[0])
     solver = rule is not None and rule.always and any(callable(arg) for arg in (*args, *kwargs.values()))
@@ -86,13 +90,19 @@ _WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np
 def inherited(method: Any, array: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A method of `ndarray`, on an instance of a subclass."""
     name = method.__name__
+    args = args[:1] if name.endswith("pow__") and args[1:] == (None,) else args
     if name == "__array_ufunc__":
         ufunc, how, *inputs = args
-        if any(is_followed(type(x)) and type(x).__array_ufunc__ is not np.ndarray.__array_ufunc__ for x in inputs if hasattr(type(x), "__array_ufunc__")):
+        if any(
+            is_followed(type(x)) and type(x).__array_ufunc__ is not np.ndarray.__array_ufunc__
+            for x in inputs
+            if hasattr(type(x), "__array_ufunc__")
+        ):
             return method(*plain(args), **plain(kwargs))  # it declines
         return dispatch(ufunc if how == "__call__" else getattr(ufunc, how), inputs, kwargs)
     if name == "__array_function__":
-        return FUNCTION[0](args[0], tuple(args[2]), dict(args[3]))
+        result = FUNCTION[0](args[0], tuple(args[2]), dict(args[3]))
+        return dispatch(args[0], args[2], args[3]) if result is NotImplemented else result
     if name in _VIEWING:
         return method(*args, **kwargs)
     if name == "__array_wrap__":
@@ -116,7 +126,7 @@ def on_entries(func: Any, own: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     if any(is_array_subclass(type(item)) for item in nested_items((bare_args, bare_kwargs))):
         if all(a is b for a, b in zip((*args, *kwargs.values()), (*bare_args, *bare_kwargs.values()), strict=True)):
             return NotImplemented
-    if (rule is not None and rule.always) or func in _WRITERS or getattr(func, "__name__", "") == "at":
+    if (rule is not None and rule.always) or func in (*_WRITERS, np.broadcast) or getattr(func, "__name__", "") == "at":
         return dispatch(func, bare_args, bare_kwargs)
     return _call(own, lambda: dispatch(func, bare_args, bare_kwargs), args, kwargs)
 
@@ -129,9 +139,8 @@ def _call(func: Any, formula: Callable[[], Any], args: Any, kwargs: dict[str, An
     if _is_view(value):
         return _with_gradient(None, value)
     with silenced():
-        found = formula()
-    if _agree(found, value):
-        return _with_gradient(found, value)
+        if _agree(found := formula(), value):
+            return _with_gradient(found, value)
     return unfollowed(func, args, kwargs, "it treats this class unlike a plain array", holder)
 
 

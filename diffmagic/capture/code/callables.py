@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic import compat
 from diffmagic.capture.code import spawning
 from diffmagic.capture.code.bytecode import is_checkpoint
 from diffmagic.capture.code.compilers import call_compiler, is_compilers
@@ -25,7 +26,7 @@ from diffmagic.core.packages import is_compiled, is_followed
 from diffmagic.core.positions import USER_FILES, is_user_class
 from diffmagic.core.tape import Tape, open_tape
 from diffmagic.core.values import Array, is_traced
-from diffmagic.dispatch.registry import home, identify, load_families, resolve, words
+from diffmagic.dispatch.registry import RULES, home, identify, load_families, resolve, words
 from diffmagic.dispatch.routing import callback, dispatch
 
 # Code that only moves values around or uses their protocols, and so can be handed traced values.
@@ -95,6 +96,10 @@ def _special(func: Function, routed: Callable[..., Function]) -> Function | None
         return getattr(adopt(receiver), func.__name__)
     if getattr(func, "__objclass__", None) is np.ndarray and receiver is None:  # `np.ndarray.view(x, ...)`
         return lambda array, /, *args, **kwargs: callback(_bound(func, array))(*args, **kwargs)
+    if type(receiver) is np.ufunc and func.__name__ == "__call__":
+        return routed(receiver)
+    if (public := _dispatchers().get(id(func))) is not None:  # a package that overrides it calls the original thus
+        return lambda *args, **kwargs: routed(func if _has_objects((args, kwargs)) else public)(*args, **kwargs)
     if is_traced(receiver) and func.__name__ in _CONVERSIONS:
         return functools.partial(routed(_CONVERSIONS[func.__name__]), receiver)
     if type(receiver) is np.ndarray and func.__name__ == "astype" and any(map(is_traced, nested_items(receiver))):
@@ -102,6 +107,16 @@ def _special(func: Function, routed: Callable[..., Function]) -> Function | None
     if hasattr(func, "cache_info") and type(getattr(func, "__wrapped__", None)) is FunctionType:
         return functools.partial(_call_cached, func)
     return functools.partial(call_compiler, func, routed(func)) if is_compilers(func) else spawning.route(func)
+
+
+@functools.cache
+def _dispatchers() -> dict[int, Function]:
+    """NumPy's functions that have rules, by the identity of each one's form without `__array_function__`."""
+    return {id(compat.undispatched(f)): f for f in RULES if type(f) is type(np.sum) and compat.DISPATCH.holds}
+
+
+def _has_objects(values: object) -> bool:
+    return any(is_followed(type(item)) for item in nested_items(values))
 
 
 def _bound(descriptor: Any, array: Value) -> Any:
@@ -202,7 +217,9 @@ class _Items:
         holder = adopt(self.holder)
         if holder is not self.holder or (type(holder) is np.ndarray and holder.dtype == object):
             return holder[key]
-        return callback(holder.__getitem__)(key) if is_followed(type(holder)) else dispatch(holder.__getitem__, (key,), {})
+        return (
+            callback(holder.__getitem__)(key) if is_followed(type(holder)) else dispatch(holder.__getitem__, (key,), {})
+        )
 
     def __setitem__(self, key: Any, value: Any) -> None:
         holder = self.holder

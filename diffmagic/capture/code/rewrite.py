@@ -64,7 +64,9 @@ def link(rewritten: CodeType, plain: CodeType, hooks: ModuleType | None = None) 
             return link(constant, next(inner), hooks)
         return hooks if type(constant) is str and constant == _PLACEHOLDER else constant
 
-    return rewritten.replace(co_consts=(*map(linked, rewritten.co_consts), Origin(plain)), co_qualname=plain.co_qualname)
+    return rewritten.replace(
+        co_consts=(*map(linked, rewritten.co_consts), Origin(plain)), co_qualname=plain.co_qualname
+    )
 
 
 def hook(name: str, at: ast.AST, *args: ast.expr) -> Any:

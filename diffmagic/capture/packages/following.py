@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from diffmagic.capture.code.rewrite import original
+from diffmagic.capture.code.rewrite import is_rewritten, original
 from diffmagic.capture.packages import gates, source
 from diffmagic.capture.packages.journal import Holders, Journal
 from diffmagic.capture.packages.search import enters
@@ -26,8 +26,6 @@ from diffmagic.dispatch.foreign import call_foreign, mark_holders
 from diffmagic.dispatch.routing import dispatch
 from diffmagic.dispatch.whole import note_obstacle
 from diffmagic.model.findings import DiffmagicError, MutationError
-
-_SIGNALS = {"__getattr__": (AttributeError,), "__getitem__": (LookupError,)}
 
 
 class Run:
@@ -98,7 +96,7 @@ def enter(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Call a Python function, or a class or an object whose methods are gated."""
     tape, outer = current_tape(), state.package
     if tape is None:
-        return as_written(func)(*args, **kwargs)
+        return as_written(func)(*plain(args), **plain(kwargs))
     inside = type(outer) is Journal
     given = (args, kwargs, func.__closure__ if type(func) is FunctionType else func)
     if enters(tape, given, this_run().large, inside):
@@ -143,7 +141,7 @@ def _attempt(tape: Tape, func: Function, followed: Function, args: tuple[Any, ..
         state.package = journal
         result = followed(*args, **kwargs)
     except Exception as error:
-        if _is_final(tape, func, error):
+        if _is_final(tape, error) or _is_signal(func, args, error):
             raise
         failure = error
     else:
@@ -173,15 +171,23 @@ def _attempt(tape: Tape, func: Function, followed: Function, args: tuple[Any, ..
     return _unfollowed(tape, func, args, kwargs, why, sources)
 
 
-def _is_final(tape: Tape, func: Function, error: Exception) -> bool:
-    """Whether an error is the user's own, a limit, or Python's signal that there is no such item or attribute."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if any(USER_FILES[frame.f_code.co_filename] and frame.f_code.co_filename[0:8] != "<string>" for frame in frames):
+def _is_final(tape: Tape, error: Exception) -> bool:
+    """Whether an error is the user's own, or a limit."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(USER_FILES[code.co_filename] and is_rewritten(code) for code in codes):
         return True
     refusal = tape.workspace.refusal or error
     if isinstance(refusal, DiffmagicError):
         return not isinstance(refusal, MutationError)
-    return isinstance(error, (StopIteration, MemoryError, *_SIGNALS.get(getattr(func, "__name__", ""), ())))
+    return isinstance(error, MemoryError)
+
+
+def _is_signal(func: Function, args: tuple[Any, ...], error: Exception) -> bool:
+    """Whether an error is how a method tells Python that there is no such attribute or item."""
+    name = getattr(func, "__name__", "")
+    if name == "__getattr__" and isinstance(error, AttributeError):
+        return error.name in (None, args[-1])
+    return isinstance(error, StopIteration) or (name == "__getitem__" and isinstance(error, LookupError))
 
 
 def _reason(error: Exception) -> str:

@@ -1,10 +1,11 @@
 """What a package's rewritten code calls, besides the hooks that the user's code has."""
 
 import functools
+import inspect
 import sys
 from builtins import slice as slice
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from diffmagic.capture.code import hooks as users
@@ -123,7 +124,12 @@ def changing_globals() -> None:
 
 
 def _set(holder: Any, name: str, value: Any) -> None:
-    if current_tape() is not None and is_compiled(type(holder)):
+    typed = (
+        type(inspect.getattr_static(type(holder), name, None)) is GetSetDescriptorType
+        if is_compiled(type(holder))
+        else False
+    )
+    if typed and current_tape() is not None:
         call_foreign(setattr, (holder, name, value), {})
     else:
         setattr(changing(holder), name, value)
@@ -160,7 +166,10 @@ class entries:
         return found if is_traced(self.holder) else changing(found)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        users.items(self.holder)[key] = value
+        if is_followed(type(self.holder)) and hasattr(self.holder, "__setitem__"):
+            users.call(self.holder.__setitem__)(key, value)  # type: ignore[attr-defined]
+        else:
+            users.items(self.holder)[key] = value
 
     def __delitem__(self, key: Any) -> None:
         del users.items(self.holder)[key]

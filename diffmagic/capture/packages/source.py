@@ -7,8 +7,10 @@ import __future__
 
 import ast
 import copy
+import dis
 import importlib
 import linecache
+import sys
 import warnings
 from collections.abc import Iterator
 from types import CodeType
@@ -18,6 +20,11 @@ from diffmagic.capture.code.recompile import nested
 from diffmagic.capture.code.rewrite import Rewriter, deep, hook, link
 
 _ANNOTATIONS = __future__.annotations.compiler_flag
+_FILLERS = {dis.opmap[name] for name in ("CACHE", "EXTENDED_ARG", "NOP", "PUSH_NULL")}
+_ALIKE = {dis.opmap.get("LOAD_METHOD"): dis.opmap["LOAD_ATTR"]}
+# The bits of an argument to drop: the flag for a call, or all of a jump's distance.
+_SHIFTS = {dis.opmap["LOAD_GLOBAL"]: 1, dis.opmap["LOAD_ATTR"]: int(sys.version_info >= (3, 12))}
+_SHIFTS |= dict.fromkeys(dis.hasjrel, 8)
 _cache: dict[int, tuple[CodeType, CodeType | None]] = {}
 
 
@@ -81,7 +88,7 @@ def rewritten(code: CodeType, namespace: dict[str, Any]) -> CodeType | None:
 
 
 def _candidates(code: CodeType, lines: list[str]) -> Iterator[CodeType]:
-    """A function's own lines are quick to parse. A lambda may need the whole file."""
+    """A function's own lines are quick to parse. A lambda may need the whole file, and a long call its imports."""
     first = code.co_firstlineno
     last = max(end or first for inner in nested(code) for _, end, _, _ in inner.co_positions())
     indented = lines[first - 1 : first] and lines[first - 1][0].isspace()
@@ -91,10 +98,12 @@ def _candidates(code: CodeType, lines: list[str]) -> Iterator[CodeType]:
             tree = ast.parse(source)
         except SyntaxError:
             continue
+        imports = [each for each in tree.body if isinstance(each, ast.Import | ast.ImportFrom)]
+        imports = [each for each in imports if getattr(each, "module", "") != "__future__"]
         for node in _definitions(tree, code):
-            if _outline(_compiled(node, code)) == _outline(code):
+            if _outline(_compiled(node, code, imports)) == _outline(code):
                 hooks = importlib.import_module("diffmagic.capture.packages.hooks")
-                yield link(_compiled(PackageRewriter().visit(node), code), code, hooks)
+                yield link(_compiled(PackageRewriter().visit(node), code, []), code, hooks)
 
 
 def _definitions(tree: ast.Module, code: CodeType) -> Iterator[Any]:
@@ -111,7 +120,7 @@ def _definitions(tree: ast.Module, code: CodeType) -> Iterator[Any]:
                 yield bare
 
 
-def _compiled(node: Any, code: CodeType) -> CodeType:
+def _compiled(node: Any, code: CodeType, imports: list[Any]) -> CodeType:
     """A definition's code, in a function that has its free variables and a class that mangles names as its own did."""
     scopes = code.co_qualname.split(".")
     classes = [name for name, inner in zip(scopes, scopes[1:], strict=False) if "<locals>" not in (name, inner)]
@@ -120,16 +129,18 @@ def _compiled(node: Any, code: CodeType) -> CodeType:
     holder.body = [ast.copy_location(ast.Expr(node), node) if isinstance(node, ast.Lambda) else node]
     if holder.name not in code.co_freevars:
         frame.body[0].body.insert(0, ast.copy_location(ast.Global([holder.name]), holder))
+    frame.body += imports
     found = compile(frame, code.co_filename, "exec", code.co_flags & _ANNOTATIONS, dont_inherit=True)
     return list(nested(found))[3]
 
 
 def _outline(code: CodeType) -> tuple[Any, ...]:
-    """What is the same wherever a function is compiled. Its instructions are not: they depend on a file's imports."""
+    """All that decides what code does. How it loads a method depends on the imports of its file, and is left out."""
     constants = [
         _outline(each) if type(each) is CodeType else each if type(each) is frozenset else repr(each)
         for each in code.co_consts
         if not (type(each) is str and "<locals>" in each)
     ]
-    last = max(code.co_positions(), key=lambda place: (place[1] or 0, place[3] or 0))
-    return code.co_names, code.co_varnames, code.co_freevars, constants, last[1] if last[3] else None
+    pairs = zip(code.co_code[::2], code.co_code[1::2], strict=True)
+    steps = [(_ALIKE.get(op, op), arg >> _SHIFTS.get(op, 0)) for op, arg in pairs if op not in _FILLERS]
+    return code.co_names, code.co_varnames, code.co_freevars, constants, steps

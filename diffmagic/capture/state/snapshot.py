@@ -14,7 +14,7 @@ from diffmagic.capture.state.walk import Walk
 from diffmagic.core import device
 from diffmagic.core.adoption import ADAPTERS, bare
 from diffmagic.core.interrupts import uninterrupted
-from diffmagic.core.packages import is_array_subclass
+from diffmagic.core.packages import is_array_subclass, is_followed
 from diffmagic.core.randomness import is_generator, shared_generators
 from diffmagic.core.values import is_array
 from diffmagic.dispatch.registry import load_families
@@ -51,7 +51,7 @@ class Snapshot(Walk):
     def opens(self, value: object) -> bool:
         """A registry is too large to keep, and an object with a lock or a file has a life of its own."""
         shared = any(type(part).__module__ in _RESOURCES for _, part in tree.slots(value))
-        return not shared and is_small(value, _MOST_OBJECTS)
+        return is_followed(type(value)) and not shared and is_small(value, _MOST_OBJECTS)
 
     def holder(self, holder: object) -> None:
         if type(holder) is CellType:

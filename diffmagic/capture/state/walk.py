@@ -20,6 +20,7 @@ from diffmagic.core.packages import is_followed
 from diffmagic.core.positions import USER_FILES, is_user_class, is_user_module
 from diffmagic.core.threads import in_turn
 from diffmagic.core.values import Array, Scalar
+from diffmagic.dispatch.traits import within
 from diffmagic.model import tree
 
 _SKIPPED = ATOMS - {type}
@@ -63,7 +64,7 @@ class Walk:
         """Called for each library object that is reached."""
 
     def opens(self, value: object) -> bool:
-        """Whether to look into an object of a followed package, as into one of the user's."""
+        """Whether to look into an object of SciPy or of a followed package, as into one of the user's."""
         return False
 
     def package_class(self, cls: type) -> None:
@@ -170,9 +171,9 @@ class Walk:
             self.other(value)
             if is_followed(kind):
                 self.package_class(kind)
-                if self.opens(value):
-                    self.holder(value)
-                    self._swap(value, tree.slots(value))
+            if (is_followed(kind) or within(str(kind.__module__), "scipy")) and self.opens(value):
+                self.holder(value)
+                self._swap(value, tree.slots(value))
             own = tree.own_dict(value)
             for name in () if kind.__module__.partition(".")[0] == "numba" else _WRAPPED:  # decorators, descriptors
                 inner = getattr(value, name, None) if kind in (property, staticmethod, classmethod) else own.get(name)
