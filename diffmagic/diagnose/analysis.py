@@ -31,6 +31,7 @@ from diffmagic.diagnose.recompute import filled, within
 from diffmagic.diagnose.report import Report
 from diffmagic.diagnose.spectra import Spectra, nan_wording
 from diffmagic.model.findings import Finding
+from diffmagic.rules.sides import is_one_sided
 
 
 def squared_norms(arrays: list[Any]) -> list[float]:
@@ -97,7 +98,8 @@ class Analysis:
                 by_position[self.graph.tape.positions[row]].append(row)
             for rows in by_position.values():
                 steps = list(map(self.graph.tape.step, rows))
-                self.report.add(words.TIE, self.graph.moving(steps), steps[0])
+                wording = words.ONE_SIDED if is_one_sided(steps[0].op) else words.TIE
+                self.report.add(wording, self.graph.moving(steps), steps[0])
         if np.isfinite(sum(squared_norms(list(found.values())))) or finite(list(found.values())):
             return found
         return self._pull_carefully(seeds, found)

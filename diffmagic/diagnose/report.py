@@ -177,6 +177,13 @@ TIE = Wording(
     "{op} is exactly at a corner, and the mean of the slopes was used",
     "move {first} slightly to see the slope on one side",
 )
+ONE_SIDED = Wording(
+    "kink",
+    "note",
+    "a convention decided the gradient for {names}",
+    "{op} is exactly at a corner, and the slope on one side was used",
+    "move {first} slightly to see whether the slope changes",
+)
 SPECIAL_CASE = Wording(
     "kink",
     "warning",
