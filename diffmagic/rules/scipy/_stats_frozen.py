@@ -24,6 +24,7 @@ _METHODS = """
     pdf logpdf pmf logpmf cdf logcdf sf logsf ppf isf rvs
     mean median mode var std cov entropy interval moment stats support
 """.split()  # noqa: SIM905
+_OPTIONS = ("allow_singular", "maxpts", "abseps", "releps")  # only some methods take them
 
 
 def is_builtin(dist: Any) -> bool:
@@ -43,8 +44,8 @@ def parameter_names(dist: Any) -> list[str]:
 
 def _unfrozen(frozen: Any, dist: Any, parameters: dict[str, Any], method: str, /, *args: Any, **kwargs: Any) -> Any:
     given = dict(list(bound(getattr(type(frozen), method), (frozen, *args), kwargs).arguments.items())[1:])
-    if "allow_singular" not in signature(getattr(type(dist), method)).parameters:
-        parameters = {name: value for name, value in parameters.items() if name != "allow_singular"}
+    taken = signature(getattr(type(dist), method)).parameters
+    parameters = {name: value for name, value in parameters.items() if name in taken or name not in _OPTIONS}
     return dispatch(getattr(dist, method), (), given | parameters)
 
 
@@ -118,6 +119,7 @@ def _multivariate(name: str, names: str, copied: str = "") -> None:
         frozen = dist(*plain(args), **plain(kwargs))
         parameters = dict(list(signature(type(dist).__call__).bind(dist, *args, **kwargs).arguments.items())[1:])
         parameters.pop("seed", None)
+        parameters |= parameters.pop("kwds", {})
         if not set(parameters) <= set(names.split()):
             raise Unsupported("a frozen distribution with these options has no rule")
         if isinstance(parameters.get(copied), np.ndarray | list):
@@ -125,7 +127,7 @@ def _multivariate(name: str, names: str, copied: str = "") -> None:
         return Frozen(frozen, compat.unfrozen(frozen), parameters)
 
 
-_multivariate("multivariate_normal", "mean cov allow_singular", "cov")
+_multivariate("multivariate_normal", "mean cov allow_singular maxpts abseps releps", "cov")
 _multivariate("multivariate_t", "loc shape df", "shape")
 _multivariate("dirichlet", "alpha")
 _multivariate("multinomial", "n p", "p")
