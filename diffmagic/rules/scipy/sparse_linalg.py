@@ -1,4 +1,4 @@
-"""Sparse linear systems, whose gradient is one more solve with the transpose; and extreme eigenvalues."""
+"""Sparse linear systems, whose gradient is one more solve with the transpose; extreme eigenvalues; exponentials."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,10 +13,12 @@ from diffmagic.core.adoption import Proxy
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Op, Unsupported, asarray, constant
 from diffmagic.core.values import is_array, is_traced
-from diffmagic.dispatch.effects import Function, is_tracing, unfollowed, untraced
+from diffmagic.dispatch.effects import Function, is_tracing, silenced, unfollowed, untraced
 from diffmagic.dispatch.foreign import answering
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import implements
+from diffmagic.rules.scipy._exponential import ACTION
+from diffmagic.rules.scipy._formulas import checked
 from diffmagic.solvers.implicit import right_to_order
 
 
@@ -43,7 +45,7 @@ def _solving(name: str, forward: Function) -> Op:
     return op
 
 
-_SOLVE = _solving("a sparse solve", _direct)
+SOLVE = _solving("a sparse solve", _direct)
 
 
 def _system(matrix: Any) -> Entries:
@@ -66,14 +68,14 @@ def _solution(op: Op, system: Entries, b: Any, x: Any, flipped: bool = False) ->
 @implements(linalg.spsolve)
 def spsolve(A: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
     A, b = current((A, b))
-    return _solution(_SOLVE, _system(A), b, linalg.spsolve(*operands((A, b)), *args, **kwargs))
+    return _solution(SOLVE, _system(A), b, linalg.spsolve(*operands((A, b)), *args, **kwargs))
 
 
 @implements(linalg.spsolve_triangular)
 def spsolve_triangular(A: Any, b: Any, lower: bool = True) -> Any:
     system, x = _system(A), linalg.spsolve_triangular(*operands(current((A, b))), lower)
     rows, columns = system.pattern.rows, system.pattern.columns
-    return _solution(_SOLVE, system.where(rows >= columns if lower else rows <= columns), b, x)
+    return _solution(SOLVE, system.where(rows >= columns if lower else rows <= columns), b, x)
 
 
 class Factors(Proxy):
@@ -94,7 +96,7 @@ class Factors(Proxy):
 
     def _solved(self, rhs: Any, x: Any, trans: str) -> Any:
         system = self._system.mapped(np.conj) if trans == "H" else self._system
-        return _solution(_SOLVE, system, rhs, x, trans != "N") if is_tracing() else x
+        return _solution(SOLVE, system, rhs, x, trans != "N") if is_tracing() else x
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._original, name)
@@ -176,3 +178,31 @@ def eigsh(A: Any, k: int = 6, M: Any = None, *, return_eigenvectors: bool = True
         return values
     why = "only its eigenvalues are followed; use eigh on a dense matrix"
     return values, unfollowed(answering(linalg.eigsh, vectors), (A, M), {}, why)
+
+
+def _doubles(x: Any) -> Any:
+    return x.astype(np.result_type(x.dtype, float))
+
+
+@implements(linalg.expm_multiply)
+def expm_multiply(
+    A: Any, B: Any, start: Any = None, stop: Any = None, num: Any = None, endpoint: Any = None, traceA: Any = None
+) -> Any:
+    """SciPy is called once only, since its estimate of a norm draws from NumPy's shared generator."""
+    (A, B), num, endpoint = current((A, B)), constant(num), constant(endpoint)
+    if not is_array(plain(B)):
+        raise Unsupported("its rule needs an array for `B`")
+    pattern, values = (None, A) if is_array(plain(A)) else _system(A)
+    value = untraced(linalg.expm_multiply, *operands((A, B)), start, stop, num, endpoint, traceA)
+    values, block = _doubles(values), _doubles(np.reshape(B, (len(B), -1)))
+    try:
+        with silenced():
+            states = [ACTION(values if start is None else values * start, block, pattern=pattern)]
+            if start is not None:
+                step = values * ((stop - start) / (len(value) - (endpoint is None or bool(endpoint))))
+                while len(states) < len(value):
+                    states.append(ACTION(step, states[-1], pattern=pattern))
+        return checked(np.reshape(np.stack(states), value.shape), value)
+    except (Unsupported, OverflowError, ValueError):
+        why = "SciPy's result is inaccurate or not finite here"
+        return unfollowed(answering(linalg.expm_multiply, value), (A, B, start, stop), {}, why)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from scipy.linalg import expm_frechet
 from scipy.sparse import linalg
 
 import diffmagic
@@ -48,7 +49,27 @@ def test_second_derivatives_of_eigenvalues_are_reported():
 
 
 def test_a_constant_matrix_leaves_finite_differences_open():
-    check("linalg.expm_multiply(FIXED / 9, x)", SCOPE, numeric=True, order=1, single=False)
+    expression = "linalg.expm_multiply(linalg.aslinearoperator(FIXED / 9), x, traceA=5)"
+    check(expression, SCOPE, numeric=True, order=1, single=False)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "linalg.expm_multiply(-stiffness(p, s), x), linalg.expm_multiply(FIXED * 0.1j, M.reshape(6, 2))",
+        "linalg.expm_multiply(Z / 9, v, s / 9, t, 3, False), linalg.expm_multiply(B, M, start=0, stop=1, num=2)",
+    ],
+)
+def test_exponential(expression):
+    check(expression, SCOPE, single=False)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize("matrix", [np.zeros((2, 2)), [[-40, 40], [40, -40]], [[-1, 1e7], [0, -2]], [[0, 1], [0, 0]]])
+def test_exponential_where_the_series_ends_early(matrix, convert):
+    matrix, way, b = np.array(matrix, float), np.array([[0.3, -1], [0, 0.5]]), np.ones(2)
+    found = diffmagic.jacobian(lambda h: linalg.expm_multiply(convert(matrix) + h * convert(way), b))(0.0)
+    assert found == pytest.approx(expm_frechet(matrix, way)[1] @ b, rel=1e-8)
 
 
 @pytest.mark.parametrize(
