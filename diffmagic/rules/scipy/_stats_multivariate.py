@@ -1,5 +1,6 @@
 """scipy.stats' distributions of several variables, and kernel density estimates."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,15 +11,19 @@ from scipy import stats
 from diffmagic.core.adoption import adopt
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray, constant
-from diffmagic.dispatch.effects import draw
-from diffmagic.dispatch.foreign import call_foreign
+from diffmagic.dispatch.effects import draw, silenced, unfollowed, untraced
+from diffmagic.dispatch.foreign import answering, call_foreign
 from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.registry import defines, implements
 from diffmagic.dispatch.routing import traced
+from diffmagic.dispatch.whole import note_obstacle
+from diffmagic.rules.numpy._arrays import bound
+from diffmagic.rules.scipy._normal_boxes import BOX, SAMPLED_BOX
 from diffmagic.rules.scipy._special_pieces import Formula, only
 from diffmagic.rules.scipy._stats_frozen import Frozen
 
 _Normal, _Dirichlet, _Multinomial = type(stats.multivariate_normal), type(stats.dirichlet), type(stats.multinomial)
+_SINGULAR = 1e-10  # the least eigenvalue of a correlation matrix
 
 
 def _density(dist: Any, name: str, formula: Formula, frozen: Any = None, parameters: Any = None) -> None:
@@ -120,22 +125,65 @@ def normal_entropy(dist: Any, mean: Any = None, cov: Any = 1) -> Any:
     return (np.linalg.slogdet(_mirrored(cov))[1] + len(cov) * math.log(2 * math.pi * math.e)) / 2
 
 
-def _integrated(func: Any, exact_up_to: int) -> None:
-    """A distribution function that SciPy finds by sampling in more than `exact_up_to` dimensions."""
+@functools.cache
+def _bivariate_reads_upper() -> bool:
+    """Whether SciPy's bivariate distribution function takes the correlation from above the diagonal."""
+    return bool(stats.multivariate_normal.cdf([0, 0], None, [[1, 0.5], [0, 1]]) > 0.3)
+
+
+def _box_probability(value: Any, log: bool, x: Any, lower: Any, mean: Any, cov: Any) -> Any:
+    """SciPy's `value` of the normal distribution function, with the gradient of the exact integral."""
+    dim, x = len(cov), asarray(x)
+    cov = _mirrored(np.transpose(cov) if dim == 2 and _bivariate_reads_upper() else cov) * np.ones(())
+    spreads = np.sqrt(np.diag(plain(cov)))
+    if not spreads.all() or np.linalg.eigvalsh(plain(cov) / spreads / spreads[:, None])[0] < _SINGULAR:
+        raise Unsupported("the covariance is singular")
+    if np.iscomplexobj(value):
+        raise Unsupported("the probability is negative")
+    x = np.expand_dims(x, -1) if np.ndim(x) < 2 and dim == 1 else x
+    limits = np.broadcast_arrays(np.full(dim, -np.inf) if lower is None else asarray(lower), x)
+    box = [np.reshape(limit - mean * np.ones(dim), (-1, dim)) for limit in limits] + [cov]
+    if dim > 2 and not log:
+        return tie(np.reshape(SAMPLED_BOX.run(lambda *_: np.ravel(value).copy(), box), np.shape(value)), value)
+    mass = np.reshape(BOX(*box), np.shape(value))  # a quotient by SciPy's value would have its error
+    return tie(np.log(mass) if log else mass, value)
+
+
+def _normal_cdf(func: Any) -> None:
+    @implements(func, replayable=True)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        value, given = untraced(func, *args, **kwargs), bound(func, args, kwargs).arguments
+        dist = given["self"]
+        mean, cov = _full(given["mean"], given["cov"]) if "mean" in given else _full(adopt(dist.mean), dist.cov_object)
+        if len(cov) > 2:
+            note_obstacle("SciPy integrates a multivariate normal by random sampling")
+        try:
+            with silenced():
+                return _box_probability(value, func.__name__ == "logcdf", given["x"], given["lower_limit"], mean, cov)
+        except Unsupported as reason:
+            if len(cov) <= 2:  # no numbers are drawn, so finite differences may call it again
+                raise
+            return unfollowed(answering(func, value), (given, mean), {}, str(reason))
+
+
+for _owner in (stats.multivariate_normal, stats.multivariate_normal()):
+    _normal_cdf(type(_owner).cdf)
+    _normal_cdf(type(_owner).logcdf)
+
+
+def _integrated(func: Any) -> None:
+    """A distribution function that SciPy finds by sampling in more than one dimension."""
 
     @implements(func)
     def call(dist: Any, /, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if np.shape(plain(x))[-1:] <= (exact_up_to,) or type(kwargs.get("random_state")) is int:
+        if np.shape(plain(x))[-1:] <= (1,) or type(kwargs.get("random_state")) is int:
             raise Unsupported
         why = "SciPy integrates it by random sampling, which finite differences can't see through"
         return call_foreign(func.__get__(dist), (x, *args), kwargs, why)
 
 
-for _owner in (stats.multivariate_normal, stats.multivariate_normal()):
-    _integrated(type(_owner).cdf, 2)
-    _integrated(type(_owner).logcdf, 2)
 for _owner in (stats.multivariate_t, stats.multivariate_t()):
-    _integrated(type(_owner).cdf, 1)
+    _integrated(type(_owner).cdf)
 
 
 def _generator(dist: Any, random_state: Any) -> Any:

@@ -162,7 +162,7 @@ def gradient(expression, **parameters):
         ("s + gaussian_kde([0, 1, 3], weights=[s, 1, 1])(s)", "escaped"),
         ("s + ttest_ind([s, 1, 3, 4, 9], [0, 1, 3, 7, 8], trim=0.2).statistic", "escaped"),
         ("multivariate_normal.logpdf([s, 1], None, Covariance.from_diagonal([s, 1]))", "escaped"),
-        ("s + multivariate_normal.cdf([s, 0, 0], np.zeros(3))", "escaped"),
+        ("s + multivariate_normal.cdf([s, 0, 0], None, np.ones((3, 3)), True)", "escaped"),
         ("s + pearsonr([s, 2, 1, 5], [1, 2, 3, 4]).confidence_interval()[0]", "escaped"),
         ("norm.logpdf(1, 0, -s)", "nonfinite"),
         ("poisson.logpmf(2, -s)", "poisson.logpmf gave the first NaN"),
