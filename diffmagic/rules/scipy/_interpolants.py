@@ -66,7 +66,7 @@ class Interpolant(Proxy):
 
 def held(holder: Any, name: str) -> Any:
     """An attribute of a counterpart or of SciPy's own object, which may share an array with the run."""
-    if type(holder) is Interpolant and name in holder._held:
+    if issubclass(type(holder), Interpolant) and name in holder._held:
         return holder._held[name]
     if not hasattr(plain(holder), name):
         raise Unsupported("its rule doesn't know this version of SciPy")
