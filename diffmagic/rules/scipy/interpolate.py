@@ -8,7 +8,7 @@ from scipy import interpolate
 from diffmagic.compat import INTERP_KIND, INTERP_SPLINE, SPLINE_TCK, SPLINES
 from diffmagic.core.op import Unsupported, constant
 from diffmagic.dispatch.effects import require
-from diffmagic.rules.scipy import _grids, _piecewise  # noqa: F401  (they register their rules)
+from diffmagic.rules.scipy import _grids, _piecewise, _scattered  # noqa: F401  (they register their rules)
 from diffmagic.rules.scipy._formulas import along, array, formula_for, padded
 from diffmagic.rules.scipy._interpolants import Interpolant, held
 from diffmagic.rules.scipy._probing import linear
