@@ -137,10 +137,13 @@ def spread(extra: Any) -> Any:
     return tuple(extra) if np.iterable(plain(extra)) else extra
 
 
-def solver(func: Any, *callbacks: str, pack: Function = lambda extra: (extra,)) -> Callable[[Function], Function]:
+def solver(
+    func: Any, *callbacks: str, pack: Function = lambda extra: (extra,), **converters: Function
+) -> Callable[[Function], Function]:
     """Register `rule(solve, result)`, which gives a formula for `result` or raises `Unsupported`.
 
     `callbacks` names the arguments that are functions. `pack` does what SciPy does to `args` that aren't a tuple.
+    `converters` give SciPy's form of the arguments that they are named after, as `convert(solve, value)`.
     """
     signature = inspect.signature(func)
 
@@ -156,10 +159,12 @@ def solver(func: Any, *callbacks: str, pack: Function = lambda extra: (extra,)) 
             for name, value in given.items():
                 if name in callbacks:
                     given[name] = solve.watched(value)
+                elif name in converters:
+                    given[name] = converters[name](solve, value)
                 elif name == "args" and type(value) is tuple:  # a container stays the user's own
                     given[name] = tuple(plain(item) if is_active(item) else item for item in value)
                 else:
-                    given[name] = _others(solve, name, value)
+                    given[name] = handed_over(value)
 
             def again(**changes: Any) -> Any:
                 count = len(solve.tried)
@@ -179,15 +184,10 @@ def solver(func: Any, *callbacks: str, pack: Function = lambda extra: (extra,)) 
     return register
 
 
-def _others(solve: Solve, name: str, value: Any) -> Any:
+def handed_over(value: Any) -> Any:
     """An argument that has no part in the formula. A function among these, such as a Jacobian, runs untraced."""
-    if name == "constraints":
-        parts = value if type(value) in (list, tuple) else [value]
-        solve.moving = solve.moving or bool(parts)  # they aren't watched, so the rule has to look
     if type(value) is dict:
-        return {key: _others(solve, key, part) for key, part in value.items()}
-    if name == "constraints" and type(value) in (list, tuple):
-        return [_others(solve, "", part) for part in value]
+        return {key: handed_over(part) for key, part in value.items()}
     if not inspect.isroutine(value) and not isinstance(value, functools.partial):
         return plain(value).copy() if is_traced(value) and is_array(plain(value)) else plain(value)
 

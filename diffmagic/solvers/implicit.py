@@ -77,8 +77,18 @@ def sensitivity(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[
 
     Where those things move together and cancel, give their `history` as `earlier`.
     """
-    sizes = (abs(g) * _typical(step) for step, g in input_adjoints(start, seeds, earlier).items())
-    return float(sum(np.sum(size, where=np.isfinite(size)) for size in sizes))
+    return sum(_sensitivities(start, seeds, earlier).values())
+
+
+def _sensitivities(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[Step]) -> dict[Step, float]:
+    sizes = {step: abs(g) * _typical(step) for step, g in input_adjoints(start, seeds, earlier).items()}
+    return {step: float(np.sum(size, where=np.isfinite(size))) for step, size in sizes.items()}
+
+
+def movers(seed: tuple[Any, Any], scale: tuple[Any, Any]) -> list[Step]:
+    """The parameters that move the sum of `value * weights` in `seed`, by more than rounding beside that in `scale`."""
+    moved, usual = (_sensitivities(open_tape().size, [each], history(each[0])) for each in (seed, scale))
+    return [step for step, size in moved.items() if size > 1e-8 * usual.get(step, 0)]
 
 
 class Tangents:

@@ -3,23 +3,25 @@
 Every test compares two quantities of one unknown, so that none depends on the problem's units.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from diffmagic.core.nests import plain
-from diffmagic.core.op import Unsupported, asarray
+from diffmagic.core.op import Unsupported
 from diffmagic.core.tape import open_tape
 from diffmagic.dispatch.effects import Function
 from diffmagic.dispatch.formulas import tie
-from diffmagic.solvers.implicit import corrected, gradient_of, linearise, sensitivity
+from diffmagic.solvers.implicit import corrected, linearise, sensitivity
 
 _MOST_STEPS = 4
 # Shares of an unknown's size:
 _EXACT = 1e-9  # a Newton step that isn't worth taking
 _NOISE = 1e-3  # one that may be left for good, as when the equations hold another solver
-_NEAR = 1e-2  # how far an answer may lie from the exact solution
-_NEAR_ANYWAY = 1e-5  # the same, where the solver says that it failed, as it often does when rounding stops it
+NEAR = 1e-2  # how far an answer may lie from the exact solution
+NEAR_ANYWAY = 1e-5  # the same, where the solver says that it failed, as it often does when rounding stops it
 _UNSOLVED = (
     "it stopped at a point that doesn't solve the equations\n"
     "tighten the solver's tolerances, or choose units in which the problem's numbers are near 1"
@@ -61,18 +63,30 @@ class Newton:
         return corrected(self.residual, self.x, self._first, self._solve)
 
 
-def follow_root(residual: Function, x: Any, failure: str = "", separate: bool = False) -> Any:
-    """`x`, with the derivatives of the root of `residual` beside it. `failure` is the solver's complaint, if any."""
+@contextlib.contextmanager
+def unconverged(failure: str) -> Iterator[None]:
+    """If the solver has complained, that is the reason for whatever goes wrong."""
     try:
-        newton = Newton(residual, x, separate)
-        for _ in range(_MOST_STEPS):
-            if np.all(np.abs(np.ravel(newton.step)) <= _EXACT * newton.sizes):
-                break
-            newton = Newton(residual, newton.x - newton.step, separate)
-        _require_near(x, newton, _NEAR_ANYWAY if failure else _NEAR)
+        yield
     except Unsupported as reason:
         raise Unsupported(f"it didn't converge: {failure}" if failure else str(reason)) from None
-    return tie(newton.root(), x)
+
+
+def follow_root(residual: Function, x: Any, failure: str = "", separate: bool = False) -> Any:
+    """`x`, with the derivatives of the root of `residual` beside it. `failure` is the solver's complaint, if any."""
+    with unconverged(failure):
+        return tie(exact_root(residual, x, NEAR_ANYWAY if failure else NEAR, x, separate), x)
+
+
+def exact_root(residual: Function, x: Any, share: float, start: Any, separate: bool = False) -> Any:
+    """The moving root that is found from `start`. The solver's answer `x` must be within a `share` of its size."""
+    newton = Newton(residual, start, separate)
+    for _ in range(_MOST_STEPS):
+        if np.all(np.abs(np.ravel(newton.step)) <= _EXACT * newton.sizes):
+            break
+        newton = Newton(residual, newton.x - newton.step, separate)
+    _require_near(x, newton, share)
+    return newton.root()
 
 
 def _require_near(x: Any, newton: Newton, share: float) -> None:
@@ -81,30 +95,6 @@ def _require_near(x: Any, newton: Newton, share: float) -> None:
     for i in np.flatnonzero(~(needed <= newton.sizes)).tolist():
         reach = newton.reach(i)
         # An unknown that is zero whatever the parameters are has no size, and no gradient to get wrong.
-        still = abs(np.ravel(newton.x)[i]) + abs(np.ravel(newton.step)[i]) + 1e4 * reach <= _NEAR * gaps[i]
+        still = abs(np.ravel(newton.x)[i]) + abs(np.ravel(newton.step)[i]) + 1e4 * reach <= NEAR * gaps[i]
         if not (needed[i] <= reach or still):
             raise Unsupported(_UNSOLVED)
-
-
-def follow_minimum(objective: Function, x: Any, failure: str, lower: Any = -np.inf, upper: Any = np.inf) -> Any:
-    """The minimum `x`, with its derivatives. An entry that the slope presses against a bound moves with that bound."""
-    lower, upper = asarray(lower), asarray(upper)
-    low, high = _pressed(objective, x, plain(lower), plain(upper))
-    if not np.any(low | high):
-        return follow_root(lambda point: gradient_of(objective, point), x, failure)
-    bound = np.where(low, lower, np.where(high, upper, 0.0))
-    place = x + (bound - plain(bound))  # not the bound itself, where the objective may have no value
-    return follow_root(lambda point: np.where(low | high, point - place, gradient_of(objective, point)), x, failure)
-
-
-def _pressed(objective: Function, x: Any, lower: Any, upper: Any) -> tuple[Any, Any]:
-    """The entries at each bound: those that are close to it, with a slope that wouldn't level out before it."""
-    if not np.any(np.isfinite(lower) | np.isfinite(upper)):
-        return False, False
-    slope = plain(gradient_of(objective, x))
-    distance = np.where(slope > 0, x - lower, upper - x)
-    held = np.isfinite(distance) & (distance <= _NEAR * (upper - lower))
-    if np.any(held & (distance > 0)):
-        curvature = np.diagonal(linearise(lambda point: gradient_of(objective, point), x)[1]).reshape(np.shape(x))
-        held &= (distance <= 0) | (distance * abs(curvature) < abs(slope))
-    return held & (slope > 0), held & (slope < 0)

@@ -12,7 +12,7 @@ from diffmagic.dispatch.effects import Function
 from diffmagic.dispatch.registry import defines
 from diffmagic.dispatch.routing import callback, traced
 from diffmagic.rules.numpy.calculus import trapezoid
-from diffmagic.rules.scipy import _initial_values  # noqa: F401  (it registers the ODE solvers)
+from diffmagic.rules.scipy import _boundary_values, _initial_values  # noqa: F401  (they register the ODE solvers)
 from diffmagic.solvers.callbacks import Solve, solver
 from diffmagic.solvers.implicit import right_to_order
 from diffmagic.solvers.quadrature import integral

@@ -5,11 +5,21 @@ from typing import Any
 import numpy as np
 from scipy import optimize
 
+from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, Unsupported, asarray
 from diffmagic.dispatch.effects import Function
+from diffmagic.dispatch.registry import words
 from diffmagic.dispatch.routing import callback
+from diffmagic.rules.scipy._constraints import constraint, matrix, pairs, plain_bounds, plain_constraints, sides
 from diffmagic.solvers.callbacks import Solve, solver, spread
-from diffmagic.solvers.roots import follow_minimum, follow_root
+from diffmagic.solvers.implicit import movers
+from diffmagic.solvers.minima import Constraint, Minimum, Problem
+from diffmagic.solvers.roots import follow_root
+
+# The methods of `minimize` that ignore bounds, and those that ignore constraints.
+_UNBOUNDED = words("bfgs cg dogleg newton-cg trust-exact trust-krylov trust-ncg")
+_UNCONSTRAINED = _UNBOUNDED | words("l-bfgs-b nelder-mead powell tnc")
+_NO_BOUNDS = (-np.inf, np.inf)
 
 # Where a full output is a tuple with a status code: the code's place, and those that mean success.
 _CODES = {
@@ -88,84 +98,119 @@ def fixed_point(solve: Solve, result: Any) -> Any:
     return follow_root(lambda x: func(COPY(x)) - x, result)
 
 
-def _limits(bounds: Any) -> tuple[Any, Any]:
-    """Bounds given as a pair for each unknown."""
-    if bounds is None:
-        return -np.inf, np.inf
-    if isinstance(bounds, optimize.Bounds):
-        return _sides(bounds)
-    return [-np.inf if low is None else low for low, _ in bounds], [np.inf if up is None else up for _, up in bounds]
+def _minimum(solve: Solve, objective: Function, x: Any, failure: str, bounds: Any = _NO_BOUNDS) -> Minimum:
+    return Minimum(solve, Problem(objective, x, bounds, []), failure)
 
 
-def _sides(bounds: Any) -> tuple[Any, Any]:
-    """Bounds given as all the lower ones and all the upper ones."""
-    return (bounds.lb, bounds.ub) if isinstance(bounds, optimize.Bounds) else (bounds[0], bounds[1])
-
-
-def _constrained(solve: Solve, objective: Function, x: Any) -> Any:
-    """Call all that a constrained minimum depends on, so that the report names it."""
-    constraints = solve["constraints"]
-    for each in constraints if type(constraints) in (list, tuple) else [constraints]:
-        func, args = (each["fun"], each.get("args", ())) if type(each) is dict else (getattr(each, "fun", np.sum), ())
-        np.sum(callback(func)(x.copy(), *args))
-    np.sum(objective(x.copy()))
-    raise Unsupported("a minimum under constraints other than bounds has no rule")
-
-
-@solver(optimize.minimize, "fun")
+@solver(optimize.minimize, "fun", bounds=plain_bounds, constraints=plain_constraints)
 def minimize(solve: Solve, result: Any) -> Any:
-    objective = _valued(solve, "fun", solve["jac"] is True)
-    if solve["constraints"]:
-        _constrained(solve, objective, result.x)
-    ignored = str(solve["method"]).lower() in ("cg", "bfgs", "newton-cg", "dogleg", "trust-ncg", "trust-exact")
-    x = follow_minimum(objective, result.x, _failure(solve, result), *_limits(None if ignored else solve["bounds"]))
-    return {"x": x, "fun": objective(COPY(x))}
+    objective, method = _valued(solve, "fun", solve["jac"] is True), str(solve["method"]).lower()
+    bounds = pairs(None if method in _UNBOUNDED else solve["bounds"])
+    constraints = [] if method in _UNCONSTRAINED else list(map(constraint, solve["constraints"]))
+    found = Minimum(solve, Problem(objective, result.x, bounds, constraints), _failure(solve, result))
+    return {"x": found.point(), "fun": found.value()}
 
 
 @solver(optimize.minimize_scalar, "fun")
 def minimize_scalar(solve: Solve, result: Any) -> Any:
-    objective = solve.bound(solve["fun"])
-    bounds = () if solve["bounds"] is None else _sides(solve["bounds"])
-    x = follow_minimum(objective, result.x, _failure(solve, result), *bounds)
-    return {"x": x, "fun": objective(x)}
+    bounds = _NO_BOUNDS if solve["bounds"] is None else sides(solve["bounds"])
+    found = _minimum(solve, solve.bound(solve["fun"]), result.x, _failure(solve, result), bounds)
+    return {"x": found.point(), "fun": found.value()}
 
 
 @solver(optimize.fminbound, "func")
 def fminbound(solve: Solve, result: Any) -> Any:
-    objective = solve.bound(solve["func"])
-    x = follow_minimum(objective, _first(result), _failure(solve, result), solve["x1"], solve["x2"])
-    return _like(result, x, objective(x))
+    bounds = solve["x1"], solve["x2"]
+    found = _minimum(solve, solve.bound(solve["func"]), _first(result), _failure(solve, result), bounds)
+    return _like(result, found.point(), found.value())
 
 
 @solver(optimize.fmin, "func", pack=spread)
 def fmin(solve: Solve, result: Any) -> Any:
-    objective = solve.bound(solve["func"])
-    x = follow_minimum(objective, _first(result), _failure(solve, result) if solve["full_output"] else "")
-    return _like(result, x, objective(COPY(x)) if solve["full_output"] else None)
+    failure = _failure(solve, result) if solve["full_output"] else ""
+    found = _minimum(solve, solve.bound(solve["func"]), _first(result), failure)
+    return _like(result, found.point(), found.value() if solve["full_output"] else None)
 
 
-def _squares(residuals: Function, x: Any, failure: str, bounds: Any, options: dict[str, Any]) -> Any:
-    if options.get("loss", "linear") != "linear":
+@solver(optimize.linprog)
+def linprog(solve: Solve, result: Any) -> Any:
+    if not result.success:
+        raise Unsupported(f"it found no solution: {_failure(solve, result)}")
+    if np.any(plain(solve["integrality"])):
+        raise Unsupported("a programme in whole numbers has no rule")
+
+    def rows(kind: str) -> Constraint:
+        b = np.ravel(asarray(() if solve[f"b_{kind}"] is None else solve[f"b_{kind}"]))
+        a = matrix(solve[f"A_{kind}"] if len(b) else np.zeros((0, n)))
+        return Constraint(lambda x: a @ x, b if kind == "eq" else -np.inf, b)
+
+    c, n, given = np.ravel(asarray(solve["c"])), len(result.x), solve["bounds"]
+    lower, upper = pairs(given if given is not None and np.size(plain(given)) else (0, None))
+    below, equal = rows("ub"), rows("eq")
+    problem = Problem(lambda x: c @ x, result.x, (lower, upper), [below, equal], np.broadcast_to(0.0, (n, n)))
+    found = Minimum(solve, problem)
+    x, (at_lower, at_upper), end = found.point(), found.prices(), n + len(below.upper)
+    slack, con = (each.upper - found.at(each.function) for each in (below, equal))
+    return {
+        "x": x,
+        "fun": found.value(),
+        "slack": slack,
+        "con": con,
+        "lower": {"residual": x - lower, "marginals": at_lower[:n]},
+        "upper": {"residual": upper - x, "marginals": at_upper[:n]},
+        "ineqlin": {"residual": slack, "marginals": at_upper[n:end]},
+        "eqlin": {"residual": con, "marginals": at_lower[end:] + at_upper[end:]},
+    }
+
+
+def _linear_squares(solve: Solve, x: Any, bounds: Any, failure: str = "") -> tuple[Minimum, Any]:
+    """The minimum of half the squares of `A @ x - b`, and those residuals."""
+    a, b = matrix(solve["A"]), np.ravel(asarray(solve["b"]))
+    hessian = plain(a).T @ (1.0 * plain(a))
+    hessian = hessian if isinstance(hessian, np.ndarray) else hessian.toarray()
+    found = Minimum(solve, Problem(lambda x: np.sum((a @ x - b) ** 2) / 2, x, bounds, [], hessian), failure)
+    return found, found.at(lambda x: a @ x - b)
+
+
+@solver(optimize.nnls)
+def nnls(solve: Solve, result: Any) -> Any:
+    found, residuals = _linear_squares(solve, result[0], (0, np.inf))
+    b = np.ravel(asarray(solve["b"]))
+    if np.linalg.norm(plain(residuals)) > 1e-12 * np.linalg.norm(plain(b)):
+        return found.point(), np.sqrt(2 * found.value())
+    weights = np.linspace(1, 2, len(b))
+    sources = movers((residuals, weights), (matrix(solve["A"]) @ result[0] - b, weights))
+    why = "the fit is exact, and the norm of its residuals has no derivative at zero"
+    return found.point(), 0 * np.sum(residuals) + (solve.lost(0.0, why, sources) if sources else 0.0)
+
+
+@solver(optimize.lsq_linear, bounds=plain_bounds)
+def lsq_linear(solve: Solve, result: Any) -> Any:
+    found, residuals = _linear_squares(solve, result.x, sides(solve["bounds"]), _failure(solve, result))
+    return {"x": found.point(), "fun": residuals, "cost": found.value()}
+
+
+def _squares(solve: Solve, residuals: Function, x: Any, failure: str, bounds: Any, loss: Any = "linear") -> Minimum:
+    if loss != "linear":
         np.sum(residuals(x.copy()))
         raise Unsupported("only plain least squares has a rule")
-    return follow_minimum(lambda point: np.sum(residuals(point) ** 2), x, failure, *_sides(bounds))
+    return _minimum(solve, lambda point: np.sum(residuals(point) ** 2) / 2, x, failure, sides(bounds))
 
 
-@solver(optimize.least_squares, "fun", pack=spread)
+@solver(optimize.least_squares, "fun", pack=spread, bounds=plain_bounds)
 def least_squares(solve: Solve, result: Any) -> Any:
     func = callback(solve["fun"])
     residuals = solve.bound(lambda *args: func(*args, **(solve["kwargs"] or {})))
-    x = _squares(residuals, result.x, _failure(solve, result), solve["bounds"], {"loss": solve["loss"]})
-    left = residuals(COPY(x))
-    return {"x": x, "fun": left, "cost": np.sum(left**2) / 2}
+    found = _squares(solve, residuals, result.x, _failure(solve, result), solve["bounds"], solve["loss"])
+    return {"x": found.point(), "fun": found.at(residuals), "cost": found.value()}
 
 
 @solver(optimize.leastsq, "func")
 def leastsq(solve: Solve, result: Any) -> Any:
-    return (_squares(solve.bound(solve["func"]), result[0], _failure(solve, result), (-np.inf, np.inf), {}),)
+    return (_squares(solve, solve.bound(solve["func"]), result[0], _failure(solve, result), _NO_BOUNDS).point(),)
 
 
-@solver(optimize.curve_fit, "f")
+@solver(optimize.curve_fit, "f", bounds=plain_bounds)
 def curve_fit(solve: Solve, result: Any) -> Any:
     model, sigma = solve.bound(solve["f"]), asarray(1.0 if solve["sigma"] is None else solve["sigma"])
     xdata, ydata = solve["xdata"], asarray(solve["ydata"])
@@ -175,4 +220,5 @@ def curve_fit(solve: Solve, result: Any) -> Any:
         misfit = model(xdata, *p) - ydata
         return np.linalg.solve(np.linalg.cholesky(sigma), misfit) if np.ndim(sigma) == 2 else misfit / sigma
 
-    return (_squares(residuals, result[0], "", solve["bounds"], solve["kwargs"] or {}),)  # it raises if it fails
+    loss = (solve["kwargs"] or {}).get("loss", "linear")
+    return (_squares(solve, residuals, result[0], "", solve["bounds"], loss).point(),)  # it raises if it fails

@@ -84,10 +84,6 @@ def test_minima(found, exact):
         (lambda a: optimize.fsolve(lambda x: x**2 + a, 1.0, full_output=True)[0][0], "didn't converge"),
         (lambda a: optimize.brentq(lambda x: float(str(x - a)[:12]), 0, 2), ""),
         (lambda a: optimize.minimize(bowl, [0, 0], a).hess_inv[0, 0], "only its solution"),
-        (
-            lambda a: optimize.minimize(bowl, [0, 0], 1, constraints={"type": "eq", "fun": lambda x: x[0] - a}).x[1],
-            "constraints",
-        ),
     ],
 )
 def test_what_has_no_gradient_is_reported(function, why):
