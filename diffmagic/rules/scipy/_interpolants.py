@@ -68,6 +68,8 @@ def held(holder: Any, name: str) -> Any:
     """An attribute of a counterpart or of SciPy's own object, which may share an array with the run."""
     if type(holder) is Interpolant and name in holder._held:
         return holder._held[name]
+    if issubclass(type(holder), Proxy) and type(holder) is not Interpolant:
+        return getattr(holder, name)
     if not hasattr(plain(holder), name):
         raise Unsupported("its rule doesn't know this version of SciPy")
     return nested_map(lambda item: adopt(item) if known_memory(item) else item, getattr(plain(holder), name))
