@@ -1,7 +1,7 @@
 """Which limits bind at a minimum. All is plain here, and works on a quadratic model of the problem.
 
-The *items* that have limits are the unknowns, and after them the constraints' rows. An item's `side` is 1 where its lower
-limit holds it, -1 where its upper one does, and otherwise 0. Its *price* is the minimum's derivative by that limit.
+The *items* that have limits are the unknowns, and after them the constraints' rows. An item's `side` is 1 where its
+lower limit holds it, -1 where its upper one does, and otherwise 0. Its *price* is the minimum's slope by that limit.
 """
 
 from collections.abc import Callable
@@ -109,7 +109,9 @@ class Face:
         return np.concatenate([slope - of_rows @ self.model.jacobian, of_rows]) * (self.side != 0)
 
     def price_terms(self, step: Any) -> Any:
-        of_slope = abs(self.model.slope) + abs(self.hessian) @ (abs(self.model.items[: self.size]) + abs(step))
+        sizes, roots = abs(self.model.items[: self.size]) + abs(step), np.sqrt(abs(np.diagonal(self.hessian)))
+        # An entry of the Hessian may itself be a sum that cancels, of terms that its diagonal shows.
+        of_slope = abs(self.model.slope) + abs(self.hessian) @ sizes + roots * (roots @ sizes)
         of_rows = np.zeros(len(self.model.jacobian))
         of_rows[self.rows] = of_slope[self.basic] @ abs(self._inverse)
         return np.concatenate([of_slope + of_rows @ abs(self.model.jacobian), of_rows])
@@ -130,7 +132,7 @@ class Face:
         return np.concatenate([-_product(jacobian.T, of_rows), of_rows]) * (self.side != 0)[:, None]
 
     def descent(self, step: Any) -> tuple[Any, float]:
-        """The way from `step` to the lowest point of the face, and how many times that way it is: once, or endlessly."""
+        """The way from `step` to the lowest point of the face, and how far to go along it: once, or endlessly."""
         gaps = self.limits - self.model.items - self.model.moves(step)
         way = gaps[: self.size] * (self.side[: self.size] != 0)
         way[self.basic] = self._inverse @ (gaps[self.size :] - self.model.jacobian @ way)[self.rows]

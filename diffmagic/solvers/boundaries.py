@@ -1,4 +1,4 @@
-"""Boundary value problems. The equations of cubic collocation are solved on finer meshes until their derivatives settle.
+"""Boundary value problems. Cubic collocation is repeated on finer meshes until its derivatives settle.
 
 A mesh that suits a solution need not suit its derivatives: those may oscillate where the solution is flat.
 """

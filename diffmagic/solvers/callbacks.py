@@ -189,7 +189,7 @@ def handed_over(value: Any) -> Any:
     if type(value) is dict:
         return {key: handed_over(part) for key, part in value.items()}
     if not inspect.isroutine(value) and not isinstance(value, functools.partial):
-        return plain(value).copy() if is_traced(value) and is_array(plain(value)) else plain(value)
+        return plain(value).copy("K") if is_traced(value) and is_array(plain(value)) else plain(value)
 
     @functools.wraps(value, updated=())
     def untraced(*args: Any, **kwargs: Any) -> Any:

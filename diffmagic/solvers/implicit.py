@@ -85,10 +85,13 @@ def _sensitivities(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequen
     return {step: float(np.sum(size, where=np.isfinite(size))) for step, size in sizes.items()}
 
 
-def movers(seed: tuple[Any, Any], scale: tuple[Any, Any]) -> list[Step]:
-    """The parameters that move the sum of `value * weights` in `seed`, by more than rounding beside that in `scale`."""
+def movers(before: int, seed: tuple[Any, Any], scale: tuple[Any, Any]) -> list[Step]:
+    """The leaves from `before` a row that move the sum of `value * weights` in `seed`.
+
+    A move counts as rounding if it is tiny beside that of the sum in `scale`.
+    """
     moved, usual = (_sensitivities(open_tape().size, [each], history(each[0])) for each in (seed, scale))
-    return [step for step, size in moved.items() if size > 1e-8 * usual.get(step, 0)]
+    return [step for step, size in moved.items() if step.index < before and size > 1e-8 * usual.get(step, 0)]
 
 
 class Tangents:

@@ -52,7 +52,7 @@ class Problem:
     ) -> None:
         self.start, self.shape, self.size = np.ravel(x).astype(float), np.shape(x), np.size(x)
         self._objective, self._constraints, self.hessian = objective, constraints, hessian
-        counts = [self.size, *(np.size(each.function(self.shaped(self.start))) for each in constraints)]
+        self.counts = counts = [self.size, *(np.size(each.function(self.shaped(self.start))) for each in constraints)]
         self.lower, self.upper = (
             np.concatenate([np.ravel(asarray(limit)) + np.zeros(n) for limit, n in zip(limits, counts, strict=True)])
             for limits in zip(bounds, *(each[1:] for each in constraints), strict=True)
@@ -129,6 +129,11 @@ def _settle(problem: Problem) -> tuple[Face, Any]:
     return (face if np.array_equal(touched, face.side) else Face(model, touched)), step
 
 
+def _mixed(columns: Any) -> Any:
+    """A combination in which nothing cancels by accident."""
+    return columns @ np.random.default_rng(1).uniform(1, 2, columns.shape[1])
+
+
 class Minimum:
     """A solver's answer to a problem, moving as the exact minimum does. `failure` is the solver's complaint, if any."""
 
@@ -178,7 +183,10 @@ class Minimum:
         root = exact = plain(known)[solved]
         if len(solved):
             given = np.concatenate([problem.start, prices[n:]])[solved]
-            root = exact_root(lambda unknowns: conditions(*parts(unknowns))[solved], given, share, exact)
+            # A row may hold an unknown at zero, where it has no size of its own. The prices aren't the solver's.
+            zero = ~np.any(face.directions, 1) & (abs(x) <= _TOUCHING * np.max(abs(x)))
+            least = np.concatenate([zero * np.max(abs(x)), np.full(len(known) - n, np.inf)])[solved]
+            root = exact_root(lambda unknowns: conditions(*parts(unknowns))[solved], given, share, exact, least=least)
         self._x, self._prices = parts(root)
         if len(idle) or len(face.spare) or len(face.loose):
             self._examine(face, idle, conditions(*parts(exact)), conditions(self._x, self._prices), limits)
@@ -197,22 +205,33 @@ class Minimum:
         gaps = np.concatenate([(self._x - limits[:n]) / units**2, total[n:]])
 
         def upset(values: Any, chosen: Any, why: str) -> Any:
-            sources = movers((values[chosen], weights[chosen]), (partial, weights * used)) if len(chosen) else []
-            return self._solve.lost(0.0, why, sources) if sources else 0.0
+            return self.lost_to((values[chosen], weights[chosen]), (partial, weights * used), why)
 
         self._broken = upset(total, n + face.spare, _DEPENDENT) + upset(total, face.loose, _TIED)
         self._kinked = upset(gaps, idle, _KINK)
+        if len(face.spare) and len(face.loose):  # the spare rows must hold at the other solutions too
+            trade, way = _mixed(face.trades()[n:]), _mixed(face.flat)
+            net, gross = (
+                gradient_of(lambda x, prices=prices: prices @ self._problem.rows(x), plain(self._x))
+                for prices in (trade, abs(trade))
+            )
+            self._broken = self._broken + self.lost_to((net, way), (gross, abs(way)), _DEPENDENT)
         if len(face.spare) and self._problem.hessian is None:
             self._require_one_curvature(face)
         self._x, self._prices = right_to_order(self._x, 1), right_to_order(self._prices, 1)
 
     def _require_one_curvature(self, face: Face) -> None:
         """Constraints that touch each other but curve apart have no common face to move along."""
-        trade = face.trades()[face.size :] @ np.linspace(1, 2, len(face.spare))
+        trade = _mixed(face.trades()[face.size :])
         none, net, gross = (face.model.hessian(prices) for prices in (0 * trade, trade, abs(trade)))
         ways = face.directions
         if np.any(significant(ways.T @ (net - none), abs(ways.T) @ (abs(gross) + abs(net) + abs(none)), 1e-8)):
             self._kinked = self._kinked + self._unknown(True, _DEPENDENT)
+
+    def lost_to(self, seed: tuple[Any, Any], scale: tuple[Any, Any], why: str) -> Any:
+        """A zero, which is reported for the `movers` of a sum that has to stay as it is."""
+        sources = movers(self._solve.start, seed, scale) if len(seed[1]) else []
+        return self._solve.lost(0.0, why, sources) if sources else 0.0
 
     def _unknown(self, mask: Any, why: str) -> Any:
         """Zeros, which are reported where `mask` holds."""
@@ -242,11 +261,14 @@ class Minimum:
     def point(self) -> Any:
         return self.at(lambda x: x)
 
-    def prices(self) -> tuple[Any, Any]:
-        """The derivatives of the minimum by the lower limits and by the upper ones: the bounds', then the rows'."""
+    def prices(self) -> list[tuple[Any, Any]]:
+        """The minimum's derivatives by the lower and by the upper limits: of the bounds, then of each constraint."""
         face = self._face
-        assert face is not None
+        if face is None:
+            return [(np.zeros(count), np.zeros(count)) for count in self._problem.counts]
         prices = np.concatenate([self._problem.slope(self._x, self._prices), self._prices])
         prices = prices + self._unknown(np.any(face.trades(), 1), _MANY_PRICES)
         prices = np.where(face.side != 0, prices, 0.0) + (self._broken + self._kinked)
-        return np.where(self._side > 0, prices, 0.0), np.where(self._side < 0, prices, 0.0)
+        ends = np.cumsum(self._problem.counts)[:-1]
+        lower, upper = (np.split(np.where(self._side == sign, prices, 0.0), ends) for sign in (1, -1))
+        return list(zip(lower, upper, strict=True))

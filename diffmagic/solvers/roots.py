@@ -78,21 +78,25 @@ def follow_root(residual: Function, x: Any, failure: str = "", separate: bool = 
         return tie(exact_root(residual, x, NEAR_ANYWAY if failure else NEAR, x, separate), x)
 
 
-def exact_root(residual: Function, x: Any, share: float, start: Any, separate: bool = False) -> Any:
-    """The moving root that is found from `start`. The solver's answer `x` must be within a `share` of its size."""
+def exact_root(residual: Function, x: Any, share: float, start: Any, separate: bool = False, least: Any = 0) -> Any:
+    """The moving root that is found from `start`.
+
+    The solver's answer `x` must be within a `share` of its size, which is taken to be at `least` so large.
+    """
     newton = Newton(residual, start, separate)
     for _ in range(_MOST_STEPS):
         if np.all(np.abs(np.ravel(newton.step)) <= _EXACT * newton.sizes):
             break
         newton = Newton(residual, newton.x - newton.step, separate)
-    _require_near(x, newton, share)
+    _require_near(x, newton, share, least)
     return newton.root()
 
 
-def _require_near(x: Any, newton: Newton, share: float) -> None:
+def _require_near(x: Any, newton: Newton, share: float, least: Any) -> None:
     gaps = np.ravel(np.abs(x - newton.x + newton.step))
     needed = np.maximum(gaps / share, np.ravel(np.abs(newton.step)) / _NOISE)  # the size that would excuse them
-    for i in np.flatnonzero(~(needed <= newton.sizes)).tolist():
+    sizes = np.minimum(newton.sizes, 10 * np.max(np.abs(newton.x)))  # a narrow valley is no excuse for any distance
+    for i in np.flatnonzero(~(needed <= np.maximum(sizes, least))).tolist():
         reach = newton.reach(i)
         # An unknown that is zero whatever the parameters are has no size, and no gradient to get wrong.
         still = abs(np.ravel(newton.x)[i]) + abs(np.ravel(newton.step)[i]) + 1e4 * reach <= NEAR * gaps[i]

@@ -1,5 +1,6 @@
 """`solve_bvp`."""
 
+import copy
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, Unsupported, asarray, fresh
 from diffmagic.dispatch.effects import unfollowed, untraced
 from diffmagic.dispatch.foreign import answering
+from diffmagic.dispatch.formulas import tie
 from diffmagic.dispatch.routing import callback, traced
 from diffmagic.solvers.boundaries import Equations, Solution, follow_boundary_problem, moving_jumps
 from diffmagic.solvers.callbacks import Solve, solver
@@ -22,8 +24,16 @@ _JUMP = "its function jumps at a point that moves\nsmooth the jump, or solve for
 class _Curve(Proxy):
     """SciPy's piecewise polynomial, which gives every value, and a finer one that gives the gradients."""
 
-    def __init__(self, solve: Solve, original: Any, fine: Any, missing: Any) -> None:
-        self._solve, self._original, self._fine, self._missing = solve, original, fine, missing
+    def __init__(self, solve: Solve, original: Any, fine: Any, nodes: Any, missing: Any) -> None:
+        self._solve, self._original, self._fine, self._nodes, self._missing = solve, original, fine, nodes, missing
+
+    def __deepcopy__(self, memo: Any = None) -> "_Curve":
+        return _Curve(self._solve, copy.deepcopy(self._original), self._fine, self._nodes, self._missing)
+
+    __copy__ = __deepcopy__
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._original.__reduce_ex__(protocol)
 
     def _parts(self) -> Any:
         return self._fine, self._missing
@@ -34,7 +44,7 @@ class _Curve(Proxy):
             return value
         formula = traced(getattr(type(self._original), name))(self._fine, *args, **kwargs)
         if type(value) is type(self._original):
-            return _Curve(self._solve, value, formula, self._missing)
+            return _Curve(self._solve, value, formula, self._nodes, self._missing)
         return self._solve.attach(formula + self._missing, value, "")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -46,6 +56,8 @@ class _Curve(Proxy):
         if name in ("derivative", "antiderivative", "integrate"):
             return partial(self._method, name)
         found, why = getattr(self._original, name), f"`.sol.{name}` has no rule"
+        if name == "x" and self._solve.is_current():
+            return tie(self._nodes, found.copy())
         if callable(found):
             return lambda *args, **kwargs: unfollowed(found, args, kwargs, why, self._parts())
         if not isinstance(found, np.ndarray):
@@ -108,5 +120,5 @@ def solve_bvp(solve: Solve, result: Any) -> Any:
         "y": exact.y[:, ::every] + missing,
         "yp": slopes[:, ::every] + missing,
         "p": None if result.p is None else exact.p + missing,
-        "sol": _Curve(solve, result.sol, curve, missing),
+        "sol": _Curve(solve, result.sol, curve, x, missing),
     }

@@ -8,11 +8,10 @@ from scipy import optimize
 from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, Unsupported, asarray
 from diffmagic.dispatch.effects import Function
-from diffmagic.dispatch.registry import words
+from diffmagic.dispatch.registry import defines, words
 from diffmagic.dispatch.routing import callback
 from diffmagic.rules.scipy._constraints import constraint, matrix, pairs, plain_bounds, plain_constraints, sides
 from diffmagic.solvers.callbacks import Solve, solver, spread
-from diffmagic.solvers.implicit import movers
 from diffmagic.solvers.minima import Constraint, Minimum, Problem
 from diffmagic.solvers.roots import follow_root
 
@@ -98,6 +97,12 @@ def fixed_point(solve: Solve, result: Any) -> Any:
     return follow_root(lambda x: func(COPY(x)) - x, result)
 
 
+@defines(optimize.rosen, replayable=True)
+def rosen(x: Any) -> Any:
+    x = asarray(x)
+    return np.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2, 0)
+
+
 def _minimum(solve: Solve, objective: Function, x: Any, failure: str, bounds: Any = _NO_BOUNDS) -> Minimum:
     return Minimum(solve, Problem(objective, x, bounds, []), failure)
 
@@ -108,7 +113,16 @@ def minimize(solve: Solve, result: Any) -> Any:
     bounds = pairs(None if method in _UNBOUNDED else solve["bounds"])
     constraints = [] if method in _UNCONSTRAINED else list(map(constraint, solve["constraints"]))
     found = Minimum(solve, Problem(objective, result.x, bounds, constraints), _failure(solve, result))
-    return {"x": found.point(), "fun": found.value()}
+    formulas = {"x": found.point(), "fun": found.value()}
+    if method == "trust-constr":  # it puts the bounds last, if there are any
+        of_bounds, *of_rows = (-(lower + upper) for lower, upper in found.prices())
+        formulas["v"] = [*of_rows, of_bounds][: len(result.v)]
+        formulas["constr"] = [*(found.at(each.function) for each in constraints), formulas["x"]][: len(result.constr)]
+    elif constraints and "multipliers" in result and all(isinstance(each, dict) for each in solve["constraints"]):
+        prices = [lower + upper for lower, upper in found.prices()[1:]]
+        equalities_first = np.argsort([each.upper for each in constraints], kind="stable")
+        formulas["multipliers"] = np.concatenate([prices[i] for i in equalities_first])
+    return formulas
 
 
 @solver(optimize.minimize_scalar, "fun")
@@ -149,17 +163,17 @@ def linprog(solve: Solve, result: Any) -> Any:
     below, equal = rows("ub"), rows("eq")
     problem = Problem(lambda x: c @ x, result.x, (lower, upper), [below, equal], np.broadcast_to(0.0, (n, n)))
     found = Minimum(solve, problem)
-    x, (at_lower, at_upper), end = found.point(), found.prices(), n + len(below.upper)
+    x, (of_bounds, of_below, of_equal) = found.point(), found.prices()
     slack, con = (each.upper - found.at(each.function) for each in (below, equal))
     return {
         "x": x,
         "fun": found.value(),
         "slack": slack,
         "con": con,
-        "lower": {"residual": x - lower, "marginals": at_lower[:n]},
-        "upper": {"residual": upper - x, "marginals": at_upper[:n]},
-        "ineqlin": {"residual": slack, "marginals": at_upper[n:end]},
-        "eqlin": {"residual": con, "marginals": at_lower[end:] + at_upper[end:]},
+        "lower": {"residual": x - lower, "marginals": of_bounds[0]},
+        "upper": {"residual": upper - x, "marginals": of_bounds[1]},
+        "ineqlin": {"residual": slack, "marginals": of_below[1]},
+        "eqlin": {"residual": con, "marginals": of_equal[0] + of_equal[1]},
     }
 
 
@@ -178,10 +192,9 @@ def nnls(solve: Solve, result: Any) -> Any:
     b = np.ravel(asarray(solve["b"]))
     if np.linalg.norm(plain(residuals)) > 1e-12 * np.linalg.norm(plain(b)):
         return found.point(), np.sqrt(2 * found.value())
-    weights = np.linspace(1, 2, len(b))
-    sources = movers((residuals, weights), (matrix(solve["A"]) @ result[0] - b, weights))
-    why = "the fit is exact, and the norm of its residuals has no derivative at zero"
-    return found.point(), 0 * np.sum(residuals) + (solve.lost(0.0, why, sources) if sources else 0.0)
+    weights, why = np.exp(np.cos(np.arange(len(b)))), "the fit is exact, and a norm has no derivative at zero"
+    kink = found.lost_to((residuals, weights), (matrix(solve["A"]) @ result[0] - b, weights), why)
+    return found.point(), 0 * np.sum(residuals) + kink
 
 
 @solver(optimize.lsq_linear, bounds=plain_bounds)

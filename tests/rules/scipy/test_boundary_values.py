@@ -1,8 +1,12 @@
 """`solve_bvp`, against closed forms and differences of the plain program."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from scipy.integrate import solve_bvp
+from scipy.interpolate import PPoly
 
 import diffmagic
 from tests.rules.tester import check
@@ -56,7 +60,8 @@ def fin(a):
         (lambda a: pellet(a).y[0, 0], lambda a: a / np.sinh(a)),
         (lambda a: pellet(a).yp[1, 0], lambda a: a**3 / np.sinh(a) / 3),
         (lambda a: fin(a).sol.integrate(0, 1)[0], lambda a: np.tanh(a / 2) / a),
-        (lambda a: fin(a).sol.derivative()(a / 2)[0], lambda a: a * np.cosh(a * a / 2) / np.sinh(a)),
+        (lambda a: fin(a).sol.derivative()(0.3)[0], lambda a: a * np.cosh(0.3 * a) / np.sinh(a)),
+        (lambda a: copy.deepcopy(string(a)).sol.x[-1] ** 2, np.square),
         (lambda a: fin(1).sol(a / 2)[0], lambda a: np.sinh(a / 2) / np.sinh(1)),
         (  # the solution is flat, so SciPy's mesh is too coarse for its derivative
             lambda a: second_order(lambda x, y: (1.7 - a) * 900 * np.sin(30 * x), 1, 1, guess=1).sol(0.4)[0] * a,
@@ -88,6 +93,8 @@ def test_against_differences(function):
         (lambda a: second_order(lambda x, y: a * 1e-9 * np.sin(30 * x)).y[1, 0], "far from the exact"),
         (lambda a: second_order(lambda x, y: a * y, 1, guess=1j).y[1, 0].real, "complex"),
         (lambda a: fin(a).sol.c[0, 0, 0], "no rule"),
+        (lambda a: PPoly.__call__(fin(a).sol, 0.5)[0], "no rule"),
+        (lambda a: pickle.loads(pickle.dumps(fin(a))).sol(0.5)[0], ""),
     ],
 )
 def test_what_has_no_gradient_is_reported(function, why):

@@ -43,6 +43,7 @@ def squares(result):
     [
         "report(linprog([-3 * s, -5, t], np.c_[USE, [1, 0, s]], [4, 12, 9 * t], [[s, 0, -1]], [s], (s / 9, 9)))",
         "report(linprog([-t, -5], sparse.csr_array(USE) * s, [4, 12, 18], bounds=[(0, None), (0, 2 * t)]))",
+        "rosen(x), rosen([s, t])",
         "nnls(M.T, r), nnls([[1, s], [t, 1], [1, 1]], [1, -2, s])",
         "squares(lsq_linear(M.T, r, (-s / 9, [t, np.inf, s / 7]), 'bvls'))",
     ],
@@ -100,7 +101,7 @@ CLOSED_FORMS = [
     (lambda a: under(above(lambda x: 9 * a - x[0]), bounds=Bounds(0, [a, np.inf])).x[0], same),
     (lambda a: under(bounds=[(a * a, a * a), (None, None)]).fun, lambda a: (a * a - 2) ** 2),
     (lambda a: under(above(lambda x: -x[0]), objective=lambda x: distance(x, (a, 1)), method="BFGS").x[0], same),
-    (changed, same),
+    (changed, lambda a: a - 1),
     (lambda a: lsq_linear(sparse.eye(2) * a, [1, 9], Bounds([0, 0], [a, a])).x.sum(), lambda a: 1 / a + a),
     (
         lambda a: least_squares(lambda x: [x[0] - 9, x[1] - x[0] ** 2], [0, 0], bounds=Bounds(-9, [a, 9])).x[1],
@@ -117,6 +118,41 @@ def test_closed_forms(found, exact):
         assert derivative(lambda a: found(a) ** 2)(1.7) == pytest.approx(
             derivative(lambda a: exact(a) ** 2)(1.7), rel=1e-4
         )
+
+
+def test_multipliers_and_constraint_values():
+    def found(a, method):
+        return under(above(lambda x: -x[0] - a), equal(lambda x: x[1] - a * a), method=method, tol=1e-9)
+
+    assert diffmagic.grad(lambda a: np.sum(found(a, "trust-constr").v[1]))(1.7) == pytest.approx(-4 * 1.7)
+    if "multipliers" in found(1.7, "SLSQP"):
+        slopes = diffmagic.jacobian(lambda a: found(a, "SLSQP").multipliers)(1.7)
+        np.testing.assert_allclose(slopes, [4 * 1.7, 2])
+    options = {"method": "trust-constr", "bounds": [(0, 9)] * 2, "tol": 1e-7}
+    loose = diffmagic.grad(lambda a: under(above(lambda x: 9 * a - x[0]), **options).constr[0][0])
+    assert loose(1.7) == pytest.approx(9)
+
+
+def test_weights_that_a_row_holds_at_zero():
+    def best(returns):
+        rows = [above(lambda w: w), equal(lambda w: sum(w) - 1)]
+        return minimize(lambda w: -(w @ returns) / np.sqrt(w @ w), np.ones(4) / 4, constraints=rows, tol=1e-14).x[1]
+
+    slopes = diffmagic.grad(best)(np.array([0.1, 0.2, -0.1, 0.15]))
+    np.testing.assert_allclose(slopes, np.array([-0.2, 0.25, 0, -0.2]) / 0.45**2, atol=1e-9)
+
+
+def test_a_constraint_acts_only_as_often_as_without_a_gradient():
+    tried = []
+
+    def loss(a):
+        return under(NonlinearConstraint(lambda x: (tried.append(x[0]), a - x @ x)[1], 0, np.inf)).fun
+
+    loss(1.7)
+    expected = tried[:]
+    tried.clear()
+    diffmagic.grad(loss)(1.7)
+    assert tried == expected
 
 
 def test_an_object_from_before_the_run_shares_a_parameter():
@@ -141,7 +177,7 @@ def test_units(unit):
         lambda a: shipped([1, 3, 5, 4, 2.5, 1], [5 * a, 7], [3, 5 * a - 1, 5]).x[1],
         lambda a: linprog([a, 3, 5, 4, 2.5, 1, 7, a / 2, 3], A_eq=MATCHING, b_eq=np.ones(6)).fun,
         lambda a: linprog([-1, -1], [[1, 1]], [a]).fun,
-        lambda a: linprog([-1, -1, -1], [[1, 1, 0]], [1], bounds=(0, a)).x[2],
+        lambda a: linprog([-1, -1, -1], [[1, 1, 0]], [1], bounds=(0, a)).fun,
         lambda a: linprog([-a, -1], [[1, 1], [1, 0], [0, 1]], [2, 1, 1]).fun,
         lambda a: linprog([-1, -2], [[1, 1], [1, 0], [0, 1]], [2 * a, a, a]).x[0],
         lambda a: under(above(lambda x: [a - x[0], 2 * a - 2 * x[0]]), bounds=[(0, a), (0, 9)]).x[0],
@@ -165,7 +201,9 @@ def test_a_degenerate_minimum_that_has_a_derivative(function):
         (lambda a: linprog([-1, -1], [[1, 1]], [a]).x[0], "not unique"),
         (lambda a: linprog([-1, -1], [[2, 3]], [7 * a], integrality=1).fun, "whole numbers"),
         (lambda a: under(above(lambda x: 2 * a - x[0])).x[0], "just touches"),
-        (lambda a: under(above(lambda x: x[1] - x[0] ** 2 * np.arange(1, 3)), objective=tilted(a)).x[0], "depend on"),
+        (lambda a: tangent(a), "depend on each other"),
+        (lambda a: nnls([[1, 2 * a], [-1, 2]], [3, 3])[0][0], "just touches"),
+        (lambda a: linprog([-1, 0], [[1, a - 1], [1, 0]], [1, 1], bounds=[(0, 9), (None, None)]).fun, "depend on"),
         (lambda a: nnls(USE, USE @ [1, a - 1])[0][1], "just touches"),
         (lambda a: nnls(USE, USE @ [1, 1] + [a - 1, 0, 0])[1], "exact"),
         (lambda a: under(above(lambda x: [x[0] - 2, a - x[0]])).x[0], "didn't converge"),
@@ -179,8 +217,10 @@ def test_what_has_no_derivative_is_reported(function, why):
         diffmagic.grad(lambda a: function(a) + a)(1.0)
 
 
-def tilted(a):
-    return lambda x: x[1] + (a - 1) * x[0]
+def tangent(a):
+    """Two parabolas that touch at the minimum."""
+    both = above(lambda x: x[1] - x[0] ** 2 * np.arange(1, 3))
+    return minimize(lambda x: x[1] + (a - 1) * x[0], [0, 0], constraints=both).x[0]
 
 
 def within(a):
@@ -189,6 +229,7 @@ def within(a):
 
 def test_only_the_parameter_at_fault_is_named():
     costs, supply = np.array([1, 3, 5, 4, 2.5, 1]), np.array([5.0, 7.0])
-    grads = diffmagic.gradient(lambda: shipped(costs, supply, [3, 4, 5]).fun, {"costs": costs, "supply": supply})
+    with pytest.warns(diffmagic.GradientWarning):
+        grads = diffmagic.gradient(lambda: shipped(costs, supply, [3, 4, 5]).fun, {"costs": costs, "supply": supply})
     np.testing.assert_allclose(grads["costs"], [3, 2, 0, 0, 2, 5], atol=1e-12)
-    assert [tuple(finding.parameters) for finding in grads.findings if finding.kind == "escaped"] == [("supply",)]
+    assert [tuple(finding.params) for finding in grads.findings if finding.kind == "escaped"] == [("supply",)]
