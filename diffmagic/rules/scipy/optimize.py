@@ -180,7 +180,8 @@ def linprog(solve: Solve, result: Any) -> Any:
 def _linear_squares(solve: Solve, x: Any, bounds: Any, failure: str = "") -> tuple[Minimum, Any]:
     """The minimum of half the squares of `A @ x - b`, and those residuals."""
     a, b = matrix(solve["A"]), np.ravel(asarray(solve["b"]))
-    hessian = plain(a).T @ (1.0 * plain(a))
+    doubles = plain(a).astype(float)
+    hessian = doubles.T @ doubles
     hessian = hessian if isinstance(hessian, np.ndarray) else hessian.toarray()
     found = Minimum(solve, Problem(lambda x: np.sum((a @ x - b) ** 2) / 2, x, bounds, [], hessian), failure)
     return found, found.at(lambda x: a @ x - b)

@@ -7,8 +7,8 @@ from tests.budget import recomputing
 from tests.notebook import differences
 
 SETUP = """
-from scipy.integrate import odeint, quad, solve_ivp
-from scipy.optimize import brentq, fsolve, minimize
+from scipy.integrate import odeint, quad, solve_bvp, solve_ivp
+from scipy.optimize import brentq, fsolve, linprog, minimize
 p, TIGHT = np.array([0.7, 1.3, 0.4]), {"rtol": 1e-9, "atol": 1e-11}
 
 def stirred(x):
@@ -39,6 +39,8 @@ SOLVES = [
     "fsolve(lambda x: x**3 + q * np.roll(x, 1) - 3, np.ones(3), xtol=1e-12)",
     "minimize(lambda x: np.sum(np.cosh(x - q) + q * x * x), np.ones(3), jac='3-point', tol=1e-8).x",
     "minimize(lambda x: np.sum(np.cosh(x - q) + q * x * x), np.ones(3), jac='3-point', tol=1e-8).fun",
+    "linprog(-q, [q**2, q[::-1]], [1, q[0]]).x",
+    "later(solve_bvp(lambda x, y: q[0] * y + x, lambda a, b: a + b - q[1], [0, 1], [[0, 0]], tol=1e-7).sol)",
 ]
 
 
