@@ -77,6 +77,8 @@ def is_user_module(module: object) -> bool:
 
 
 def is_user_class(cls: type) -> bool:
+    if str(type(cls).__module__).startswith("numba."):  # a jitclass is compiled code
+        return False
     name = getattr(cls, "__module__", None)
     if name == "__main__":
         return True
