@@ -54,7 +54,7 @@ class FrozenFunction:
                 f"The cell reads a {type(snapshot.iterators[0]).__name__}, which its first call would use up, so it "
                 "can't be frozen. Make it inside the cell, or turn it into a list."
             )
-        self._generators = snapshot.generators  # the shared ones come first
+        self._generators = snapshot.generators
         self._several: bool | None = None  # whether the result is a vector
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -151,9 +151,9 @@ class FrozenFunction:
     @contextlib.contextmanager
     def _at(self, x: Any) -> Iterator[None]:
         with turn(), assigned(self._objective.cell, self._parameters, self._layout.split(x)):
-            rewind = randomness.Bookmark(self._generators)
+            rewind = randomness.Bookmark([*self._generators, *randomness.SHARED])
             try:
-                for generator, state in zip(self._generators, self._settings[0], strict=False):
+                for generator, state in zip(randomness.shared_generators(), self._settings[0], strict=False):
                     randomness.set_state(generator, state)
                 yield
                 if self._objective.parameters().values().keys() != self._layout.values.keys():

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+SHARED: list[random.Random] = []  # the global generators of other libraries, in the form of Python's
+
 
 def is_generator(value: object) -> bool:
     kinds = (np.random.Generator, np.random.RandomState, random.Random)
@@ -13,8 +15,8 @@ def is_generator(value: object) -> bool:
 
 
 def shared_generators() -> list[Any]:
-    """The generators behind the functions of `random` and `np.random`."""
-    return [random.random.__self__, np.random.random.__self__]  # type: ignore[attr-defined]
+    """The generators behind the functions of `random` and `np.random`, and of their like."""
+    return [random.random.__self__, np.random.random.__self__, *SHARED]  # type: ignore[attr-defined]
 
 
 def get_state(generator: Any) -> Any:
