@@ -188,3 +188,75 @@ def autograds_array() -> Any:
 @_probe("autograd.numpy", "makes an array")
 def AUTOGRAD_ARRAY(anp: Any) -> bool:
     return bool(autograds_array()((int,), {"ndmin": 1}, 2.5).tolist() == [2])
+
+
+stencil_kernel = operator.attrgetter("kernel_ir.func_id.func")
+NUMBA_STATE_BYTES = 2516  # of a generator: an index, 624 words, a flag, a spare normal draw and another flag
+
+
+def has_declared_types(jitted: Any) -> bool:
+    return not jitted._can_compile
+
+
+def compilations(func: Any) -> list[Any]:
+    """One result for each signature that Numba has compiled a function or a ufunc for."""
+    if hasattr(func, "gufunc_builder"):
+        return list(func.gufunc_builder._cres.values() or func._dispatcher.overloads.values())
+    return list(getattr(getattr(func, "_dispatcher", func), "overloads", {}).values())
+
+
+def chosen_signature(jitted: Any, args: tuple[Any, ...]) -> Any:
+    kinds = tuple(map(jitted.typeof_pyval, args))
+    return jitted.typingctx.resolve_overload(jitted.py_func, jitted.nopython_signatures, kinds, {})
+
+
+def frozen_values(compilation: Any) -> dict[str, Any]:
+    """The globals and closure variables as it read them. One that comes from the disk cache has no record of that."""
+    return _frozen_values(compilation.type_annotation) if hasattr(compilation.type_annotation, "blocks") else {}
+
+
+@functools.lru_cache(256)
+def _frozen_values(annotation: Any) -> dict[str, Any]:
+    blocks, variables = list(annotation.blocks.values()), []
+    while blocks:
+        for line in blocks.pop().body:
+            if type(line).__name__ == "Parfor":
+                blocks += [line.init_block, *line.loop_body.values()]
+            elif type(line).__name__ == "Assign" and type(line.value).__name__ in ("Global", "FreeVar"):
+                variables.append(line.value)
+    return {each.name: each.value for each in variables if each.loc.filename == annotation.filename}
+
+
+def jit_members(instance: Any) -> Any:
+    """The names of the fields of a jitclass's instance, its methods and its properties' getters; or None."""
+    if (kind := getattr(getattr(instance, "_numba_type_", None), "class_type", None)) is None:
+        return None
+    return list(kind.struct), kind.jit_methods, {name: parts["get"] for name, parts in kind.jit_props.items()}
+
+
+def numba_states() -> tuple[int, int]:
+    """The addresses of this thread's generators."""
+    helpers = import_module("numba._helperlib")
+    return helpers.rnd_get_np_state_ptr(), helpers.rnd_get_py_state_ptr()
+
+
+def seed_numba(seed: int) -> None:
+    for offset, address in enumerate(numba_states()):
+        import_module("numba._helperlib").rnd_seed(address, seed ^ offset)
+
+
+@_probe("numba", "keeps its random generators")
+def NUMBA_DRAWS(numba: Any) -> bool:
+    fields = import_module("numba.cpython.randomimpl").rnd_state_t.elements
+    return list(map(str, fields)) == ["i32", "[624 x i32]", "i32", "double", "i32"] and all(numba_states())
+
+
+@_probe("numba", "keeps its functions")
+def NUMBA(numba: Any) -> bool:
+    def kernel(a: Any) -> Any:
+        return a[0]
+
+    jitted = numba.njit(kernel)
+    lazy = [jitted, numba.vectorize(kernel), numba.guvectorize("()->()")(kernel)]
+    untyped = not has_declared_types(jitted) and not any(map(compilations, lazy))
+    return untyped and stencil_kernel(numba.stencil(kernel)) is kernel and hasattr(jitted.typingctx, "resolve_overload")

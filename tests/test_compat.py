@@ -61,11 +61,14 @@ def run(source):
 
 @pytest.mark.parametrize("name", PROBES)
 def test_the_probe_holds(name):
+    if name.startswith("NUMBA"):
+        pytest.importorskip("numba")
     assert PROBES[name].holds
 
 
 def test_each_probe_is_made_to_fail():
-    assert {name for name, *_ in USES + FALLBACKS} | {"BYTECODE", "CLASSES", "TABLES"} == set(PROBES)
+    elsewhere = {"BYTECODE", "CLASSES", "NUMBA", "NUMBA_DRAWS", "TABLES"}
+    assert {name for name, *_ in USES + FALLBACKS} | elsewhere == set(PROBES)
 
 
 def before_and_after(name, use, monkeypatch):

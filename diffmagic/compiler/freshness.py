@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.capture.code.compilers import compiled_from
 from diffmagic.capture.code.recompile import nested
 from diffmagic.capture.programs import Cell
 from diffmagic.capture.state.parameters import Parameters
@@ -132,6 +133,8 @@ class Surroundings(Walk):
         if is_generator(value):
             self.generators += [] if any(value is known for known in self.generators) else [value]
             self.facts.append(value)
+        elif (parts := compiled_from(value)) is not None:
+            self.facts += [value, self._fact(self._visit(parts))]
         elif isinstance(value, Iterator):
             raise NotReplayable(f"it reads a {type(value).__name__}", ())
         elif isinstance(value, property | staticmethod | classmethod) or (

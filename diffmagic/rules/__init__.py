@@ -15,6 +15,7 @@ _OTHERS = {
     "rules.from_autograd": "numpy",
     "rules.cupy": "cupy",
     "adapters.masked": "numpy.ma",
+    "adapters.numba": "numba",
     "adapters.pandas": "pandas",
     "adapters.polynomials": "numpy",
     "adapters.sparse.operations": "scipy.sparse",

@@ -1,15 +1,28 @@
 """Numba and CuPy's fusion read a function's code, and must find it as it was written."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from diffmagic.capture.code.rewrite import original
 from diffmagic.core.forms import Function
-from diffmagic.dispatch.registry import home
+from diffmagic.core.tape import current_tape
+from diffmagic.dispatch.registry import home, load_families
 
 _FUSERS = ("cupy._core.fusion", "cupyx.jit._interface")
+
+
+class Follower(NamedTuple):
+    """How an adapter follows the functions that a compiler makes."""
+
+    call: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # given (func, args, kwargs); or NotImplemented
+    as_written: Callable[[Any], contextlib.AbstractContextManager[None]]  # makes plain all that a function reads
+    compiled_from: Callable[[Any], tuple[Any, ...] | None]
+
+
+FOLLOWERS: list[Follower] = []
 
 
 def is_compilers(func: Function) -> bool:
@@ -17,16 +30,18 @@ def is_compilers(func: Function) -> bool:
 
 
 def call_compiler(func: Function, routed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if len(args) == 1 and type(args[0]) is FunctionType and not hasattr(func, "py_func"):
+    load_families()
+    for follower in FOLLOWERS if current_tape() is not None else ():
+        if (result := follower.call(func, args, kwargs)) is not NotImplemented:
+            return result
+    if len(args) == 1 and type(args[0]) is FunctionType:
         return decorator(func)(args[0], **kwargs)
-    function = getattr(func, "py_func", None)
-    if type(function) is not FunctionType or (written := original(rewritten := function.__code__)) is None:
-        return routed(*args, **kwargs)
-    try:
-        function.__code__ = written
-        return routed(*args, **kwargs)
-    finally:
-        function.__code__ = rewritten
+    return routed(*args, **kwargs)
+
+
+def compiled_from(func: object) -> tuple[Any, ...] | None:
+    """For a compiled function that can be followed: all that decides what it does."""
+    return next(filter(None, (follower.compiled_from(func) for follower in FOLLOWERS)), None)
 
 
 def decorator(func: Function) -> Any:
@@ -39,6 +54,10 @@ def decorator(func: Function) -> Any:
             copy = FunctionType(written, function.__globals__, None, function.__defaults__, function.__closure__)
             copy.__kwdefaults__, function = function.__kwdefaults__, functools.update_wrapper(copy, function)
             del copy.__dict__["__wrapped__"]
-        return func(function, **options)
+        load_families()
+        with contextlib.ExitStack() as stack:  # given a signature, it compiles at once
+            for follower in FOLLOWERS:
+                stack.enter_context(follower.as_written(function))
+            return func(function, **options)
 
     return decorate
