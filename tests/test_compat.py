@@ -80,6 +80,8 @@ def run(source):
 def test_the_probe_holds(name):
     if name in ("RIGID", "ROTATIONS"):
         pytest.importorskip("scipy", "1.17")
+    if name.startswith("NUMBA"):
+        pytest.importorskip("numba")
     assert PROBES[name].holds
 
 
@@ -88,7 +90,8 @@ def test_a_part_of_scipy_that_is_unknown_is_not_followed():
 
 
 def test_each_probe_is_made_to_fail():
-    assert {name for name, *_ in USES + FALLBACKS} | {"BYTECODE", "CLASSES", "TABLES"} | FOLLOWING == set(PROBES)
+    elsewhere = {"BYTECODE", "CLASSES", "NUMBA", "NUMBA_DRAWS", "TABLES"}
+    assert {name for name, *_ in USES + FALLBACKS} | elsewhere | FOLLOWING == set(PROBES)
 
 
 def before_and_after(name, use, monkeypatch):
