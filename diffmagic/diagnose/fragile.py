@@ -218,6 +218,7 @@ class _Comparing:
 
     def __init__(self, steps: list[Step]) -> None:
         alike = [step.index for step in steps if step.like[0] == steps[0].like[0]]
+        alike[1:] = [row for row in alike[1:] if row not in steps[0].tape.workspace.afresh]
         self._ends = {
             alike[min(len(alike) - 1, n)] for n in (_EARLIER + _RUN, 2 * _EARLIER + _RUN) if len(alike) > 3 * _RUN
         }
