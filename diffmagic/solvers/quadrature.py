@@ -12,9 +12,10 @@ from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray, is_live
 from diffmagic.core.tape import Step, open_tape
 from diffmagic.dispatch.effects import Function
+from diffmagic.solvers.boundaries import Boundary
 from diffmagic.solvers.corners import corners, lookups
-from diffmagic.solvers.implicit import history, sensitivity
-from diffmagic.solvers.switches import Switches
+from diffmagic.solvers.implicit import history, right_to_order, sensitivity
+from diffmagic.solvers.switches import OFF_DOMAIN, Losses, Switches, reason
 
 _ROOTS, _FULL = legendre.leggauss(20)
 _NODES, _WEIGHTS = (_ROOTS + 1) / 2, _FULL / 2
@@ -45,6 +46,12 @@ def _piece(a: Any, b: Any) -> Function:
     if np.isinf(plain(b)):
         return lambda u: (a + (1 - u) / u, u**-2)
     return lambda u: (a + (b - a) * u if u < 0.5 else b - (b - a) * (1 - u), b - a)
+
+
+def _share(piece: Function, x: float) -> float:
+    """The number that `piece` maps to `x`."""
+    (first, _), (middle, weight), (last, _) = (plain(piece(u)) for u in (1e-150, 0.5, 1.0))
+    return 1 / (1 + abs(x - last)) if abs(first) > 1e149 else 0.5 + (x - middle) / weight
 
 
 def _is_graded(low: float, high: float) -> bool:
@@ -83,12 +90,14 @@ def _first_cuts(piece: Function, tried: Any) -> list[tuple[float, float]]:
     return cuts
 
 
-def integral(func: Function, breaks: Sequence[Any], tried: Any, tolerance: float) -> tuple[Any, float, list[Step]]:
-    """The integral of `func` over rising `breaks`, that of its size, and the moving values that place a jump of it.
+def integral(
+    func: Function, breaks: Sequence[Any], tried: Any, tolerance: float, start: int
+) -> tuple[Any, float, Losses]:
+    """The integral of `func` over rising `breaks`, that of its size, and the switches whose terms it lacks.
 
-    `tried` has the sorted points where SciPy called it.
+    `tried` has the sorted points where SciPy called it, and `start` is the row where that began.
     """
-    watched = Switches(func)
+    watched = Switches(func, kinks=True)
     pieces = list(itertools.starmap(_piece, itertools.pairwise(breaks)))
     earlier = history(breaks)  # a singularity may move with its limit
     panels = [_panel(watched, piece, *cut, earlier) for piece in pieces for cut in _first_cuts(piece, tried)]
@@ -115,4 +124,28 @@ def integral(func: Function, breaks: Sequence[Any], tried: Any, tolerance: float
         raise Unsupported("the integral of the integrand's derivative doesn't converge")
     stir = sum(end - plain(end) for end in breaks if is_live(end) and np.isfinite(plain(end)))  # zero, but moving
     places = sorted(place for panel in panels for place in panel.places)
-    return sum(panel.value for panel in panels), sizes[0], watched.jumps(places, lambda x: (x + stir,))
+    terms, losses, boundaries = [], [], list[Boundary]()
+    for switch in sorted(watched.between(places, lambda x: (x + stir,)), key=lambda switch: not switch.jumps):
+        try:
+            boundary = Boundary(func, switch, stir, min(places[-1] - places[0], 1.0))
+            if any(other.holds(boundary.place) for other in boundaries):  # as the two steps of a sign do
+                continue
+            boundaries.append(boundary)
+            terms.append(boundary.term(_cut(watched, panels, boundary.place, earlier), watched.scale))
+        except (Unsupported, *OFF_DOMAIN) as error:
+            losses.append((switch, reason(error)))
+    watched.summarise(start, places)
+    total = sum(panel.value for panel in panels) + sum(terms)
+    return right_to_order(total, 1) if any(not switch.jumps for switch, _ in losses) else total, sizes[0], losses
+
+
+def _cut(func: Switches, panels: list[_Panel], x: float, earlier: list[Step]) -> Any:
+    """Make two panels meet at `x`, and give the rule's point there, which moves with its limits."""
+    for i, (piece, low, high, *_) in enumerate(panels):
+        ends = [plain(piece(u or 1e-150)[0]) for u in (low, high)]
+        if min(ends) <= x <= max(ends):
+            u = _share(piece, x)
+            if min(abs(x - end) for end in ends) > 1e-11 * abs(x) and low + 1e-11 < u < high - 1e-11:
+                panels[i : i + 1] = [_panel(func, piece, *cut, earlier) for cut in ((low, u), (u, high))]
+            return piece(u)[0]
+    return x

@@ -3,9 +3,12 @@
 import numpy as np
 
 from diffmagic.core.forms import Kind
+from diffmagic.core.scalars import CODES
 from diffmagic.core.tape import Step, open_tape
 
 _WRAPPING = (np.remainder, np.fmod)
+KINKED = (np.maximum, np.minimum, np.fmax, np.fmin, np.absolute, np.fabs, np.clip)
+_WITHOUT_KINKS = bytes(set(range(256)) - {CODES.get(function) for function in KINKED})
 
 
 def _general(start: int) -> list[Step]:
@@ -35,10 +38,16 @@ def is_formula(start: int) -> bool:
     return steady and bool(np.all((kinds == Kind.SMOOTH) | (kinds == Kind.LEAF)))
 
 
-def tests(start: int) -> list[Step]:
-    """The comparisons, roundings and remainders of moving values from `start` on, in order."""
+def tests(start: int, kinks: bool = False) -> list[Step]:
+    """The comparisons, roundings and remainders of moving values from `start` on, in order.
+
+    With `kinks`, the maxima, minima and absolute values too.
+    """
     tape = open_tape()
-    found = [step for step in _general(start) if step.op.forward in _WRAPPING]
+    found = [step for step in _general(start) if step.op.forward in (_WRAPPING + KINKED if kinks else _WRAPPING)]
     if bytes(tape.kinds[start : tape.size]).strip(b"\0"):
-        found = sorted(found + tape.flat(start, tape.size), key=lambda step: step.index)
+        found += tape.flat(start, tape.size)
+    if kinks and (codes := bytes(tape.codes[start : tape.size])).strip(_WITHOUT_KINKS):
+        found += [tape.step(row) for row, code in enumerate(codes, start) if code not in _WITHOUT_KINKS]
+    found.sort(key=lambda step: step.index)
     return [step for step in found if any(tape.is_live(step.parent(k)) for k in range(step.count))]

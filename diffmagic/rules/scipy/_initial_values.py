@@ -17,7 +17,7 @@ from diffmagic.solvers.implicit import right_to_order, sensitivity
 from diffmagic.solvers.roots import Newton
 from diffmagic.solvers.stages import slopes_at
 from diffmagic.solvers.stepping import Trajectory
-from diffmagic.solvers.switches import jump
+from diffmagic.solvers.switches import lost_jumps
 
 _DRIFT = (
     "its solution has drifted from the exact one\n"
@@ -51,16 +51,16 @@ class _Solution:
         `own_steps` gives SciPy's mesh and method, whose derivatives at least drift along with the values.
         """
         self.path.solve(wanted, np.max(np.abs(found), axis=1) if len(t) else 0)
-        self.missing = jump(self.solve, self.path.jumps())
+        self.missing = lost_jumps(self.solve, self.path.losses)
         if len(t) and not self._is_near(t, found):
-            if own_steps is not None:
+            if own_steps is not None and not self.path.corners:
                 self.path.repeat(*own_steps())
             self.solve.note_sources()
             self.missing = self.missing + self.solve.lost(0.0, _DRIFT)
 
     def _is_near(self, t: Any, found: Any) -> bool:
         """A small lag does harm too where derivatives grow and their terms cancel. A sum of squares tests for that."""
-        columns, durations = self.path(t), abs(np.diff(t, prepend=self.path.span[0])) + 1e-300
+        columns, durations = self.path(t, []), abs(np.diff(t, prepend=self.path.span[0])) + 1e-300
         exact, size = plain(columns), np.max(np.abs(self.path.states), axis=0) + 1e-150
         negligible = np.minimum(10 * self.atol, _HARMLESS * np.max(size))  # `atol` may dwarf the whole solution
         gap = np.max((np.average(abs(found - exact), axis=1, weights=durations) - negligible) / size)
@@ -72,8 +72,8 @@ class _Solution:
         )
         return shift <= _SHIFT * slope
 
-    def __call__(self, t: Any) -> Any:
-        return self.path(asarray(t)) + self.missing
+    def __call__(self, t: Any, fixed: Any = ...) -> Any:
+        return self.path(asarray(t), fixed) + self.missing
 
 
 class _Dense(Proxy):
@@ -149,7 +149,7 @@ def solve_ivp(solve: Solve, result: Any) -> Any:
         ends = [moments.get(time, time) for time in result.t[[0, -1]]]
         t = [ends[0], *result.t[1:-1], ends[1]] if solve["t_eval"] is None else solve["t_eval"]
         formulas["t"] = asarray(t)[: len(result.t)]
-        formulas["y"] = solution(formulas["t"])
+        formulas["y"] = solution(formulas["t"], [-1] if solve["t_eval"] is None else ...)
     return formulas
 
 

@@ -16,7 +16,7 @@ from diffmagic.rules.scipy import _initial_values  # noqa: F401  (it registers t
 from diffmagic.solvers.callbacks import Solve, solver
 from diffmagic.solvers.implicit import right_to_order
 from diffmagic.solvers.quadrature import integral
-from diffmagic.solvers.switches import jump
+from diffmagic.solvers.switches import Losses, lost_jumps, read
 
 _MISSED = "its value is not the integral; give it epsabs=0, and the points where the integrand changes quickly"
 _INSIDE = ContextVar("inside an integrand", default=False)
@@ -71,10 +71,18 @@ def cumulative_simpson(y: Any, *, x: Any = None, dx: Any = 1.0, axis: Any = -1, 
     return _running(_parabolas(*_samples(y, x, dx, axis)), axis, initial)
 
 
+def _inside(func: Function, x: Any, inward: float) -> Any:
+    """The integrand at a limit. If it makes a test, which may change just there, it is taken from within."""
+    value, reading = read(func, x)
+    return read(func, x + inward * max(abs(plain(x)), 1e-3))[0] if reading.steps else value
+
+
 def _slivers(func: Function, ends: list[tuple[Any, int]]) -> Any:
     """The integrals between each moving limit and its value, by the midpoint rule; None if there is no value there."""
     try:
-        total = sum(side * (end - plain(end)) * func((end + plain(end)) / 2) for end, side in ends)
+        total = sum(
+            side * (end - plain(end)) * _inside(func, (end + plain(end)) / 2, -1e-13 * side) for end, side in ends
+        )
     except (ArithmeticError, ValueError):
         return None
     return right_to_order(total, 2) if np.all(np.isfinite(plain(total))) else None
@@ -92,10 +100,10 @@ def _integral(solve: Solve, func: Function, value: Any) -> Any:
         _INSIDE.reset(token)
     if not solve.exact and np.max(abs(plain(total) - value)) > 1e-3 * np.max(np.abs(value)) + 1e-5 * size:
         raise Unsupported(_MISSED)
-    return total + jump(solve, jumps)
+    return total + lost_jumps(solve, jumps)
 
 
-def _between_limits(solve: Solve, func: Function) -> tuple[Any, float, list[Any]]:
+def _between_limits(solve: Solve, func: Function) -> tuple[Any, float, Losses]:
     a, b = solve["a"], solve["b"]
     sign, (a, b) = (1, (a, b)) if plain(a) <= plain(b) else (-1, (b, a))
     points = [] if solve["points"] is None else [p for p in solve["points"] if plain(a) < plain(p) < plain(b)]
@@ -110,10 +118,10 @@ def _between_limits(solve: Solve, func: Function) -> tuple[Any, float, list[Any]
     singular = any(np.any(abs(tried - plain(end)) < 1e-4 * width) for end, _ in ends) or solve["weight"] == "alg"
     slivers = None if singular else _slivers(func, ends)
     total, size, jumps = integral(
-        func, [a, *points, b] if slivers is None else [plain(a), *points, plain(b)], tried, tolerance
+        func, [a, *points, b] if slivers is None else [plain(a), *points, plain(b)], tried, tolerance, solve.start
     )
     if slivers is None and jumps and (slivers := _slivers(func, ends)) is not None:  # it only seemed to move
-        total, size, jumps = integral(func, [plain(a), *points, plain(b)], tried, tolerance)
+        total, size, jumps = integral(func, [plain(a), *points, plain(b)], tried, tolerance, solve.start)
     return sign * (total if slivers is None else total + slivers), size, jumps
 
 

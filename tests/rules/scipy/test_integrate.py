@@ -282,12 +282,6 @@ def test_a_constant_problem_is_solved_once():
 @pytest.mark.parametrize(
     ("function", "why"),
     [
-        (lambda a: quad(lambda x: 1.0 if x < a else 0.0, 0, 1), "jumps"),
-        (lambda a: quad(lambda x: np.where(x < a, x, 0.0), 0, 1, points=[a]), "jumps"),
-        (lambda a: final(lambda t, y: t % a, 0.0), "jumps"),
-        (lambda a: final(lambda t, y: 1.0 if t < a else 0.0, 0.0), "jumps"),
-        (lambda a: final(lambda t, y: a if y[0] < 1 else 3.0, 0.0, rtol=1e-6), "jumps"),
-        (lambda a: final(lambda t, y: 1e5 * (1 + (t > a) - y), 1.0, method="LSODA", rtol=1e-6), "jumps"),
         (lambda a: quad(lambda x: a, -1, 1, weight="cauchy", wvar=0.2), "cauchy"),
         (lambda a: integrate.quad(lambda x: a * x, 0, 1)[1], "only its solution"),
         (lambda a: integrate.nquad(lambda x: a * x, [(0, 1)])[0], ""),
