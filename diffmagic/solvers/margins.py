@@ -41,7 +41,8 @@ def margin(step: Step) -> Any:
     function, keywords = step.op.forward, step.options or {}
     if type(step.op.key) is tuple and callable(step.op.key[0]):  # a lifted call
         function, call = step.op.key
-        operands, keywords = nested_map(lambda x, given=operands: given[x.index] if type(x) is Hole else x, call)
+        given = operands
+        operands, keywords = nested_map(lambda x: given[x.index] if type(x) is Hole else x, call)
     found = _formula(function, [asarray(x) for x in operands], keywords) if operands else None
     return None if found is None else np.ravel(found)
 

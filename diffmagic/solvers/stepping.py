@@ -65,6 +65,7 @@ class Trajectory:
         self.corners: dict[float, Corner] = {}  # the jumps of `f` that the steps go across
         self.losses: Losses = []
         self._crossings: Any = None
+        self.terms: Any = None
 
     def solve(self, wanted: Any | None, sizes: Any) -> None:
         """Take the steps. The solution is then known at the times `wanted`, or with None, at any time.

@@ -1,5 +1,7 @@
 """Questions about the end of the tape, answered from its columns, since most rows have no object."""
 
+import re
+
 import numpy as np
 
 from diffmagic.core.forms import Kind
@@ -8,7 +10,7 @@ from diffmagic.core.tape import Step, open_tape
 
 _WRAPPING = (np.remainder, np.fmod)
 KINKED = (np.maximum, np.minimum, np.fmax, np.fmin, np.absolute, np.fabs, np.clip)
-_WITHOUT_KINKS = bytes(set(range(256)) - {CODES.get(function) for function in KINKED})
+_KINK_CODES = re.compile(b"[%s]" % re.escape(bytes(CODES[function] for function in KINKED if function in CODES)))
 
 
 def _general(start: int) -> list[Step]:
@@ -44,10 +46,13 @@ def tests(start: int, kinks: bool = False) -> list[Step]:
     With `kinks`, the maxima, minima and absolute values too.
     """
     tape = open_tape()
-    found = [step for step in _general(start) if step.op.forward in (_WRAPPING + KINKED if kinks else _WRAPPING)]
+    functions = _WRAPPING + KINKED if kinks else _WRAPPING
+    found = [step for step in _general(start) if step.op.forward in functions]
     if bytes(tape.kinds[start : tape.size]).strip(b"\0"):
         found += tape.flat(start, tape.size)
-    if kinks and (codes := bytes(tape.codes[start : tape.size])).strip(_WITHOUT_KINKS):
-        found += [tape.step(row) for row, code in enumerate(codes, start) if code not in _WITHOUT_KINKS]
+    if kinks and _KINK_CODES.search(codes := tape.codes[start : tape.size]):
+        found += [tape.step(start + match.start()) for match in _KINK_CODES.finditer(codes)]
+    if not found:
+        return found
     found.sort(key=lambda step: step.index)
     return [step for step in found if any(tape.is_live(step.parent(k)) for k in range(step.count))]

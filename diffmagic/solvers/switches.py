@@ -56,13 +56,15 @@ def _differ(one: Any, other: Any) -> bool:
 def read(func: Function, *args: Any, kinks: bool = False) -> tuple[Any, Reading]:
     """Call the function, and note its tests. With `kinks`, functions such as `max` count as tests."""
     tape = open_tape()
-    start, inner = tape.size, list[tuple[range, Reading]]()
-    token = _INNER.set(inner)
+    inner: list[tuple[range, Reading]] = []
+    start, token = tape.size, _INNER.set(inner)
     try:
         result = func(*args)
     finally:
         _INNER.reset(token)
-    made = tests(start, kinks)
+    made, value = tests(start, kinks), np.array(plain(result), complex)
+    if not made:
+        return result, Reading(value, {}, {})
     found = [(step, answer(step)) for step in made if not any(step.index in rows for rows, _ in inner)]
     for _, summary in {rows.start: (rows, summary) for rows, summary in inner}.values():
         found += zip(summary.steps.values(), summary.answers.values(), strict=True)
@@ -73,7 +75,7 @@ def read(func: Function, *args: Any, kinks: bool = False) -> tuple[Any, Reading]
         visits[place] += 1
     # Calls at points that lie close together are no search, though one call may hold one.
     tape.workspace.afresh.update({tape.positions[step.index]: step.index for step in reversed(made)}.values())
-    return result, Reading(np.array(plain(result), complex), steps, answers)
+    return result, Reading(value, steps, answers)
 
 
 def abandon(start: int, end: int) -> None:
@@ -211,8 +213,8 @@ class Shift:
     def _at_zero(self, side: int, away: float) -> dict[tuple[Test, int], float]:
         """The margins that vanish in the bracket, by test and entry."""
         here, there = self._margins(side, 0.0), self._margins(side, away)
-        pairs = [(test, here[test], there[test]) for test in here if np.shape(there.get(test)) == here[test].shape]
-        return {(test, i): a[i] for test, a, b in pairs for i in np.flatnonzero(abs(a) < 20 * NARROW * abs(b - a))}
+        pairs = [(test, here[test], there[test]) for test in here if len(there.get(test, ())) == len(here[test]) > 0]
+        return {(test, int(i)): a[i] for test, a, b in pairs for i in np.flatnonzero(abs(a) < 20 * NARROW * abs(b - a))}
 
     def _root(self, side: int, test: Test, entry: int) -> Any:
         def residual(d: Any) -> Any:

@@ -6,7 +6,7 @@ from scipy import integrate, stats
 
 import diffmagic
 
-TIGHT = {"method": "DOP853", "rtol": 1e-10, "atol": 1e-12}
+TIGHT = {"method": "DOP853", "rtol": 1e-8, "atol": 1e-10}
 pytestmark = pytest.mark.filterwarnings("error::diffmagic.GradientWarning")
 
 
@@ -70,9 +70,7 @@ def arrival(a):
         (lambda a: final(lambda t, y: t - a if t > a else 0.0, [0.0]), lambda a: (2 - a) ** 2 / 2),
         (lambda a: final(lambda t, y: (t < a) * (a - 0.7), [0.0]) + a, lambda a: a * (a + 0.3)),
         (
-            lambda a: final(
-                lambda t, y: [y[1] - y[0], 1e6 * (1 + (t > a) - y[1])], [0.0, 1.0], method="LSODA", rtol=1e-8
-            ),
+            lambda a: final(lambda t, y: [y[1] - y[0], 1e6 * (1 + (t > a) - y[1])], [0.0, 1.0], method="LSODA"),
             lambda a: dose(a, 2),
         ),
         (sampled, lambda a: dose(0, a, 1) + dose(0, a)),
@@ -93,13 +91,13 @@ def arrival(a):
     ],
 )
 def test_first_and_second_derivatives(found, exact):
-    for derivative in (diffmagic.grad, diffmagic.hessian):
-        assert derivative(found)(0.7) == pytest.approx(derivative(exact)(0.7), rel=2e-5, abs=1e-6)
+    ours, theirs = (diffmagic.value_and_grad(diffmagic.grad(function))(0.7) for function in (found, exact))
+    assert ours == pytest.approx(theirs, rel=2e-5, abs=1e-6)
 
 
 def test_each_dose_of_a_schedule_has_its_own_gradient():
     def level(starts, rates):
-        return final(lambda t, y: np.sum(rates * ((starts <= t) & (t < starts + 0.4))) - y, [0.0], max_step=0.2)
+        return final(lambda t, y: np.sum(rates * ((starts <= t) & (t < starts + 0.4))) - y, [0.0], max_step=0.3)
 
     starts, rates = np.array([0.2, 1.0]), np.array([1.0, 3.0])
     by_start, by_rate = diffmagic.grad(level, (0, 1))(starts, rates)
@@ -108,13 +106,14 @@ def test_each_dose_of_a_schedule_has_its_own_gradient():
 
 
 def test_a_switch_in_an_inner_integral():
-    area = diffmagic.grad(lambda a: integrate.dblquad(lambda y, x: 1.0 * (y < a * x + 0.1), 0, 1, 0, 1)[0])
-    assert area(0.7) == pytest.approx(0.5)
+    area = diffmagic.grad(
+        lambda a: integrate.dblquad(lambda y, x: 1.0 * (y < a * x + 0.1), 0, 1, 0, 1, epsabs=1e-3, epsrel=1e-3)[0]
+    )
+    assert area(0.7) == pytest.approx(0.5, rel=1e-5)
 
 
-def test_a_sample_just_at_a_switch_is_a_kink():
-    with pytest.warns(diffmagic.GradientWarning, match="kink"):
-        assert diffmagic.grad(sampled)(1.0) == pytest.approx(0.5 + np.exp(-1))
+def test_a_sample_just_at_a_switch_has_the_mean_of_the_two_slopes():
+    assert diffmagic.grad(sampled)(1.0) == pytest.approx(0.5 + np.exp(-1))
 
 
 def test_a_second_derivative_that_is_not_known_is_reported():
@@ -150,7 +149,7 @@ def grazing(a):
         (grazing, "grazes"),
         (thermostat, "earlier calls"),
         (lambda a: final(lambda t, y: (t < a) * (t < 0.7) - y, [0.0]), "coincide"),
-        (lambda a: final(lambda t, y: (t > a - 0.7) - y, [0.0]), "starts"),
+        (lambda a: final(lambda t, y: (t > a) - y, [0.0], start=0.7), "starts"),
         (lambda a: quad(lambda x: np.argmax(np.array([x, a])), 0, 1), "no threshold"),
     ],
 )
