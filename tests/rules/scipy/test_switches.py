@@ -25,7 +25,7 @@ def dose(start, stop, end=2.0):
 
 def sliding(a):
     """A block on a spring, with dry friction, during its second swing."""
-    return final(lambda t, y: [y[1], -y[0] - a / 9 * np.sign(y[1])], [2.0, 0.0], 5.0)
+    return final(lambda t, y: [y[1], -y[0] - a * a / 9 * np.sign(y[1])], [2.0, 0.0], 5.0)
 
 
 def staircase(a):
@@ -64,7 +64,7 @@ def arrival(a):
         (lambda a: final(lambda t, y: [a if y[0] < 1 else 3.0], [0.0]), lambda a: 7 - 3 / a),
         (lambda a: final(lambda t, y: np.where(y < a, 1 + y, 2.0), [0.0, 0.3]), lambda a: a - 2 * np.log(1 + a)),
         (lambda a: final(lambda t, y: [y[1], -a if y[1] > 0 else 0.0], [0.0, 1.0]), lambda a: 0.5 / a),
-        (sliding, lambda a: -a / 9 + (2 - a / 3) * np.cos(5)),
+        (sliding, lambda a: -a * a / 9 + (2 - a * a / 3) * np.cos(5)),
         (lambda a: final(lambda t, y: (t < a) - y, [0.0], 0.0, 2.0), lambda a: 1 - np.exp(a)),
         (lambda a: final(lambda t, y: (t < a) - y, [0.0], a), lambda a: -np.exp(-a)),
         (lambda a: final(lambda t, y: t - a if t > a else 0.0, [0.0]), lambda a: (2 - a) ** 2 / 2),
