@@ -4,7 +4,7 @@ import bisect
 from types import CodeType, FrameType
 
 from diffmagic.core import machine
-from diffmagic.core.positions import USER_FILES, Context
+from diffmagic.core.positions import TRACED_FILES, Context
 
 _MOST_CONTEXTS = 100_000  # past this, as in a wide recursion, the callers of new ones are left out
 
@@ -29,13 +29,13 @@ class Locator:
         self._latest: dict[int, tuple[CodeType, int]] = {}  # what each position called last
 
     def position(self) -> int:
-        """That of the nearest user's frame."""
+        """That of the nearest frame of the user's or of a followed package."""
         frame = machine.frame()
         while frame is not None and frame is not self._root and frame is not self.base:
             code = machine.code_of(frame)
             if code is self._code and self._has_same_callers(frame):
                 return self._start + machine.instruction(frame)
-            if USER_FILES[code.co_filename]:
+            if TRACED_FILES[code.co_filename]:
                 return self._enter(frame) + machine.instruction(frame)
             frame = machine.caller(frame)
         return 0 if frame is None or frame is self.base else self._root_start + machine.instruction(frame)
@@ -55,7 +55,7 @@ class Locator:
         while frame is not None and frame is not self.base and root is not self._root:
             code = machine.code_of(frame)
             callers.append((code, machine.instruction(frame)))
-            if frame is self._root or USER_FILES[code.co_filename]:
+            if frame is self._root or TRACED_FILES[code.co_filename]:
                 root, count = frame, len(callers)
             frame = machine.caller(frame)
         del callers[count:]
@@ -63,7 +63,7 @@ class Locator:
         self._root_start, called_at = start, 0
         for k in range(count - 1, -1, -1):
             code, at = callers[k]
-            if k == count - 1 or USER_FILES[code.co_filename]:
+            if k == count - 1 or TRACED_FILES[code.co_filename]:
                 called_at = (self._start_of(code, called_at) if called_at else start) + at
         if count:
             start = self._start = self._start_of(machine.code_of(innermost), called_at)

@@ -9,8 +9,8 @@ import pathlib
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable
-from types import CodeType, FrameType, FunctionType, ModuleType
+from collections.abc import Callable
+from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
 from diffmagic.model.findings import Span
@@ -25,7 +25,7 @@ _MOST_CALLERS = 4
 
 
 class Context(NamedTuple):
-    """One call of a user's function: its code, and where it was called from."""
+    """One call of a traced function: its code, and where it was called from."""
 
     code: CodeType
     caller: "Context | None"
@@ -49,9 +49,25 @@ class _UserFiles(dict[str, bool]):
         """Count the installed code under `folders` as the user's."""
         self.followed = folders
         self.clear()
+        TRACED_FILES.clear()
 
 
-USER_FILES = _UserFiles()
+class _TracedFiles(dict[str, bool]):
+    """Whether steps have positions in a file: it is the user's, or some of it has been followed."""
+
+    def __init__(self) -> None:
+        self._packages: set[str] = set()
+
+    def __missing__(self, filename: str) -> bool:
+        self[filename] = answer = filename in self._packages or USER_FILES[filename]
+        return answer
+
+    def add(self, filename: str) -> None:
+        self._packages.add(filename)
+        self[filename] = True
+
+
+USER_FILES, TRACED_FILES = _UserFiles(), _TracedFiles()
 
 
 def _is_recorded(filename: str) -> bool:
@@ -111,10 +127,11 @@ def span_at(file: str, function: str | None, first: int, last: int | None, start
 
 
 def spans(context: Context | None, offset: int) -> tuple[Span, ...]:
-    """A position and the calls that led to it, innermost first."""
+    """The user's lines among a position and the calls that led to it, innermost first."""
     chain: dict[tuple[CodeType, int], None] = {}
     while context is not None:
-        chain[context.code, offset] = None
+        if USER_FILES[context.code.co_filename]:
+            chain[context.code, offset] = None
         offset, context = context.caller_offset, context.caller
     places = list(chain)
     if len(places) > _MOST_CALLERS + 1:
@@ -125,14 +142,18 @@ def spans(context: Context | None, offset: int) -> tuple[Span, ...]:
     return tuple(found.values())
 
 
-def package_line(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """The line of the first frame that is neither ours nor Python's, as `pvlib/tools.py, line 12`."""
-    for frame, line in frames:
-        module = str(frame.f_globals.get("__name__"))
-        if not frame.f_code.co_filename.startswith(OWN) and module.partition(".")[0] not in sys.stdlib_module_names:
-            path = pathlib.Path(frame.f_code.co_filename)
-            return f"{'/'.join(path.parts[-(module.count('.') + 1 + (path.stem == '__init__')) :])}, line {line}"
-    return "its code"
+def package_line(file: str, line: int | None) -> str:
+    """A line of installed code, as `pvlib/tools.py, line 12`."""
+    folders = [os.path.join(folder, "") for folder in sys.path if folder]
+    root = max((folder for folder in folders if file.startswith(folder)), key=len, default="")
+    return f"{file.removeprefix(root)}, line {line}"
+
+
+def in_package(context: Context | None, offset: int) -> str:
+    """The line of a position that is in a followed package. Otherwise nothing."""
+    if context is None or USER_FILES[context.code.co_filename]:
+        return ""
+    return package_line(context.code.co_filename, span(context.code, offset).line)
 
 
 def raised_at(error: BaseException) -> tuple[Span, ...]:

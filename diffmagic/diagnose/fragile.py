@@ -89,7 +89,7 @@ def _of_numbers(graph: Graph) -> Iterator[Suspect]:
         equality = column("codes")[here] >= CODES[np.equal]
         for row in here[equality & (x == y)][:_MOST_VISITS].tolist():
             yield Suspect(step := tape.step(row), words.SPECIAL_CASE, sides(step))
-        if equality.all() or not _is_the_users(tape.step(int(here[0]))):
+        if equality.all() or not _is_written(tape.step(int(here[0]))):
             continue
         for k, (value, bound) in enumerate([(x, y), (y, x)]):
             within = (value >= 0) & (value < bound) & (bound <= _LOOSEST) & (column("flags")[parents[k]] & 1 > 0)
@@ -104,8 +104,8 @@ def _of_numbers(graph: Graph) -> Iterator[Suspect]:
             yield Suspect(step := tape.step(int(here[end])), words.SEARCH, sides(step), True, gaps[end])
 
 
-def _is_the_users(step: Step) -> bool:
-    """Whether a comparison is written in the user's code. A rule knows its own tolerances."""
+def _is_written(step: Step) -> bool:
+    """Whether a comparison is written in the user's code or in a package. A rule knows its own tolerances."""
     context, offset = step.position
     return context is not None and dis.opname[context.code.co_code[offset]] == "COMPARE_OP"
 
@@ -157,7 +157,7 @@ def _of_steps(graph: Graph) -> list[Suspect]:
             looks |= {row: functools.partial(_close, row == rows[0]) for row in rows[:_RUN]}
         elif rounds_up and function in (*_UP, np.floor, math.floor):
             looks |= dict.fromkeys(rows[:_MOST_VISITS], functools.partial(_whole, rounded))
-        elif height(steps[0]) and _is_the_users(steps[0]):
+        elif height(steps[0]) and _is_written(steps[0]):
             looks |= dict.fromkeys((comparing := _Comparing(steps)).rows, comparing)
     found = _held(found)
     for batch in as_they_were(graph.tape, sorted(looks), lambda step: list(looks[step.index](step))):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from diffmagic.core.positions import in_package
 from diffmagic.core.tape import Step
 from diffmagic.model.findings import Finding, Span, listed
 
@@ -230,6 +231,9 @@ class Report:
         return self._spans[place]
 
     def add(self, wording: Wording, names: Iterable[str], step: Step | None = None, why: str = "") -> None:
+        if step is not None and (inner := in_package(*step.position)):
+            reason, end, remedy = why.partition("\n")
+            why = f"{reason}{', ' * bool(reason)}at {inner}{end}{remedy}"
         self.add_at(wording, names, self.spans(step), step.op.name if step else "", why)
 
     def add_at(

@@ -4,9 +4,8 @@ import functools
 import os
 import re
 import sys
-import traceback
 from collections.abc import Iterator, Sequence
-from types import FrameType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from diffmagic.core import device
@@ -15,8 +14,8 @@ from diffmagic.core.device import MODULES
 from diffmagic.core.forms import Kind, Value
 from diffmagic.core.nests import Counterpart, nested_items
 from diffmagic.core.op import Op, step_of
-from diffmagic.core.packages import DISPLAYS, FOLLOWED, PLAIN, is_array_subclass
-from diffmagic.core.positions import USER_FILES, package_line
+from diffmagic.core.packages import DISPLAYS, is_array_subclass
+from diffmagic.core.positions import USER_FILES
 from diffmagic.core.tape import Step, Tape, current_tape, open_tape
 from diffmagic.core.threads import is_member, state
 from diffmagic.core.values import Array, is_traced
@@ -41,19 +40,7 @@ def _unrepeatable(*args: Any) -> None:
 
 def escape(tape: Tape, name: str, sources: Sequence[Step], out: Value = None, why: str = "") -> Step:
     """Record that the values of `sources` went into `name`, which gave `out`."""
-    if state.package not in (None, PLAIN) and (frames := list(_followed_frames())):
-        reason, _, remedy = why.partition("\n")
-        why = f"{reason}{', ' * bool(reason)}at {package_line(frames)}\n{remedy}"
     return tape.add(opaque(name, Kind.ESCAPE), (why,), sources, out, any(step.live for step in sources))
-
-
-def _followed_frames() -> Iterator[tuple[FrameType, int]]:
-    """Those between here and the user's code, innermost first."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if USER_FILES[frame.f_code.co_filename]:
-            return
-        if FOLLOWED[frame.f_globals.get("__name__")]:
-            yield frame, line
 
 
 def assume_used(tape: Tape, step: Step) -> None:

@@ -85,12 +85,13 @@ def call_foreign(
             if device.writeable(array._value) and (sources or memory.used or tape.workspace.backups is not None):
                 watched.append((array, array._value.copy()))
     given, keywords = nested_map(_hand_over, (tuple(args), kwargs))
-    outer, state.leaks = state.leaks, []
+    outer, package, state.leaks = state.leaks, state.package, []
     try:
+        state.package = PLAIN if display else package
         with _overrides_handed_over(receiver):
             result = func(*given, **keywords)
     finally:
-        leaks, state.leaks = state.leaks, outer
+        leaks, state.leaks, state.package = state.leaks, outer, package
         sources += leaks
         _mirror_lists(args, given)
         changed = [_log_change(tape, array, before, name_of(func), sources) for array, before in watched]

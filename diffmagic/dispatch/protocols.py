@@ -179,6 +179,7 @@ _BOTH: dict[str, Any] = {
     "__pandas_priority__": 5000,
     "__array_function__": lambda self, func, types, args, kwargs: dispatch(func, args, kwargs),
     "__array__": _array,
+    "__array_wrap__": lambda self, array, context=None, scalar=False: array[()] if scalar else array,
     "__dir__": lambda self: dir(self._value),
     "shape": property(lambda self: self._value.shape),
     "ndim": property(lambda self: self._value.ndim),

@@ -79,4 +79,6 @@ def pulled(
             raise FloatingPointError(f"{name} has values that lie close together")
         return [gradients.get(leaf, leaf.like[2].zeros(*leaf.like[:2])) for leaf, _ in leaves.values()]
     finally:
+        for cleanup in reversed(tape.workspace.cleanups):
+            cleanup()
         tape.release()

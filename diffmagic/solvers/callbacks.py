@@ -13,7 +13,7 @@ from diffmagic.core.nests import nested_map, plain, rebuild
 from diffmagic.core.op import Unsupported, asarray, decide, fresh
 from diffmagic.core.tape import Step, current_tape, open_tape, using
 from diffmagic.core.threads import muted
-from diffmagic.core.values import copied, is_active, is_array, is_traced
+from diffmagic.core.values import Array, copied, is_active, is_array, is_traced
 from diffmagic.dispatch.effects import Function, any_active, at_end, escaped, silenced, steps_in
 from diffmagic.dispatch.escapes import escape
 from diffmagic.dispatch.formulas import tie
@@ -59,7 +59,7 @@ class Solve:
                     break
             if self.moving:
                 with using(None):
-                    return plain(func(*args, **kwargs))
+                    return plain(func(*[plain(x) if type(x) is Array else x for x in args], **kwargs))
             before = self.tape.size
             copies = [fresh(arg.copy()) if is_array(arg) else arg for arg in args]  # SciPy may free its own
             result = call()(*copies, **kwargs)

@@ -6,17 +6,19 @@ module covers what it inherits: NumPy makes the call, and the same call on the b
 
 import functools
 from collections.abc import Callable
+from types import MethodDescriptorType
 from typing import Any
 
 import numpy as np
 
+from diffmagic.capture.packages.following import is_near
 from diffmagic.core import device
 from diffmagic.core.adoption import adopt, bare
 from diffmagic.core.nests import nested_items, nested_map, plain, rebuild
 from diffmagic.core.op import asarray
 from diffmagic.core.packages import is_array_subclass, is_followed
 from diffmagic.core.values import is_active, is_array
-from diffmagic.dispatch.effects import at_end, is_tracing, known_memory, silenced, unfollowed, untraced
+from diffmagic.dispatch.effects import at_end, known_memory, silenced, unfollowed, untraced
 from diffmagic.dispatch.formulas import agree, holding, tie
 from diffmagic.dispatch.registry import identify, resolve, words
 from diffmagic.dispatch.routing import dispatch
@@ -24,35 +26,31 @@ from diffmagic.dispatch.routing import dispatch
 _BINARY = words("add and floordiv lshift matmul mod mul or pow rshift sub truediv xor")
 _OPERATORS = {f"__{side}{name}__" for side in ("", "r", "i") for name in _BINARY}
 _OPERATORS |= {f"__{name}__" for name in words("abs divmod eq ge gt invert le lt ne neg pos rdivmod")}
-_ACCESS = {f"__{name}__" for name in words("bool contains copy deepcopy getitem int iter setitem")}
+_CONVERSIONS = words("__bool__ __complex__ __float__ __int__")
+_METHODS = {f"__{name}__" for name in words("contains copy deepcopy getitem iter setitem")} | _CONVERSIONS
+_METHODS |= {name for name, each in vars(np.ndarray).items() if name[0] != "_" and type(each) is MethodDescriptorType}
 _WRITING = words("__setitem__ fill partition put resize sort") | {f"__i{name}__" for name in _BINARY}
 _VIEWING = words("__array_finalize__ __len__ __setattr__ __delattr__ __getattribute__ setflags")
 FUNCTION: list[Callable[..., Any]] = []
 
 
 def prepare(kind: type) -> None:
-    """For this run, send the operators that a class inherits the way of its other methods."""
+    """For this run, have the methods that a class inherits dispatched, even if code without hooks calls them."""
     if not issubclass(kind, np.ndarray):
         return
-    names = _ACCESS | (_OPERATORS if kind.__array_ufunc__ is np.ndarray.__array_ufunc__ else set())
-    for name in [
-        name for name in (*names, "__float__", "__complex__") if getattr(kind, name) is getattr(np.ndarray, name)
-    ]:
+    names = _METHODS | (_OPERATORS if kind.__array_ufunc__ is np.ndarray.__array_ufunc__ else set())
+    for name in [name for name in names if getattr(kind, name) is getattr(np.ndarray, name)]:
         at_end(functools.partial(delattr, kind, name))
         setattr(kind, name, _inheriting(name))
 
 
 @functools.cache
 def _inheriting(name: str) -> Callable[..., Any]:
-    def call(self: Any, *args: Any) -> Any:
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(np.ndarray, name).__get__(self)
-        if not is_tracing():
-            return method(*plain(args))
-        if name == "__iter__":
-            return (self[i] for i in range(len(self)))
-        if name in ("__bool__", "__complex__", "__float__", "__int__"):
-            return getattr(entries(self), name)()
-        return dispatch(method, args, {})
+        if not is_near((self, args, kwargs), passive=name in _WRITING):
+            return method(*plain(args), **plain(kwargs))
+        return getattr(entries(self), name)() if name in _CONVERSIONS else dispatch(method, args, kwargs)
 
     call.__name__ = name
     return call
@@ -103,6 +101,10 @@ def inherited(method: Any, array: Any, args: tuple[Any, ...], kwargs: dict[str, 
     if name == "__array_function__":
         result = FUNCTION[0](args[0], tuple(args[2]), dict(args[3]))
         return dispatch(args[0], args[2], args[3]) if result is NotImplemented else result
+    if name in _CONVERSIONS:
+        return dispatch(float, (entries(array),), {}) if name == "__float__" else getattr(entries(array), name)()
+    if name == "__iter__":
+        return (array[i] for i in range(len(array)))
     if name in _VIEWING:
         return method(*args, **kwargs)
     if name == "__array_wrap__":

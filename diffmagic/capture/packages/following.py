@@ -3,7 +3,7 @@
 import functools
 import os
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -17,14 +17,15 @@ from diffmagic.core.forms import Function
 from diffmagic.core.nests import nested_items, plain
 from diffmagic.core.packages import PLAIN, is_followed
 from diffmagic.core.positions import USER_FILES, package_line
-from diffmagic.core.tape import Step, Tape, current_tape
+from diffmagic.core.tape import Step, Tape, current_tape, open_tape
 from diffmagic.core.threads import state
 from diffmagic.core.values import Array, Memory
 from diffmagic.dispatch.effects import at_end, once_a_run, steps_in
 from diffmagic.dispatch.escapes import assume_used, escape, gather
 from diffmagic.dispatch.foreign import call_foreign, mark_holders
-from diffmagic.dispatch.routing import dispatch
-from diffmagic.dispatch.whole import note_obstacle
+from diffmagic.dispatch.routing import dispatch, fall_back
+from diffmagic.dispatch.traits import is_pure
+from diffmagic.dispatch.whole import call_whole, refuse
 from diffmagic.model.findings import DiffmagicError, MutationError
 
 
@@ -114,6 +115,12 @@ def enter(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def is_near(values: object, passive: bool) -> bool:
+    """Whether a traced value is in some values, for a caller that may be a package's plain code."""
+    tape = current_tape()
+    return tape is not None and state.package is not PLAIN and enters(tape, values, this_run().large, passive)
+
+
 def as_written(func: Function) -> Function:
     code = original(func.__code__) if type(func) is FunctionType else None
     return func if code is None else _with_code(func, code)
@@ -134,8 +141,10 @@ def _with_code(function: Any, code: CodeType) -> Function:
 
 def _attempt(tape: Tape, func: Function, followed: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The outermost call of followed code."""
-    if tape.policy.compiling:
-        note_obstacle(f"a call into {func.__module__.partition('.')[0]} can't be recorded")
+    if tape.policy.compiling and tape.policy.departs():
+        if not (type(func) is FunctionType and is_pure(func, kwargs)):
+            raise refuse(f"a call into {func.__module__.partition('.')[0]} can't be recorded")
+        return call_whole(functools.partial(_afresh, type(tape.workspace.capture)), func, args, kwargs)
     outer, journal, unwatched = state.package, Journal(), len(tape.escapes.unwatched)
     try:
         state.package = journal
@@ -171,6 +180,12 @@ def _attempt(tape: Tape, func: Function, followed: Function, args: tuple[Any, ..
     return _unfollowed(tape, func, args, kwargs, why, sources)
 
 
+def _afresh(capture: Callable[[], Any], func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """For a replay, which follows one of SciPy's functions on a tape of its own."""
+    open_tape().workspace.capture = capture()
+    return enter(func, *args, **kwargs)
+
+
 def _is_final(tape: Tape, error: Exception) -> bool:
     """Whether an error is the user's own, or a limit."""
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
@@ -192,7 +207,9 @@ def _is_signal(func: Function, args: tuple[Any, ...], error: Exception) -> bool:
 
 def _reason(error: Exception) -> str:
     text = error.finding.message if isinstance(error, DiffmagicError) and error.finding else str(error)
-    place = package_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    lines = (package_line(at.f_code.co_filename, line) for at, line in frames if is_rewritten(at.f_code))
+    place = next(lines, "it")
     return f"with traced values, {place} raised {type(error).__name__} ({text.partition(chr(10))[0][:120]})"
 
 
@@ -208,6 +225,8 @@ def _unfollowed(
     tape: Tape, func: Function, args: tuple[Any, ...], kwargs: dict[str, Any], why: str, sources: list[Step]
 ) -> Any:
     """The call on plain values, also inside its arguments. What it does with them can't be watched."""
+    if is_pure(func, kwargs) and not any(is_followed(type(item)) for item in nested_items((args, kwargs))):
+        return fall_back(as_written(func), args, kwargs, why)
     outer, found = state.package, list[Step]()
 
     def taken(value: object) -> Any:

@@ -18,6 +18,7 @@ from typing import Any
 
 from diffmagic.capture.code.recompile import nested
 from diffmagic.capture.code.rewrite import Rewriter, deep, hook, link
+from diffmagic.core.positions import TRACED_FILES
 
 _ANNOTATIONS = __future__.annotations.compiler_flag
 _FILLERS = {dis.opmap[name] for name in ("CACHE", "EXTENDED_ARG", "NOP", "PUSH_NULL")}
@@ -82,6 +83,7 @@ def _as_value(key: ast.expr) -> ast.expr:
 def rewritten(code: CodeType, namespace: dict[str, Any]) -> CodeType | None:
     """The rewritten form of `code`, or None if its source is missing or has changed since it was imported."""
     if id(code) not in _cache:
+        TRACED_FILES.add(code.co_filename)
         with deep(), warnings.catch_warnings(action="ignore"):
             _cache[id(code)] = code, next(_candidates(code, linecache.getlines(code.co_filename, namespace)), None)
     return _cache[id(code)][1]
