@@ -8,22 +8,38 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from autograd.tracer import Box
 
 from diffmagic.capture.code import hooks
 from diffmagic.capture.code.relevance import is_idle
 from diffmagic.capture.state.parameters import Parameters, number_kind
+from diffmagic.core.adoption import expose
 from diffmagic.core.forms import Kind, Value, like
 from diffmagic.core.interrupts import interruptibly
 from diffmagic.core.leaves import argument
 from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, fresh, step_of
-from diffmagic.core.tape import Step, Tape, current_tape
-from diffmagic.core.values import is_active, is_traced
+from diffmagic.core.tape import Step, Tape, current_tape, open_tape
+from diffmagic.core.values import Array, is_active, is_traced
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
+from diffmagic.dispatch.routing import dispatch
 from diffmagic.dispatch.whole import note_obstacle
 from diffmagic.model.findings import DiffmagicError, Finding, MutationError
+from diffmagic.model.labels import (
+    PLAIN,
+    Labelled,
+    Labels,
+    Pint,
+    Relabel,
+    as_change,
+    as_slope,
+    is_dataset,
+    is_wrapper,
+    labelled,
+    labels_at,
+)
 from diffmagic.run.evaluate import as_result, finished, is_spare, require_scalar
 from diffmagic.run.recording import recording, turn
 
@@ -45,13 +61,25 @@ class Inputs(Parameters):
         """All the arguments, with other values for the leaves."""
         given = list(self.args)
         for name, n in zip(self.names, self.numbers, strict=True):
-            given[n] = self.tree.children[name].build(value_of, keep=True)
+            given[n] = self.tree.children[name].build(value_of, True, dressed)
         return given
 
-    def arranged(self, value_of: Callable[[str], Value]) -> Any:
-        """A value for each leaf, in the structure of the picked argument, or in a tuple of those."""
-        parts = tuple(self.tree.children[name].build(value_of) for name in self.names)
+    def arranged(self, value_of: Callable[[str], Value], result: Labels | None = None) -> Any:
+        """A derivative of `result` for each leaf, in the structure of the picked argument, or in a tuple of those."""
+        dress = functools.partial(dressed, relabel=as_slope(result))
+        parts = tuple(self.tree.children[name].build(value_of, dress=dress) for name in self.names)
         return parts[0] if self._single else parts
+
+
+def dressed(name: str, value: Any, relabel: Relabel | None = None) -> Any:
+    """Like `labelled`, for entries that may be traced."""
+    if not isinstance(name, Labelled) or not is_traced(value):
+        return labelled(name, value, relabel)
+    labels = name.labels if relabel is None else relabel(name.labels)
+    if type(value) is Array or type(labels) is not Pint or labels.inner is not PLAIN:  # the tape knows it by its memory
+        value = expose(dispatch(np.asarray, (value,), {}))
+    made = labels.on(value)
+    return open_tape().workspace.capture.reach(made)
 
 
 def argument_names(f: Function, numbers: Iterable[int], args: tuple[Any, ...]) -> list[str]:
@@ -98,8 +126,15 @@ class Call:
         """A gradient for each leaf, for the caller to keep. One that is missing is zeros."""
         return {leaf.name: own(gradients.get(leaf.name), leaf.value, handed, rows) for leaf in self.inputs.leaves}
 
-    def as_outputs(self, value_of: Callable[[str], Value]) -> Any:
-        return self.outputs.tree.children["result"].build(value_of)
+    def as_outputs(self, value_of: Callable[[str], Value], tangents: bool = False) -> Any:
+        """In the structure of the result. Only `tangents` get its labels."""
+        dress = functools.partial(dressed, relabel=as_change) if tangents else lambda _, value: value
+        return self.outputs.tree.children["result"].build(value_of, dress=dress)
+
+    def units(self) -> Labels | None:
+        """The labels of any output, if all have the same unit."""
+        found = {str(labels_at(name).unit): labels_at(name) for name in self.ends}
+        return found.popitem()[1] if len(found) == 1 else None
 
 
 def own(derivative: Value, value: Value, handed: set[int], rows: tuple[int, ...] = ()) -> Value:
@@ -133,7 +168,7 @@ def called(
             start = tape.size
             made = {leaf.name: argument(leaf.name, leaf.value) for leaf in inputs.leaves}
             given, kwargs = swap.reach(inputs.replaced(lambda path: made[path][1])), swap.reach(dict(kwargs))
-            aux = swap.reach([None])  # the end of the run makes what it holds plain
+            aux = swap.reach([None, None])  # the end of the run makes what it holds plain
             try:
                 result = interruptibly(functools.partial(hooks.call(swap.reach(f)), *given, **kwargs))
                 hooks.caught()
@@ -144,7 +179,10 @@ def called(
             if has_aux:
                 result, aux[0] = _pair(result)
             outputs = _outputs(result, several)
-            ends = {leaf.name: as_result(leaf.value) for leaf in outputs.leaves}
+            aux[1] = [leaf.labelled for leaf in outputs.leaves]
+            ends = {
+                leaf.name: as_result(leaf.value if leaf.labelled is None else leaf.labelled) for leaf in outputs.leaves
+            }
             ends = {name: (plain(value), step_of(value)) for name, value in ends.items()}
         leaves = {name: step for name, (step, _) in made.items()}
         yield Call(tape, start, bool(outer), inputs, leaves, result if outer else plain(result), aux[0], outputs, ends)
@@ -160,7 +198,7 @@ def _pair(result: Any) -> Any:
 
 
 def is_single(result: Any) -> bool:
-    return bool(number_kind(result)) or hasattr(result, "__array__") or result is None
+    return bool(number_kind(result)) or (hasattr(result, "__array__") and not is_dataset(result)) or result is None
 
 
 def _outputs(result: Any, several: bool) -> Parameters:
@@ -171,8 +209,9 @@ def _outputs(result: Any, several: bool) -> Parameters:
                 "The loss must be one number, but the function gave a pair. If the second is no part of the loss, "
                 "pass has_aux=True; for the derivatives of both, use jacobian."
             )
-        result = as_result(result)
-        result = result if number_kind(result) else result * 1.0
+        entries = as_result(result)
+        if not (is_wrapper(result) and number_kind(entries)):
+            result = entries if number_kind(entries) else entries * 1.0
         if not several:
-            require_scalar(plain(result), "or use jacobian")
+            require_scalar(plain(entries), "or use jacobian")
     return Parameters({"result": result}, [("result",)], separate=True)

@@ -12,7 +12,7 @@ from diffmagic.core import device
 from diffmagic.core.values import is_array
 from diffmagic.model import paths, tree
 from diffmagic.model.findings import DiffmagicError, Finding, listed, warn
-from diffmagic.model.labels import Labelled, is_table
+from diffmagic.model.labels import aligned, labels_at
 from diffmagic.model.results import Gradients, noted
 from diffmagic.run.flattening import Flattening
 from diffmagic.run.objective import Objective
@@ -147,8 +147,7 @@ def _by_leaf(parameters: Parameters, values: dict[str, Any]) -> dict[str, Any]:
                         value = tree.get(value, key)
                 except (LookupError, AttributeError, TypeError):
                     raise DiffmagicError(f"The value given for {path[0]} has nothing at {paths.spell(path)}.") from None
-                if isinstance(leaf.name, Labelled) and is_table(value) and (value := leaf.name.aligned(value)) is None:
-                    raise DiffmagicError(f"The value given for {leaf.name} has other labels than {leaf.name}.")
+                value = aligned(labels_at(leaf.name), value, f"The value given for {leaf.name}", leaf.name)
                 if isinstance(value, list | tuple) or (is_array(leaf.value) and not is_array(value)):
                     value = np.asarray(value)
                 if number_kind(value) is None:

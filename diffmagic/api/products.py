@@ -9,6 +9,7 @@ import numpy as np
 from diffmagic.api.calls import Call, Function, Inputs, called, own
 from diffmagic.capture.state.parameters import Parameters
 from diffmagic.core import device
+from diffmagic.core.adoption import adopt
 from diffmagic.core.backward import Backward
 from diffmagic.core.forms import Value, like
 from diffmagic.core.forward import Forward
@@ -24,6 +25,7 @@ from diffmagic.diagnose.spectra import Spectra
 from diffmagic.dispatch.bridge import boxes
 from diffmagic.model import paths, tree
 from diffmagic.model.findings import DiffmagicError, Finding, warn
+from diffmagic.model.labels import aligned, is_wrapper, labels_at
 from diffmagic.run.evaluate import pull_all
 from diffmagic.run.recording import turn
 
@@ -43,7 +45,7 @@ def jvp(f: Function, x: Any, v: Any) -> tuple[Any, Any]:
             demote(call.tape, call.start)
     still = {name for name, direction in directions.items() if not np.any(plain(direction))}
     warn([finding for finding in findings if not still.issuperset(finding.params)])
-    return call.result, call.as_outputs(found.get)
+    return call.result, call.as_outputs(found.get, tangents=True)
 
 
 def vjp(f: Function, x: Any) -> tuple[Any, Callable[[Any], Any]]:
@@ -63,7 +65,7 @@ def vjp(f: Function, x: Any) -> tuple[Any, Callable[[Any], Any]]:
             gradients, findings, _ = pulled(call, _matched(call.outputs, "result", u, "u", "f(x)"))
             found = call.delivered(gradients, set())
         warn([finding for finding in findings if finding.kind != "zero"])  # the weights may well be the cause
-        return call.inputs.arranged(found.get)
+        return call.inputs.arranged(found.get, call.units())
 
     return call.result, pullback
 
@@ -90,6 +92,11 @@ def _matched(wanted: Parameters, root: str, given: Any, name: str, other: str) -
                 value = tree.get(value, key)
         except (LookupError, AttributeError, TypeError):
             raise DiffmagicError(f"{name} must have the structure of {other}, but there is no {here}.") from None
+        if is_wrapper(value):  # a direction is a change of x, and weights are pure numbers
+            labels = labels_at(leaf.name)
+            value = adopt(
+                aligned(labels.of_slope(None) if root == "result" else labels.of_change(), value, here, there)
+            )
         with contextlib.suppress(ValueError):
             value = asarray(value)
         if like(plain(value)) is None or np.result_type(plain(value)).kind not in "fciub":
@@ -149,5 +156,7 @@ def _of_gradient(loss: Function, inputs: Inputs, directions: dict[str, Any]) -> 
         findings = analysis.conclude(gradients)
         products, more = hessian_product(analysis.graph, directions)
     warn(list(dict.fromkeys(findings + more)), kinks=True)
-    gradient, product = (inputs.arranged(call.delivered(found, set()).get) for found in (gradients, products))
+    gradient, product = (
+        inputs.arranged(call.delivered(found, set()).get, call.units()) for found in (gradients, products)
+    )
     return gradient, product

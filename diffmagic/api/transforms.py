@@ -21,6 +21,7 @@ from diffmagic.core.positions import PACKAGE
 from diffmagic.core.tape import current_tape
 from diffmagic.diagnose.jacobian import require_room
 from diffmagic.model.findings import ABSENCES, Finding, merged, warn
+from diffmagic.model.labels import labels_at
 from diffmagic.model.results import Gradients
 from diffmagic.run.evaluate import finished, gradients_of, pull_all, traced_run
 from diffmagic.run.recording import turn
@@ -124,7 +125,7 @@ def _differentiate(
         if call.nested:
             demote(call.tape, call.start)
     warn([x for x in merged(findings, moved, moved) if x.kind not in unreported], kinks)
-    derivatives = call.as_outputs(lambda output: inputs.arranged(found[output].get))
+    derivatives = call.as_outputs(lambda output: inputs.arranged(found[output].get, labels_at(output)))
     return (call.result, call.aux) if has_aux else call.result, derivatives
 
 
@@ -170,7 +171,9 @@ class _Compiled:
                 found = objective.gradients(as_jacobian=self.as_jacobian)
         warn(found.findings)
         rows = np.shape(found.value) if self.as_jacobian else ()
-        return found.value, inputs.arranged(lambda path: _or_zeros(found.get(path), given[path], rows))
+        entries, units = found._entries, found._details.units
+        value = found.value if units is None else units.on(found.value)
+        return value, inputs.arranged(lambda path: _or_zeros(entries.get(path), given[path], rows), units)
 
 
 def _forms(values: dict[str, Any]) -> list[Any]:

@@ -19,6 +19,7 @@ from diffmagic.core import device
 from diffmagic.core.randomness import Bookmark
 from diffmagic.core.values import copied, is_array
 from diffmagic.model.findings import ABSENCES, DiffmagicError, Finding, merged
+from diffmagic.model.labels import entries_of, is_dataset, is_wrapper
 from diffmagic.model.results import Details, Gradients
 from diffmagic.run.evaluate import as_result
 from diffmagic.run.objective import Objective
@@ -139,6 +140,7 @@ class Batched(Repeated):
         names = parameters.values()
         findings = merged(findings, sums, [name for name, g in sums.items() if np.any(g)])
         details = Details(names, parameters.tree, parameters.skipped, f"summed over {count:,} batches{each}")
+        details.units = self.cell.units
         stderr = {name: variances[name] ** 0.5 if name in variances else None for name in names}
         return Gradients({name: sums.get(name) for name in names}, value, findings, details, stderr)
 
@@ -154,6 +156,11 @@ class _Reached(Walk):
         self.others.add(id(value))
         return value
 
+    def other(self, value: object) -> None:
+        for part in value.data_vars.values() if is_dataset(value) else [value]:  # type: ignore[attr-defined]
+            if is_wrapper(part):
+                self.convert(entries_of(part))
+
 
 def _require_constant(objective: Batched, code: CodeType) -> None:
     """The items are made outside the tape, so a parameter's part in them would be lost."""
@@ -161,7 +168,7 @@ def _require_constant(objective: Batched, code: CodeType) -> None:
     reached.reach_names(namespace, names_in(code))
     for leaf in objective.parameters().leaves:
         in_memory = is_array(leaf.value) and any(device.overlap(leaf.value, array) for array in reached.arrays)
-        in_memory = in_memory or id(leaf.table) in reached.others or id(leaf.table) in reached.seen
+        in_memory = in_memory or id(leaf.labelled) in reached.others or id(leaf.labelled) in reached.seen
         if in_memory or (leaf.path[0] in reached.scopes[id(namespace)][1] and not is_array(leaf.value)):
             raise DiffmagicError(
                 f"--over {objective.source} reads the parameter {leaf.name}, whose gradient would miss that use. "

@@ -15,9 +15,12 @@ from diffmagic.capture.state.walk import Walk, names_in
 from diffmagic.core.forms import Function
 from diffmagic.core.interrupts import interruptibly
 from diffmagic.model.findings import DiffmagicError, Finding
+from diffmagic.model.labels import Labels, units_of
 
 
 class Program(Protocol):
+    units: Labels | None  # those of the latest result, if it has run
+
     def walk(self, walk: Walk) -> None:
         """Lead `walk` to all that the program can reach."""
 
@@ -28,12 +31,15 @@ class Program(Protocol):
 class Thunk:
     def __init__(self, function: Callable[[], Any]) -> None:
         self.function = function
+        self.units: Labels | None = None
 
     def walk(self, walk: Walk) -> None:
         walk.reach(self.function)
 
     def run(self, traced: bool) -> Any:
-        return interruptibly(self.function)
+        value = interruptibly(self.function)
+        self.units = units_of(value)
+        return value
 
 
 class Cell:
@@ -44,6 +50,7 @@ class Cell:
     ) -> None:
         self.watching, self.first_line = lines, first_line
         self.finish: Callable[[Any], Any] | None = None  # applied to the result
+        self.units: Labels | None = None
         self.remarks: list[Finding] = []  # about what earlier cells computed from the parameters
         self.source, self.filename, self.namespace = source, filename, namespace
         if not linecache.getlines(filename):
@@ -87,6 +94,7 @@ class Cell:
         body, result = self._traced if traced else self._plain
         interruptibly(exec, body, self.namespace)
         value = interruptibly(eval, result, self.namespace)
+        self.units = units_of(value)
         return value if self.finish is None else self.finish(value)
 
     def shared(self) -> set[str]:

@@ -44,7 +44,8 @@ class Outcome:
         if type(value) is not self._kind:  # --device has moved it
             value = device.transfer(value, device.MODULES.get(self._kind, np))
             value = value if self._kind in device.MODULES else self._kind(value[()])
-        return Gradients(entries, copied(value), findings, Details(values, parameters.tree, known.skipped, known.title))
+        details = Details(values, parameters.tree, known.skipped, known.title, units=known.units)
+        return Gradients(entries, copied(value), findings, details)
 
 
 def _finished(g: Any, value: Any) -> Any:
@@ -84,8 +85,10 @@ def agree(got: Gradients, want: Gradients, eps: float, nearby: Gradients | None 
         return apart(a, b) <= max(eps**0.4 * size(b), magnified) + eps**0.7 * (terms + 1)
 
     nearby = got if nearby is None else nearby
-    loss, largest = size(want.value), max(map(size, want.values()), default=0)
+    loss, largest = size(want.value), max(map(size, want._entries.values()), default=0)
     return close(got.value, want.value, nearby.value, 0) and all(
-        close(got[name], want[name], nearby[name], largest + loss / (size(want._details.values[name]) or 1))
+        close(
+            *(x._entries[name] for x in (got, want, nearby)), largest + loss / (size(want._details.values[name]) or 1)
+        )
         for name in want
     )

@@ -12,7 +12,7 @@ import numpy as np
 
 from diffmagic.core.machine import address as address
 from diffmagic.model.findings import DiffmagicError
-from diffmagic.model.labels import is_table
+from diffmagic.model.labels import Masked, entries_of, kind_of
 
 # Each kind of array that can be traced, and the module that makes more of it.
 MODULES: dict[type, Any] = {np.ndarray: np, np.memmap: np}
@@ -63,10 +63,10 @@ def module_of(*values: Any) -> Any:
 
 
 def to_host(value: Any) -> Any:
-    """An array on the host. A Series or a DataFrame loses its labels."""
+    """An array on the host. It loses any labels and unit, but not a mask."""
     if type(value) in MODULES:
         return value if MODULES[type(value)] is np else value.get()
-    return value.to_numpy() if is_table(value) else value
+    return value if kind_of(type(value)) in (None, Masked) else entries_of(value)
 
 
 def number(value: Any) -> float:

@@ -5,9 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diffmagic.display.describe import SETTINGS, curve, listed_findings, name_cell, parts, rerun_lines, shown_rows
+from diffmagic.display.describe import (
+    SETTINGS,
+    curve,
+    listed_findings,
+    name_cell,
+    parts,
+    rerun_lines,
+    shown_rows,
+    unit_cell,
+)
 from diffmagic.display.parts import Part, Table, Text
-from diffmagic.display.summary import number, shortened, summaries
+from diffmagic.display.summary import number, shortened, summaries, unit_text
+from diffmagic.model.labels import labels_at
 from diffmagic.model.uncertainty import Budget, Uncertainty
 
 _FEW_ENTRIES = 12  # an array up to this size gets a row for each entry
@@ -17,6 +27,7 @@ _MOST_COLUMNS = 6  # of shares
 class _Row(NamedTuple):
     name: str
     span: slice
+    unit: str = ""
 
 
 def to_its_error(value: float, error: float) -> str:
@@ -34,11 +45,11 @@ def percent(share: float) -> str:
 def _rows(budget: Budget) -> list[_Row]:
     rows = []
     for output in budget.outputs:
-        first, size = output.span.start, math.prod(output.shape)
+        first, size, unit = output.span.start, math.prod(output.shape), unit_text(output.unit)
         if size <= _FEW_ENTRIES:
-            rows += [_Row(output.entry(i), slice(first + i, first + i + 1)) for i in range(size)]
+            rows += [_Row(output.entry(i), slice(first + i, first + i + 1), unit) for i in range(size)]
         else:
-            rows.append(_Row(f"{output.name} ({'×'.join(f'{n:,}' for n in output.shape)})", output.span))
+            rows.append(_Row(f"{output.name} ({'×'.join(f'{n:,}' for n in output.shape)})", output.span, unit))
     return rows
 
 
@@ -51,7 +62,7 @@ def _figures(values: np.ndarray, errors: np.ndarray) -> list[Text]:
 
 def _outputs(budget: Budget, rows: list[_Row]) -> Table:
     cells = []
-    for name, span in rows:
+    for name, span, unit in rows:
         values, errors = budget.value[span], budget.stderr[span]
         has_ratio = values.size == 1 and values[0] != 0 and np.isfinite(errors[0])
         relative = Text(f"{number(100 * float(errors[0]) / abs(float(values[0])), 3)}%" if has_ratio else "", "muted")
@@ -59,9 +70,9 @@ def _outputs(budget: Budget, rows: list[_Row]) -> Table:
         if budget.sampled is not None:
             sampled = _figures(budget.sampled.mean[span], budget.sampled.deviation[span])
         status = Text("incomplete" if budget.incomplete else "", "warning")
-        cells.append([name_cell(name), *_figures(values, errors), relative, *sampled, status])
-    header = ["output", "value", "std. error", "relative", "sampled mean", "sampled error", "status"]
-    return Table(header, cells, tuple(header[1:6])).trimmed()
+        cells.append([name_cell(name), *_figures(values, errors), Text(unit, "muted"), relative, *sampled, status])
+    header = ["output", "value", "std. error", "unit", "relative", "sampled mean", "sampled error", "status"]
+    return Table(header, cells, (*header[1:3], *header[4:7])).trimmed()
 
 
 def _inputs(result: Uncertainty, columns: list[_Row]) -> list[Part]:
@@ -74,16 +85,16 @@ def _inputs(result: Uncertainty, columns: list[_Row]) -> list[Part]:
         about = [finding for finding in result.findings if name in finding.params]
         tone = "warning" if any(finding.severity == "warning" for finding in about) else "muted"
         status = Text(", ".join(dict.fromkeys(finding.kind for finding in about)), tone)
-        given = [Text(name, "muted"), Text(""), Text("")]
+        given = [Text(name, "muted"), Text(""), Text(""), Text("")]
         if name in budget.inputs:
             value, sigma = summaries(budget.inputs[name])
-            given = [name_cell(name), value, Text(f"± {sigma.text}")]
+            given = [name_cell(name), value, Text(f"± {sigma.text}"), unit_cell(labels_at(name))]
         cells.append([*given, *(Text(percent(x[name])) for x in shares), status])
     titles = [f"share of {shortened(column.name, 24)}" for column in columns] if columns[1:] else ["share of variance"]
-    header = ["input", "value", "sigma", *titles, "status"]
+    header = ["input", "value", "sigma", "unit", *titles, "status"]
     left = len(budget.inputs) - len(names)
     more = [Text(f"… and {left:,} more inputs in .shares", "muted")] if left else []
-    return [Table(header, cells, tuple(header[1:-1])).trimmed(), *more]
+    return [Table(header, cells, ("value", "sigma", *titles)).trimmed(), *more]
 
 
 @parts.register

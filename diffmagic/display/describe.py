@@ -12,8 +12,9 @@ import numpy as np
 from diffmagic.display import ranking
 from diffmagic.display.blocks import outline
 from diffmagic.display.parts import Part, Picture, Table, Text
-from diffmagic.display.summary import number, shape_of, shortened, summaries
+from diffmagic.display.summary import number, shape_of, shortened, summaries, unit_text
 from diffmagic.model.findings import Finding, listed
+from diffmagic.model.labels import PLAIN, Labels, labels_at
 from diffmagic.model.results import Fit, Gradients, Listing, Probe, Progress, Remarks
 
 _MOST_FINDINGS = 12
@@ -72,6 +73,16 @@ def name_cell(name: str) -> Text:
     return Text(shortened(name, 60), "code")
 
 
+def unit_cell(labels: Labels) -> Text:
+    return Text(unit_text(labels.unit), "muted")
+
+
+def _slope_unit(name: str, result: Labels | None) -> Text:
+    """For a parameter without a unit, it is that of the result's changes."""
+    labels = labels_at(name)
+    return unit_cell((result or PLAIN).of_change() if labels.unit is None else labels.of_slope(result))
+
+
 @parts.register
 def _remarks(result: Remarks) -> list[Part]:
     return listed_findings(result.findings)
@@ -84,9 +95,14 @@ def _listing(result: Listing) -> list[Part]:
     names, more = shown_rows(list(result.values))
     values = [result.values[name] for name in names]
     rows = [
-        [name_cell(n), Text(shape_of(v), "muted"), s] for n, v, s in zip(names, values, summaries(values), strict=True)
+        [name_cell(n), Text(shape_of(v), "muted"), s, unit_cell(labels_at(n))]
+        for n, v, s in zip(names, values, summaries(values), strict=True)
     ]
-    return [Table(["parameter", "shape", "value"], rows, ("value",)), *more, *skipped_lines(result.skipped)]
+    return [
+        Table(["parameter", "shape", "value", "unit"], rows, ("value",)).trimmed(),
+        *more,
+        *skipped_lines(result.skipped),
+    ]
 
 
 @parts.register
@@ -97,7 +113,7 @@ def _gradients(result: Gradients) -> list[Part]:
     sizes = ranking.norms(result)
     names, more = shown_rows(list(result), result.findings, sizes)
     shares, largest = ranking.sensitivities(result, names), ranking.largest(sizes)
-    present = [name for name in names if result[name] is not None]
+    present = [name for name in names if result._entries[name] is not None]
     values = summaries([details.values[name] for name in names])
     slopes = dict(zip(present, summaries([result._entries[name] for name in present], True), strict=True))
     for name, scale in ranking.least_scales(result, sizes, shares).items():
@@ -108,29 +124,37 @@ def _gradients(result: Gradients) -> list[Part]:
         slopes[name].tone = "title"
         statuses[name].text += ", largest"
     signs = {name: "" if ranking.is_real_scalar(details.values[name]) or not shares[name] else "±" for name in shares}
-    uncertain = [name for name in present if result.stderr[name] is not None]
+    uncertain = [name for name in present if result.stderr._entries[name] is not None]
     errors = dict(zip(uncertain, summaries([result.stderr._entries[name] for name in uncertain]), strict=True))
     rows = [
         [
             name_cell(name),
             Text(shape_of(details.values[name]), "muted"),
             value,
+            unit_cell(labels_at(name)),
             slopes.get(name, _NOTHING),
             errors.get(name, Text("")),
+            _slope_unit(name, details.units) if name in slopes else Text(""),
             Text(signs[name] + number(shares[name], 3) if name in shares else ""),
             statuses[name],
         ]
         for name, value in zip(names, values, strict=True)
     ]
-    header = ["parameter", "shape", "value", "estimate" if errors else "gradient", "std. error", "% per %", "status"]
+    slope = "estimate" if errors else "gradient"
+    header = ["parameter", "shape", "value", "unit", slope, "std. error", "unit", "% per %", "status"]
     loss = (
         f"loss = {summaries([result.value])[0].text}"
         if np.size(result.value) == 1
         else f"result: {shape_of(result.value)}"
     )
     loss += "" if details.value_stderr is None else f" ± {number(details.value_stderr, 2)}"
+    loss = f"{loss} {unit_text((details.units or PLAIN).unit)}".rstrip()
     found: list[Part] = [Text(f"{loss}  ({details.title})" if details.title else loss, "title")]
-    found += [Table(header, rows, ("value", *header[3:6])).trimmed(), *more, *skipped_lines(details.skipped)]
+    found += [
+        Table(header, rows, ("value", slope, "std. error", "% per %")).trimmed(),
+        *more,
+        *skipped_lines(details.skipped),
+    ]
     found += rerun_lines(details.rerun)
     if details.lines:
         found.append(_lines(details.lines))
@@ -144,18 +168,19 @@ def _by_output(joined: Gradients, outputs: dict[str, Callable[[Any], Any]]) -> l
     shown = list(outputs)[: max(1, SETTINGS.rows // len(names))]
     for output in shown:
         value = outputs[output](joined.value)
-        first = [name_cell(output), Text(shape_of(value), "muted"), summaries([value])[0]]
+        units = details.output_units[output]
+        first = [name_cell(output), Text(shape_of(value), "muted"), summaries([value])[0], unit_cell(units)]
         for name in names:
             g, e = (
                 None if x is None else outputs[output](x) for x in (joined._entries[name], joined.stderr._entries[name])
             )
             slope = _NOTHING if g is None else summaries([g], True)[0]
             error = Text("") if e is None else summaries([e])[0]
-            rows.append([*first, name_cell(name), slope, error, status_cell(joined, name)])
-            first = [Text("")] * 3
+            rows.append([*first, name_cell(name), slope, error, _slope_unit(name, units), status_cell(joined, name)])
+            first = [Text("")] * 4
     if left := len(outputs) - len(shown):
         more = [*more, Text(f"… and {left:,} more outputs. To see them, raise %config DiffMagics.max_rows", "muted")]
-    header = ["output", "shape", "value", "parameter", "gradient", "std. error", "status"]
+    header = ["output", "shape", "value", "unit", "parameter", "gradient", "std. error", "unit", "status"]
     title = Text(f"result: {len(outputs):,} output{'s' * (len(outputs) > 1)}  ({details.title})", "title")
     found: list[Part] = [title, Table(header, rows, ("value", "gradient", "std. error")).trimmed(), *more]
     found += [*skipped_lines(details.skipped), *rerun_lines(details.rerun), *_probes(details.probes)]

@@ -17,9 +17,11 @@ from diffmagic.display.describe import (
     shown_rows,
     skipped_lines,
     status_cell,
+    unit_cell,
 )
 from diffmagic.display.parts import Part, Table, Text
 from diffmagic.display.summary import number, summaries
+from diffmagic.model.labels import labels_at
 from diffmagic.model.results import Fit, tabulate
 from diffmagic.run.flattening import entry_name
 
@@ -51,7 +53,7 @@ def _entry(result: Fit, name: str, index: tuple[int, ...]) -> list[Text]:
     own = dataclasses.replace(result, findings=tuple(f for f in result.findings if f.kind not in others))
     spread = Text("" if error is None else f"± {number(error, 3)}")
     cells = [Text(number(start, digits)), Text(number(value, digits)), spread]
-    return [name_cell(entry_name(name, index)), *cells, status_cell(own, name)]
+    return [name_cell(entry_name(name, index)), *cells, unit_cell(labels_at(name)), status_cell(own, name)]
 
 
 def _summary(result: Fit, name: str) -> list[list[Text]]:
@@ -59,7 +61,8 @@ def _summary(result: Fit, name: str) -> list[list[Text]]:
     cells = [Text("") if x is None else summaries([x])[0] for x in _columns(result, name)]
     masks = [masks[name] for masks in result._marks.values() if name in masks and not masks[name].all()]
     marked = np.argwhere(np.any(masks, 0))[:_MOST_MARKED] if masks else ()
-    return [[name_cell(name), *cells, status_cell(result, name)], *(_entry(result, name, tuple(i)) for i in marked)]
+    row = [name_cell(name), *cells, unit_cell(labels_at(name)), status_cell(result, name)]
+    return [row, *(_entry(result, name, tuple(i)) for i in marked)]
 
 
 @tabulate.register
@@ -67,9 +70,9 @@ def _frame(result: Fit) -> Any:
     import pandas as pd
 
     rows: dict[str, list[Any]] = {}
-    for name, value in result.params.items():
+    for name, value in result.params._entries.items():
         columns = [np.asarray(device.to_host(x)) for x in (result._start[name], value)]
-        error = result.stderr[name]
+        error = result.stderr._entries[name]
         columns.append(np.full(np.shape(value), np.nan) if error is None else np.asarray(device.to_host(error)))
         rows |= {entry_name(name, at): [x[at] for x in columns] for at in np.ndindex(np.shape(value))}
     return pd.DataFrame.from_dict(rows, "index", columns=["start", "value", "stderr"]).rename_axis("parameter")
@@ -80,9 +83,9 @@ def _fit(result: Fit) -> list[Part]:
     names, more = shown_rows(list(result.params), result.findings)
     rows, room, summarised = [], SETTINGS.rows - len(names), []
     for name in names:
-        size = np.size(result.params[name])
+        size = np.size(result.params._entries[name])
         if 0 < size <= max(_FEW_ENTRIES, room + 1):
-            rows += [_entry(result, name, index) for index in np.ndindex(np.shape(result.params[name]))]
+            rows += [_entry(result, name, index) for index in np.ndindex(np.shape(result.params._entries[name]))]
             room -= size - 1
         else:
             rows += _summary(result, name)
@@ -90,7 +93,7 @@ def _fit(result: Fit) -> list[Part]:
     if summarised:
         remark = f"for all entries, see .params[{summarised[0]!r}], or raise %config DiffMagics.max_rows"
         more = [*more, Text(remark, "muted")]
-    header = ["parameter", "start", "fitted", "std. error", "status"]
+    header = ["parameter", "start", "fitted", "std. error", "unit", "status"]
     title = Text(result._summary, "title", curve(result.history) if len(result.history) > 1 else None)
     found: list[Part] = [title, Table(header, rows, tuple(header[1:4])).trimmed(), *more]
     if result._constraints:

@@ -40,7 +40,7 @@ def _literal(text: str) -> str:
 
 def _gradients(result: Gradients) -> Any:
     sizes, warned = ranking.norms(result), ranking.flagged(result.findings)
-    counts = {name: 1 if g is None else np.size(g) for name, g in result.items()}
+    counts = {name: 1 if g is None else np.size(g) for name, g in result._entries.items()}
     scalars, left = ranking.choose([name for name in result if counts[name] == 1], _MOST_BARS, warned, sizes)
     room = _MOST_PANELS - bool(scalars)
     arrays, others = ranking.choose([name for name in result if counts[name] > 1], room, warned, sizes)

@@ -25,6 +25,13 @@ def shortened(name: str, most: int) -> str:
     return name if len(name) <= most else f"{name[:end]}…{name[-end:]}"
 
 
+def unit_text(unit: Any) -> str:
+    """With symbols in place of names, in the package's own notation."""
+    if unit is None:
+        return ""
+    return shortened(unit.to_string() if hasattr(unit, "to_string") else f"{unit:~P}", 40)
+
+
 def shape_of(value: Any) -> str:
     shape, dtype = np.shape(value), np.result_type(value)
     text = "×".join(map(str, shape)) if len(shape) != 1 else f"({shape[0]},)"

@@ -144,8 +144,8 @@ class Estimator(Repeated):
             whole = device.module_of(some).asarray([0 * some if part is None else part for part in parts])
             return whole.reshape(shape + np.shape(some))
 
-        found = {name: stacked([row[name] for row in rows]) for name in rows[0]}
-        stderr = {name: stacked([row.stderr[name] for row in rows]) for name in found}
+        found = {name: stacked([row._entries[name] for row in rows]) for name in rows[0]}
+        stderr = {name: stacked([row.stderr._entries[name] for row in rows]) for name in found}
         present = [name for name, block in found.items() if block is not None]
         findings = [finding for row in rows for finding in row.findings if finding.kind != "noisy"]
         findings = merged(findings, present, [name for name in present if found[name].any()])
@@ -168,7 +168,7 @@ class Estimator(Repeated):
                 findings.append(
                     Finding("noisy", "note", tuple(noisy), message, hint, "it is within two standard errors")
                 )
-        details = Details(parameters.values(), parameters.tree, parameters.skipped, found.title)
+        details = Details(parameters.values(), parameters.tree, parameters.skipped, found.title, units=self.cell.units)
         return Gradients(
             entries, found.value, findings, dataclasses.replace(details, value_stderr=found.value_error), stderr
         )

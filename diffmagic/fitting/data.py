@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from diffmagic.fitting.assessment import one_value
 from diffmagic.fitting.plan import Plan
 from diffmagic.fitting.residuals import Residuals, blocks, deviations, joined, weights_for
 from diffmagic.model.findings import DiffmagicError
-from diffmagic.model.labels import is_table
+from diffmagic.model.labels import aligned, is_table, is_wrapper, labels_of
 from diffmagic.run.objective import Objective
 
 
@@ -82,7 +83,18 @@ def _deviations(objective: Objective, noise: Any) -> np.ndarray:
 
 
 def _by_labels(noise: Any, result: Any) -> Any:
-    """A pandas `noise` in the order of pandas residuals. A Series goes by a DataFrame's columns, as in arithmetic."""
+    """`noise` in the order and the unit of the residuals. A Series goes by a DataFrame's columns, as in arithmetic."""
+    if is_wrapper(noise) and not isinstance(noise, np.ma.MaskedArray):
+        if isinstance(result, Mapping):
+            return {key: _by_labels(noise, part) for key, part in result.items()}
+        if isinstance(result, list | tuple) and any(map(is_wrapper, result)):
+            return [_by_labels(noise, part) for part in result]
+        return aligned(labels_of(result).of_change(), noise, "--noise", "the residuals")
+    if isinstance(noise, Mapping) and isinstance(result, Mapping):
+        return {key: _by_labels(part, result.get(key)) for key, part in noise.items()}
+    if isinstance(noise, list | tuple) and any(map(is_wrapper, noise)):
+        parts = result if isinstance(result, list | tuple) and len(result) == len(noise) else [result] * len(noise)
+        return list(map(_by_labels, noise, parts))
     axes = getattr(result, "axes", None)
     if not is_table(noise) or axes is None:
         return noise
@@ -99,7 +111,7 @@ def _by_labels(noise: Any, result: Any) -> Any:
 def _outline(result: Any) -> Any:
     """A result with zeros in place of its arrays."""
     found = [np.zeros(np.shape(x), complex if np.iscomplexobj(x) else float) for x in blocks(result)]
-    if isinstance(result, dict) and len(result) == len(found):
+    if isinstance(result, Mapping) and len(result) == len(found):
         return dict(zip(result, found, strict=True))
     return found if len(found) > 1 else found[0]
 

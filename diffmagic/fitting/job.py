@@ -79,7 +79,7 @@ class _Job:
         fatal = [f for f in start.findings if f.kind == "nonfinite" or (f.severity == "warning" and not free)]
         if fatal or not free:
             raise DiffmagicError((fatal or list(start.findings))[0])
-        level = not any(np.any(start[name]) for name in free)
+        level = not any(np.any(start._entries[name]) for name in free)
         self.stuck = [finding for finding in start.findings if finding.kind == "zero" and level]
         self.state, self.batches = State(), 1
         if isinstance(objective, Batched):

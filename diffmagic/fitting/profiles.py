@@ -48,7 +48,7 @@ class Profiles:
         if len(ends) > math.prod(shape):
             ends = ends[::2] + 1j * ends[1::2]
         name = next((leaf for leaf in layout.spans if leaf == name), name)  # it may carry labels
-        low, high = (labelled(name, each.reshape(shape)) if shape else each.item() for each in ends.T)
+        low, high = (labelled(name, each.reshape(shape) if shape else each.item()) for each in ends.T)
         return low, high
 
     def _of_entry(self, entry: int, level: float) -> tuple[float, float]:

@@ -16,6 +16,7 @@ from diffmagic.fitting.plan import Plan
 from diffmagic.fitting.problem import Problem
 from diffmagic.fitting.profiles import Profiles
 from diffmagic.model.findings import Finding, merged
+from diffmagic.model.labels import as_change
 from diffmagic.model.results import ByPath, Fit
 
 _NAMES = {"lsq": "least squares", "lbfgs": "L-BFGS", "adam": "Adam", "constrained": "constrained search"}
@@ -79,7 +80,7 @@ class Report:
         tree, skipped = self.parameters.tree, self.parameters.skipped
         return Fit(
             ByPath(self.values, tree, skipped),
-            ByPath(stderr, tree, skipped),
+            ByPath(stderr, tree, skipped, as_change),
             correlation,
             value,
             problem.history,

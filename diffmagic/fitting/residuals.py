@@ -9,11 +9,13 @@ import numpy as np
 from scipy import linalg
 
 from diffmagic.core import device
+from diffmagic.core.adoption import adopt
 from diffmagic.core.forms import like
 from diffmagic.core.nests import plain
 from diffmagic.core.op import asarray
 from diffmagic.dispatch.routing import dispatch
 from diffmagic.model.findings import DiffmagicError
+from diffmagic.model.labels import is_wrapper, layers
 from diffmagic.run.evaluate import as_result
 
 # As functions of a squared residual: its loss, its weight, and the slope of the weighted residual.
@@ -44,6 +46,9 @@ def blocks(result: Any) -> list[Any]:
     """The arrays in a result, real or complex."""
     if (parts := _parts(result)) is not None:
         return [block for part in parts for block in blocks(part)]
+    if is_wrapper(result):  # only a mask matters here
+        *outer, entries = layers(result)
+        result = outer[-1] if isinstance(outer[-1], np.ma.MaskedArray) else adopt(entries)
     if isinstance(result, np.ma.MaskedArray):
         result = np.where(np.ma.getmaskarray(result), np.nan, asarray(result))
     if like(plain(result)) is None and (isinstance(result, list | tuple) or hasattr(result, "__array__")):

@@ -8,7 +8,7 @@ from typing import Any
 
 from diffmagic.model import paths, stored
 from diffmagic.model.findings import DiffmagicError, Finding, listed
-from diffmagic.model.labels import Labelled, labelled
+from diffmagic.model.labels import Labelled, Labels, Relabel, as_slope, labelled
 from diffmagic.model.tree import Tree
 
 
@@ -65,6 +65,8 @@ class Details:
     value_stderr: float | None = None
     deciding: Sequence[str] | None = None  # the parameters that move a decision, if that was looked into
     rerun: Sequence[str] = ()  # the earlier statements with which each run began
+    units: Labels | None = None  # those of the result, if they are known
+    output_units: dict[str, Labels] = field(default_factory=dict)  # the same for each of several outputs
 
     def __post_init__(self) -> None:
         self.values = {name: noted(value) for name, value in self.values.items()}
@@ -78,11 +80,13 @@ def noted(value: Any) -> Any:
 class ByPath(Mapping[str, Any]):
     """A read-only mapping from leaf paths, which also answers to aliases, containers and the arrays themselves.
 
-    What it gives for a Series or a DataFrame has the labels. `_entries` has the plain arrays.
+    What it gives has the labels of its leaf, or those that `relabel` makes of them. `_entries` has the plain arrays.
     """
 
-    def __init__(self, entries: dict[str, Any], tree: Tree, skipped: dict[str, str] | None = None) -> None:
-        self._entries, self._tree, self._skipped = entries, tree, skipped or {}
+    def __init__(
+        self, entries: dict[str, Any], tree: Tree, skipped: dict[str, str] | None = None, relabel: Relabel | None = None
+    ) -> None:
+        self._entries, self._tree, self._skipped, self._relabel = entries, tree, skipped or {}, relabel
         self._labelled: dict[str, str] = {name: name for name in entries if type(name) is Labelled}
 
     def __iter__(self) -> Iterator[str]:
@@ -96,11 +100,14 @@ class ByPath(Mapping[str, Any]):
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str) and key in self._entries:
-            return labelled(self._labelled.get(key, key), self._entries[key])
-        node = self._by_path(key) if isinstance(key, str) else self._by_identity(getattr(key, "_value", key))
+            return self._dressed(key, self._entries[key])
+        node = self._by_path(key) if isinstance(key, str) else self._by_identity(key)
         if node.leaf is not None and node.leaf not in self._entries:
             raise KeyError(f"{node.leaf} was skipped: {self._skipped.get(node.leaf, 'it is not a parameter')}")
-        return node.build(self._entries.get)
+        return node.build(self._entries.get, dress=self._dressed)
+
+    def _dressed(self, name: str, value: Any) -> Any:
+        return labelled(self._labelled.get(name, name), value, self._relabel)
 
     def _by_path(self, text: str) -> Tree:
         try:
@@ -116,6 +123,8 @@ class ByPath(Mapping[str, Any]):
 
     def _by_identity(self, value: Any) -> Tree:
         nodes = list(self._tree.nodes())
+        if all(node.value is not value for node in nodes):
+            value = getattr(value, "_value", value)  # a tracer's
         if isinstance(value, numbers.Number):
             names = [n.leaf for n in nodes if n.leaf and type(n.value) is type(value) and n.value == value] or ["name"]
             raise KeyError(f'a scalar has no identity, so give its name in quotes, as in grads["{names[0]}"]')
@@ -133,6 +142,7 @@ class Gradients(Shown, ByPath):
 
     `grads["bs[2]"]`, `grads["bs[-1]"]` and `grads[bs[2]]` are the same, and `grads["bs"]` has the container's
     structure. `value` is the loss, and `findings` explains each gradient that is missing, zero or not finite.
+    A gradient has its parameter's labels or mask, and for a quantity the loss's unit over the parameter's.
     For an estimate, `stderr` holds the standard errors by path.
     """
 
@@ -147,10 +157,11 @@ class Gradients(Shown, ByPath):
         details: Details,
         stderr: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(entries, details.tree, details.skipped)
+        slope = as_slope(details.units)
+        super().__init__(entries, details.tree, details.skipped, slope)
         self.value = value
         self.findings = tuple(sorted(findings, key=lambda finding: finding.severity != "warning"))
-        self.stderr = ByPath(stderr or dict.fromkeys(entries), details.tree, details.skipped)
+        self.stderr = ByPath(stderr or dict.fromkeys(entries), details.tree, details.skipped, slope)
         self._details = details
         # With several outputs: the same for their entries as one vector, and what takes each one's rows from that.
         self._joined: Gradients | None = None

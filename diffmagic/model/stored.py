@@ -6,7 +6,7 @@ from typing import Any
 
 from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError, Finding, Span
-from diffmagic.model.labels import Labelled, is_table
+from diffmagic.model.labels import Labelled, entries_of, kind_of
 from diffmagic.model.tree import Tree, hashable
 
 VERSION = 1
@@ -28,9 +28,9 @@ def _with_plain_keys(entries: dict[str, Any]) -> dict[str, Any]:
 
 
 def leaves_from(stored: dict[str, Any]) -> dict[str, Any]:
-    """A table's labels go back to its path."""
+    """A value's labels go back to its path."""
     return dict(
-        (Labelled.of(name, value), value.to_numpy()) if is_table(value) else (name, value)
+        (Labelled.of(name, value), entries_of(value)) if kind_of(type(value)) else (name, value)
         for name, value in stored.items()
     )
 

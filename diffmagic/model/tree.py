@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
-from diffmagic.model.labels import labelled
+from diffmagic.model.labels import is_dataset, labelled
 from diffmagic.model.paths import Attr, Key, Path
 
 SEQUENCES = (list, tuple, deque)
@@ -104,6 +104,8 @@ class Tree:
 
     def canonical(self, key: Key) -> Key:
         """The one spelling of a key that has several."""
+        if isinstance(key, Attr) and is_dataset(self.value) and key.name in self.value.variables:
+            return key.name
         if type(key) is int and -self.length <= key < self.length:
             fields = getattr(type(self.value), "_fields", None)
             return Attr(fields[key]) if fields else key % self.length
@@ -127,23 +129,40 @@ class Tree:
                 yield node
                 pending += reversed(node.children.values())
 
-    def build(self, leaf: Callable[[str], Any], keep: bool = False, made: dict["Tree", Any] | None = None) -> Any:
-        """The same structure with `leaf(path)` at each leaf. What is no parameter becomes None, unless `keep`."""
+    def build(
+        self,
+        leaf: Callable[[str], Any],
+        keep: bool = False,
+        dress: Callable[[str, Any], Any] = labelled,
+        made: dict["Tree", Any] | None = None,
+    ) -> Any:
+        """The same structure with `leaf(path)` at each leaf. What is no parameter becomes None, unless `keep`.
+
+        `dress` gives each its labels.
+        """
         if self.leaf is not None:
-            return labelled(self.leaf, leaf(self.leaf))
+            return dress(self.leaf, leaf(self.leaf))
         made = {} if made is None else made
         if self in made:
             return made[self]
+        if is_dataset(self.value):
+            return self._dataset({key: child.build(leaf, keep, dress) for key, child in self.children.items()}, keep)
         if hasattr(self.value, "dtype") and not any(isinstance(key, Attr) for key in self.children):
             return self._array(leaf, keep)
         made[self] = shell = copy.copy(self.value) if keep else self._blank()
         for key, child in self.children.items():
-            value = child.build(leaf, keep, made)
+            value = child.build(leaf, keep, dress, made)
             if type(shell) is SimpleNamespace and isinstance(key, Attr):
                 setattr(shell, key.name, value)
             else:
                 made[self] = shell = put(shell, key, value)
         return shell
+
+    def _dataset(self, parts: dict[Any, Any], keep: bool) -> Any:
+        """A dict, if some part is missing or has other dimensions, as a Jacobian has."""
+        if not all(hasattr(part, "dims") for part in parts.values()):
+            return parts
+        return self.value.assign(parts) if keep else type(self.value)(parts)
 
     def _array(self, leaf: Callable[[str], Any], keep: bool) -> Any:
         """An array of which parts are leaves. The other entries are zero, unless `keep`; a part that is None is NaN."""

@@ -18,6 +18,7 @@ class Output(NamedTuple):
     span: slice
     shape: tuple[int, ...]
     index: Any = None
+    unit: Any = None
 
     def entry(self, at: int) -> str:
         """The name of an entry, counted from this output's first."""

@@ -9,7 +9,7 @@ from diffmagic.capture.state.parameters import Parameters
 from diffmagic.core import device
 from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError, listed
-from diffmagic.model.labels import Labelled, is_table
+from diffmagic.model.labels import PLAIN, aligned, labels_at
 from diffmagic.model.paths import Path
 from diffmagic.run.flattening import Flattening
 
@@ -28,18 +28,18 @@ def limits(bounds: Bounds, parameters: Parameters, layout: Flattening) -> tuple[
             raise DiffmagicError(f"--bounds names {paths.spell(path)}, which is not a parameter. They are {known}.")
         for name in (each.leaf for each in node.nodes() if each.leaf in layout.spans):
             value, span = layout.values[str(name)], layout.spans[str(name)]
+            labels = labels_at(name or "")
             try:
-                at: Any = key
-                if isinstance(name, Labelled) and key is not ...:  # a row of a Series, or a column of a DataFrame
-                    at = (*[slice(None)] * (len(name.axes) - 1), name.axes[-1].get_loc(key))
+                at: Any = key if key is ... else labels.position(key)
                 entries = np.arange(span.start, span.stop).reshape(*np.shape(value), -1)[
                     (*np.index_exp[at], slice(None))
                 ]
             except (LookupError, TypeError) as error:
                 raise DiffmagicError(f"--bounds names {paths.spell(path)}, which can't be read: {error}") from None
+            labels = labels if key is ... or labels.unit is not None else PLAIN
+            given = [aligned(labels, end, "An end of --bounds", paths.spell(path)) for end in (low, high)]
             try:
-                for ends, end in ((lows, low), (highs, high)):
-                    end = name.aligned(end) if isinstance(name, Labelled) and key is ... and is_table(end) else end
+                for ends, end in zip((lows, highs), given, strict=True):
                     ends[entries] = np.asarray(device.to_host(end), float)[..., None]
             except (ValueError, TypeError):
                 shape = entries.shape[:-1]

@@ -125,7 +125,8 @@ class _Check:
     def compare(self, name: str, value: Any) -> str | None:
         layout = Flattening({name: value})
         x = layout.join({name: value})
-        leading = np.shape(self.gradients[name])[: np.ndim(self.gradients[name]) - np.ndim(value)]
+        gradient = self.gradients._entries[name]
+        leading = np.shape(gradient)[: np.ndim(gradient) - np.ndim(value)]
         slopes = layout.join(self.gradients, leading)
         rng, worst = np.random.default_rng(0), 0.0
         ways = np.eye(x.size) if x.size <= _MOST_ENTRIES else rng.standard_normal((_DIRECTIONS, x.size))

@@ -14,6 +14,7 @@ from diffmagic.capture.programs import Cell, Program
 from diffmagic.capture.state.install import drop_state, install, rebound
 from diffmagic.capture.state.parameters import Leaf, Parameters
 from diffmagic.core import device
+from diffmagic.core.adoption import adopt
 from diffmagic.core.forms import Value, like
 from diffmagic.core.interrupts import uninterrupted
 from diffmagic.core.marks import watch
@@ -30,6 +31,7 @@ from diffmagic.diagnose.report import REBOUND
 from diffmagic.dispatch.routing import dispatch
 from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError
+from diffmagic.model.labels import entries_of, is_dataset, is_wrapper, units_of
 from diffmagic.model.results import Details, Gradients
 from diffmagic.run.recording import recording, turn
 
@@ -125,7 +127,15 @@ def traced_run(
 
 
 def as_result(value: object) -> Any:
-    """A program's result as a traced or plain number or array."""
+    """A program's result as a traced or plain number or array, without its labels."""
+    if np.ma.isMaskedArray(value) and np.ndim(value) == 0 and np.ma.is_masked(value):
+        raise DiffmagicError("The loss must be a number, but it is masked. Are all the entries that it sums masked?")
+    if is_dataset(value):
+        raise DiffmagicError("The loss must be a number, but it is a Dataset. Pick a variable, or use .to_dataarray().")
+    if isinstance(value, list | tuple) and len({str(units_of(item).unit) for item in value if is_wrapper(item)}) > 1:
+        raise DiffmagicError("The loss is a list of quantities in different units. Convert them to one, or use a dict.")
+    if is_wrapper(value):
+        value = adopt(entries_of(value))
     if (
         not is_traced(value)
         and like(value) is None
@@ -203,6 +213,7 @@ def gradients_of(
         g: Any = found.get(leaf.name)
         entries[leaf.name] = finished(g, leaf.value, is_spare(g, handed) or as_jacobian)
     details = Details(parameters.values(), parameters.tree, parameters.skipped, "Jacobian" if as_jacobian else "")
+    details.units = run.program.units
     details.deciding = analysis.graph.deciding() if checking else None
     seen = probes.collected()
     details.probes = [probe for label, probe in seen.items() if isinstance(label, str)]

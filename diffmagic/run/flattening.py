@@ -11,13 +11,12 @@ from diffmagic.core.forms import Value, like
 from diffmagic.core.nests import plain
 from diffmagic.core.values import is_array
 from diffmagic.model.findings import DiffmagicError
-from diffmagic.model.labels import Labelled
+from diffmagic.model.labels import labels_at
+from diffmagic.model.results import ByPath
 
 
 def entry_name(name: str, index: tuple[int, ...]) -> str:
-    if isinstance(name, Labelled) and index:
-        return name.entry(index)
-    return f"{name}[{', '.join(map(str, index))}]" if index else name
+    return name + labels_at(name).entry(index) if index else name
 
 
 class Flattening:
@@ -32,7 +31,7 @@ class Flattening:
 
     def join(self, parts: Mapping[str, Any], leading: tuple[int, ...] = (), traced: bool = False) -> Any:
         """Parts shaped like the leaves, after any `leading` axes, as one real array. A missing part is zeros."""
-        pieces = []
+        pieces, parts = [], parts._entries if isinstance(parts, ByPath) else parts
         module = device.module_of(*parts.values()) if traced else np
         for name, span in self.spans.items():
             part, count = parts.get(name), span.stop - span.start

@@ -11,7 +11,7 @@ from diffmagic.core.values import copied
 from diffmagic.dispatch.routing import dispatch
 from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError
-from diffmagic.model.labels import labelled
+from diffmagic.model.labels import Labels, as_slope, is_dataset, labelled, units_of
 from diffmagic.model.results import Gradients
 from diffmagic.run.evaluate import as_result
 from diffmagic.run.objective import Objective
@@ -33,11 +33,13 @@ class _Outputs:
 
     def __init__(self) -> None:
         self.patterns: dict[int, Any] = {}  # None for a plain array
+        self.units: dict[str, Labels] = {}  # of each output
 
     def __call__(self, result: Any) -> Any:
         parts: list[Any] = []
 
         def block(name: str, value: Any) -> _Block:
+            self.units[name] = units_of(value)
             try:
                 value = as_result(value)
             except DiffmagicError as error:
@@ -46,6 +48,7 @@ class _Outputs:
             parts.append(dispatch(np.ravel, (value,), {}))
             return _Block(start, np.shape(plain(value)))
 
+        result = dict(result.data_vars) if is_dataset(result) else result
         pattern = _mapped(block, result) if _is_nest(result) else None
         if pattern is not None and not parts:
             raise DiffmagicError("The result is empty. End the cell with a number, an array, or a dict of them.")
@@ -59,7 +62,7 @@ def _is_nest(value: Any) -> bool:
     """A tuple or a list of results of one shape is an array."""
     if not isinstance(value, tuple | list) or type(value) is _Block:
         return isinstance(value, dict)
-    if any(type(item) is _Block or _is_nest(item) for item in value):
+    if any(type(item) is _Block or _is_nest(item) or units_of(item).unit is not None for item in value):
         return True
     return len({np.shape(plain(item)) for item in value}) > 1
 
@@ -95,14 +98,16 @@ def by_output(objective: Objective, joined: Gradients) -> Gradients:
     if (pattern := _pattern(objective, joined.value)) is None:
         return joined
 
+    units = objective.cell.finish.units  # type: ignore[union-attr]
+
     def split(entries: dict[str, Any]) -> dict[str, Any]:
         return {name: None if rows is None else arranged(name, rows) for name, rows in entries.items()}
 
     def arranged(name: str, rows: Any) -> Any:
-        return _mapped(lambda _, block: labelled(name, block.of(rows)), pattern)
+        return _mapped(lambda output, block: labelled(name, block.of(rows), as_slope(units[output])), pattern)
 
     value, errors = value_by_output(objective, joined.value), split(joined.stderr._entries)
     found = Gradients(split(joined._entries), value, list(joined.findings), joined._details, errors)
-    found._joined = joined
+    found._joined, joined._details.output_units = joined, dict(units)
     _mapped(lambda name, block: found._outputs.setdefault(name, block.of), pattern)
     return found

@@ -11,7 +11,7 @@ from diffmagic.core import device
 from diffmagic.core.values import is_array
 from diffmagic.model import paths, tree
 from diffmagic.model.findings import DiffmagicError, Finding, listed
-from diffmagic.model.labels import Labelled, is_table
+from diffmagic.model.labels import PLAIN, Table, aligned, is_dataset, labels_at
 from diffmagic.model.paths import Path
 from diffmagic.model.results import Fit
 from diffmagic.model.tree import Tree
@@ -90,14 +90,15 @@ class Inputs:
     def _take_sigma(self, path: Path, text: str) -> None:
         relative = text.endswith("%")
         given = evaluated(text.removesuffix("%"), self._namespace, f"The uncertainty of {paths.spell(path)}")
-        for keys, entries, is_complex in self._parts(path):
+        for keys, leaf, entries, is_complex in self._parts(path):
             name = paths.spell((*path, *keys))
             depths = self._depths[entries]
             if np.all(depths > len(path)):
                 continue
-            part, leaf = _part_of(given, keys, name), next((x for x in self.layout.spans if x == name), None)
-            if isinstance(leaf, Labelled) and is_table(part) and (part := leaf.aligned(part)) is None:
-                raise DiffmagicError(f"The uncertainty of {name} has other labels than {name}.")
+            labels = labels_at(leaf).of_change()
+            if np.shape(self.layout.values[leaf]) != entries.shape[: entries.ndim - is_complex] and labels.unit is None:
+                labels = PLAIN  # a part goes by position
+            part = aligned(labels, _part_of(given, keys, name), f"The uncertainty of {name}", name)
             sigma = _shaped(part, entries.shape[: entries.ndim - is_complex], is_complex, name)
             if relative:
                 sizes = np.nan_to_num(abs(self.value[entries]), posinf=0)
@@ -109,8 +110,8 @@ class Inputs:
             self.sigma[entries] = np.where(depths > 0, self.sigma[entries], sigma)
             self._depths[entries] = np.maximum(depths, len(path))
 
-    def _parts(self, path: Path) -> list[tuple[Path, np.ndarray, bool]]:
-        """Each leaf or part of an array under a path: its further keys, its flat entries, and whether it is complex."""
+    def _parts(self, path: Path) -> list[tuple[Path, str, np.ndarray, bool]]:
+        """Each leaf or part of an array under a path: further keys, the leaf, flat entries, and if it is complex."""
         node: Tree | None = self.parameters.tree
         rest = list(path)
         while rest and node is not None and node.leaf is None:
@@ -124,8 +125,8 @@ class Inputs:
             is_complex = bool(np.iscomplexobj(value))
             entries = np.arange(span.start, span.stop, 1 + is_complex).reshape(np.shape(value))
             try:
-                if rest and isinstance(leaf, Labelled):
-                    entries = leaf.table(entries)
+                if rest and isinstance(labels := labels_at(leaf), Table):
+                    entries = labels.on(entries)
                 for key in rest:
                     entries = entries[key]
                 entries = np.asarray(entries)
@@ -133,11 +134,11 @@ class Inputs:
                 raise DiffmagicError(
                     f"{leaf} has shape {np.shape(value)}, so {paths.spell(path)} is no part of it."
                 ) from None
-            found.append((keys, np.stack([entries, entries + 1], -1) if is_complex else entries, is_complex))
+            found.append((keys, leaf, np.stack([entries, entries + 1], -1) if is_complex else entries, is_complex))
         return found
 
     def _entries(self, path: Path) -> np.ndarray:
-        parts = [entries for _, entries, _ in self._parts(path)]
+        parts = [entries for _, _, entries, _ in self._parts(path)]
         return parts[0] if len(parts) == 1 else np.concatenate([entries.ravel() for entries in parts])
 
     def by_leaf(self) -> dict[str, tuple[Any, Any]]:
@@ -163,7 +164,7 @@ def _outermost(named: Sequence[Path], namespace: dict[str, Any]) -> list[Path]:
 
 def _passed_over(parameters: Parameters, named: Sequence[Path]) -> list[Finding]:
     """The numbers in a named container that did not become leaves, and so count as exact."""
-    taken = {id(leaf.value) for leaf in parameters.leaves}
+    taken = {id(each) for leaf in parameters.leaves for each in (leaf.value, leaf.labelled)}
     pending = [(path, node.value) for path in named if (node := parameters.tree.find(path)) and node.leaf is None]
     names, seen = list(parameters.skipped), set()
     while pending:
@@ -171,7 +172,9 @@ def _passed_over(parameters: Parameters, named: Sequence[Path]) -> list[Finding]
         if is_container(value) and id(value) not in seen:
             seen.add(id(value))
             pending += [((*path, key), item) for key, item in tree.slots(value)]
-        elif hasattr(type(value), "__array__") and not isinstance(value, np.ndarray | np.generic):
+        elif hasattr(type(value), "__array__") and not (
+            isinstance(value, np.ndarray | np.generic) or is_dataset(value)
+        ):
             names += [] if id(value) in taken or is_array(value) else [paths.spell(path)]
     if not names:
         return []
@@ -198,7 +201,7 @@ def _leaves(top: Tree) -> list[tuple[Path, str]]:
 def _part_of(given: Any, keys: Path, name: str) -> Any:
     """One number serves a whole container. Anything else must have the container's structure."""
     for key in keys:
-        if not (is_container(given) or np.ndim(given)):
+        if not (is_container(given) or is_dataset(given) or np.ndim(given)):
             break
         try:
             by_name = isinstance(key, paths.Attr) and isinstance(given, dict)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.model.findings import DiffmagicError
+from diffmagic.model.labels import as_change, as_slope
 from diffmagic.model.results import Gradients
 from diffmagic.model.uncertainty import Uncertainty
 from diffmagic.run.objective import Objective
@@ -28,7 +29,7 @@ def propagate(objective: Objective, inputs: Inputs, samples: int | None = None, 
             )
         outputs, slopes = _differentiated(objective)
         value, layout = on_host(slopes.value), inputs.layout
-        jacobian = layout.join(dict(slopes), value.shape)
+        jacobian = layout.join(slopes, value.shape)
         uncertain = list(layout.marked(inputs.sigma > 0))
         eps = max(outputs.eps, *(float(np.finfo(np.result_type(x, 1.0)).eps) for x in layout.values.values()))
         with np.errstate(all="ignore"):
@@ -44,9 +45,11 @@ def propagate(objective: Objective, inputs: Inputs, samples: int | None = None, 
                 followed = [x for x in uncertain if slopes.get(x) is not None and x not in budget.incomplete]
                 findings += flat_spots(trials, budget, jacobian, followed, eps)
     budget.shares |= dict.fromkeys(budget.incomplete, np.full(value.shape, np.nan))
-    shares = {name: outputs.build(share) for name, share in budget.shares.items()}
+    shares = {name: outputs.build(share, as_slope(None)) for name, share in budget.shares.items()}
     findings.sort(key=lambda finding: finding.severity != "warning")
-    return Uncertainty(outputs.build(value), outputs.build(budget.stderr), shares, tuple(findings), budget)
+    return Uncertainty(
+        outputs.build(value, None), outputs.build(budget.stderr, as_change), shares, tuple(findings), budget
+    )
 
 
 def _differentiated(objective: Objective) -> tuple[Outputs, Gradients]:

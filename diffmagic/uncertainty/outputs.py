@@ -1,7 +1,6 @@
 """A cell's result as one flat vector, and flat vectors in that result's structure."""
 
 import math
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,10 +11,11 @@ from diffmagic.core.nests import plain
 from diffmagic.dispatch.routing import dispatch
 from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError
+from diffmagic.model.labels import Relabel, is_table, labels_of
 from diffmagic.model.uncertainty import Output
 from diffmagic.run.evaluate import as_result
 
-Builder = Callable[[np.ndarray], Any]
+Builder = Callable[[np.ndarray, Relabel | None], Any]
 _DEEPEST = 20
 
 
@@ -37,12 +37,12 @@ class Outputs:
             raise DiffmagicError(f"The result is nested more than {_DEEPEST} levels deep, or holds itself.")
         if isinstance(value, Mapping):
             named = {key: self._visit(item, (*keys, key)) for key, item in value.items()}
-            return lambda flat: {key: build(flat) for key, build in named.items()}
+            return lambda flat, relabel: {key: build(flat, relabel) for key, build in named.items()}
         if isinstance(value, tuple) or (isinstance(value, list) and not all(map(np.isscalar, plain(value)))):
             fields = getattr(value, "_fields", None)
             items = [self._visit(item, (*keys, fields[i] if fields else i)) for i, item in enumerate(value)]
             make: Any = type(value)._make if fields else list if isinstance(value, list) else tuple  # type: ignore[union-attr]
-            return lambda flat: make(build(flat) for build in items)
+            return lambda flat, relabel: make(build(flat, relabel) for build in items)
         return self._part(value, keys)
 
     def _part(self, value: Any, keys: tuple[Any, ...]) -> Builder:
@@ -57,19 +57,15 @@ class Outputs:
         dtype = np.result_type(plain(numbers))
         self.eps = max(self.eps, float(np.finfo(dtype).eps) if dtype.kind == "f" else 0)
         self._pieces.append(dispatch(np.ravel, (numbers,), {}))
-        pandas = sys.modules.get("pandas")
-        if pandas and isinstance(raw, pandas.Series):
-            index, title = raw.index, raw.name
-            self.parts.append(Output(name, span, shape, index))
-            return lambda flat: pandas.Series(flat[span].copy(), index, name=title)
-        self.parts.append(Output(name, span, shape))
-        if pandas and isinstance(raw, pandas.DataFrame):
-            axes = raw.axes
-            return lambda flat: pandas.DataFrame(flat[span].reshape(shape).copy(), *axes)
-        if isinstance(raw, np.ma.MaskedArray):
-            mask = np.ma.getmaskarray(raw).copy()
-            return lambda flat: np.ma.array(flat[span].reshape(shape), mask=mask, copy=True)
-        return lambda flat: flat[span].reshape(shape).copy() if shape else float(flat[start])
+        labels = labels_of(raw)
+        index = raw.index if is_table(raw) and len(shape) == 1 else None
+        self.parts.append(Output(name, span, shape, index, labels.unit))
+
+        def build(flat: np.ndarray, relabel: Relabel | None) -> Any:
+            entries = flat[span].reshape(shape).copy() if shape else float(flat[start])
+            return (labels if relabel is None else relabel(labels)).on(entries)
+
+        return build
 
 
 def on_host(flat: Any) -> np.ndarray:

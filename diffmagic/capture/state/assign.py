@@ -15,7 +15,7 @@ from diffmagic.core.interrupts import uninterrupted
 from diffmagic.core.values import is_array
 from diffmagic.model import tree
 from diffmagic.model.findings import DiffmagicError
-from diffmagic.model.labels import labelled
+from diffmagic.model.labels import Dimensions, Masked, Table, is_table, labelled, labels_at
 
 
 class Assignment:
@@ -28,6 +28,7 @@ class Assignment:
         self._program, self._namespace = program, parameters.namespace
         self._leaves = {leaf.name: leaf for leaf in parameters.leaves}
         self._now, self._tree = parameters.values(), parameters.tree
+        self._objects = {leaf.name: leaf.labelled for leaf in parameters.leaves if leaf.labelled is not None}
         self._entries: dict[str, Any] = {}  # of the arrays that were written in place, from before
         self._tables: dict[str, Any] = {}  # the same for tables
 
@@ -38,7 +39,13 @@ class Assignment:
         with uninterrupted():
             for name, value in values.items():
                 leaf = self._leaves[name]
-                if leaf.table is not None:
+                if isinstance(labels_at(leaf.name), Table | Dimensions | Masked) and np.shape(value) != np.shape(
+                    leaf.value
+                ):
+                    raise DiffmagicError(
+                        f"{name} has labels for the shape {np.shape(leaf.value)}, but its new value has {np.shape(value)}."
+                    )
+                if is_table(leaf.labelled):
                     self._refill(leaf, value)
                     continue
                 if _fits(leaf.value, value):
@@ -49,23 +56,26 @@ class Assignment:
                 self._rebind(leaf, value)
 
     def _refill(self, leaf: Leaf, entries: Any) -> None:
-        if np.shape(entries) != leaf.value.shape:
-            raise DiffmagicError(
-                f"{leaf.name} has labels for the shape {leaf.value.shape}, but its new value has {np.shape(entries)}."
-            )
         if leaf.name not in self._tables:
-            self._tables[leaf.name] = leaf.table.copy(deep=False)
-        compat.become(leaf.table, labelled(leaf.name, np.asarray(device.to_host(entries))))
+            self._tables[leaf.name] = leaf.labelled.copy(deep=False)
+        compat.become(leaf.labelled, labelled(leaf.name, np.asarray(device.to_host(entries))))
 
     def _rebind(self, leaf: Leaf, value: object) -> None:
         old = self._now[leaf.name]
         if value is old:
             return
-        if is_array(old):
-            self._program.walk(_Substitution(leaf.name, old, value, dry=True))
-            self._program.walk(_Substitution(leaf.name, old, value))
+        before, after = old, value
+        if leaf.labelled is not None:
+            before, after = (
+                self._objects[leaf.name],
+                leaf.labelled if value is leaf.value else labelled(leaf.name, value),
+            )
+        if is_array(old) or leaf.labelled is not None:
+            self._program.walk(_Substitution(leaf.name, old, before, before))
+            self._program.walk(_Substitution(leaf.name, old, before, after))
         for path in (leaf.path, *leaf.aliases):
-            tree.replace(self._namespace, path, value)
+            tree.replace(self._namespace, path, after)
+        self._objects[leaf.name] = after
         self._now[leaf.name] = value
 
     def undo(self) -> None:
@@ -73,7 +83,7 @@ class Assignment:
             for name, entries in self._entries.items():
                 self._leaves[name].value[...] = entries
             for name, table in self._tables.items():
-                compat.become(self._leaves[name].table, table)
+                compat.become(self._leaves[name].labelled, table)
             for leaf in self._leaves.values():
                 self._rebind(leaf, leaf.value)
 
@@ -103,16 +113,20 @@ def _fits(target: Any, value: Any) -> bool:
 
 
 class _Substitution(Walk):
-    """Puts one array in the place of another, wherever that is reached. A `dry` walk only checks that it can."""
+    """Puts an array or a labelled object in the place of another, wherever that is reached. `entries` are the old one's.
 
-    def __init__(self, name: str, old: object, new: object, dry: bool = False) -> None:
+    With the old one for the new, it only checks that it can.
+    """
+
+    def __init__(self, name: str, entries: object, old: object, new: object) -> None:
         super().__init__()
-        self._name, self._old, self._new = name, old, old if dry else new
+        self._name, self._entries, self._old, self._new = name, entries, old, new
+
+    def _visit(self, value: Any) -> Any:
+        return self._new if value is self._old else super()._visit(value)
 
     def convert(self, value: object) -> Any:
-        if value is self._old:
-            return self._new
-        if is_array(value) and device.overlap(value, self._old):
+        if is_array(value) and is_array(self._entries) and device.overlap(value, self._entries):
             raise DiffmagicError(
                 f"The new value of {self._name} doesn't fit into its array, and the cell also reads a view of that "
                 f"array. Make {self._name} a writable float array of the same shape, and make the view again."

@@ -8,6 +8,7 @@ import numpy as np
 
 from diffmagic.capture.state.parameters import Leaf, Parameters
 from diffmagic.capture.state.swap import Swap
+from diffmagic.core import device
 from diffmagic.core.adoption import ADAPTERS, adopt
 from diffmagic.core.graph import operands
 from diffmagic.core.guards import Guard
@@ -17,6 +18,7 @@ from diffmagic.core.tape import Step, Tape
 from diffmagic.core.values import UNREAD, Array, is_array, view
 from diffmagic.model import tree
 from diffmagic.model.findings import DiffmagicError
+from diffmagic.model.labels import Table, entries_of, labels_at, layers
 from diffmagic.model.paths import Path
 
 
@@ -28,10 +30,8 @@ class _Installed:
 
 
 def install(leaf: Leaf, parameters: Parameters, swap: Swap) -> _Installed:
-    if leaf.table is not None:
-        step, entries = argument(leaf.name, leaf.value)
-        ADAPTERS[type(leaf.table)].trace(leaf.table, entries)  # type: ignore[misc]
-        return _Installed(step, None)
+    if leaf.labelled is not None:
+        return _inside(leaf, swap, parameters.automatic)
     if not is_array(leaf.value):
         installed = _Installed(*argument(leaf.name, leaf.value))
     else:
@@ -54,6 +54,24 @@ def install(leaf: Leaf, parameters: Parameters, swap: Swap) -> _Installed:
     return installed
 
 
+def _inside(leaf: Leaf, swap: Swap, tentative: bool) -> _Installed:
+    """A labelled object stays where it is, so that all its names follow. Only its entries go on the tape."""
+    if (trace := ADAPTERS[type(leaf.labelled)].trace) is not None:
+        step, entries = argument(leaf.name, leaf.value)
+        trace(leaf.labelled, entries)
+        return _Installed(step, None)
+    swap.reach(leaf.labelled)
+    if is_array(leaf.value):
+        guard = resident(leaf.name, leaf.value, tentative)
+        return _Installed(guard.leaf, None, guard)
+    installed, holder = _Installed(*argument(leaf.name, leaf.value)), layers(leaf.labelled)[-2]
+    key = next((key for key, item in tree.slots(holder) if item is leaf.value), None)
+    if key is None:
+        raise DiffmagicError(f"{leaf.name} can't be a parameter: its number is computed, not stored.")
+    swap.place(holder, (key,), installed.traced)
+    return installed
+
+
 def _at(parameters: Parameters, path: Path) -> Any:
     value: Any = parameters.namespace
     with contextlib.suppress(LookupError, AttributeError, TypeError):
@@ -69,7 +87,7 @@ def drop_state(parameters: Parameters, installed: dict[Leaf, _Installed], tape: 
     for leaf, each in installed.items():
         if each.guard is not None and each.guard.written:
             parameters.skip(leaf, "the cell writes to it")
-        elif each.traced is not None and not leaf.named and len(leaf.path) > 1:
+        elif each.traced is not None and leaf.labelled is None and not leaf.named and len(leaf.path) > 1:
             if _at(parameters, leaf.path) is each.traced:
                 continue
             if each.guard is not None:
@@ -87,8 +105,12 @@ def rebound(parameters: Parameters, installed: dict[Leaf, _Installed]) -> list[L
 
     def kept(leaf: Leaf) -> bool:
         now = _at(parameters, leaf.path)
-        if leaf.table is not None:
-            return now is leaf.table and _has_entries(plain(now), leaf.value)
+        if isinstance(labels_at(leaf.name), Table):
+            return now is leaf.labelled and _has_entries(plain(now), leaf.value)
+        if leaf.labelled is not None:
+            now = entries_of(now)
+            if is_array(leaf.value):
+                return is_array(plain(now)) and (not leaf.value.size or device.overlap(plain(now), leaf.value))
         if not is_array(leaf.value):
             return now is installed[leaf].traced
         return plain(now) is leaf.value or (type(now) is Array and _shows(now, installed[leaf].guard))

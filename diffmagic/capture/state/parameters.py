@@ -19,7 +19,7 @@ from diffmagic.core.positions import is_user_class
 from diffmagic.core.values import is_array, is_traced
 from diffmagic.model import paths, tree
 from diffmagic.model.findings import DiffmagicError
-from diffmagic.model.labels import Labelled, is_table
+from diffmagic.model.labels import Labelled, entries_of, is_dataset, is_table, is_wrapper, kind_of, units_of
 from diffmagic.model.paths import Attr, Path
 from diffmagic.model.tree import Tree
 
@@ -51,13 +51,14 @@ class Leaf:
     value: Any
     named: bool  # the user wrote this very path
     aliases: list[Path] = dataclasses.field(default_factory=list)
-    table: Any = None  # the Series or DataFrame at the path, of whose entries `value` is a copy
+    labelled: Any = None  # what is at the path, if that has labels; `value` is its entries, or a table's copy
 
     def __post_init__(self) -> None:
         self.name = paths.spell(self.path)
-        if is_table(self.value):
-            self.table, self.value = self.value, np.array(self.value.to_numpy(), order="C")
-            self.name = Labelled.of(self.name, self.table)
+        if kind_of(type(self.value)):
+            self.labelled, self.value = self.value, entries_of(self.value)
+            self.name = Labelled.of(self.name, self.labelled)
+            self.value = np.array(self.value, order="C") if is_table(self.labelled) else self.value
         self.whole = number_kind(self.value) == "i"
 
 
@@ -66,7 +67,8 @@ class Parameters:
 
     With `automatic`, nothing was declared: only floats count, and what can't be a parameter is passed over.
     With `separate`, an array that appears twice is two leaves.
-    A Series or a DataFrame is mostly data, so it is a leaf only if its own path is declared.
+    A Series or a DataFrame is mostly data, so it is a leaf only if its own path is declared. Other labelled
+    arrays count inside a declared container too, and quantities wherever a float does.
     """
 
     def __init__(
@@ -122,7 +124,10 @@ class Parameters:
             return self._leaf(value, kind, path, holder, named and not self.automatic)
         if is_table(value) and not (self.automatic or self._separate):
             return self._table(value, path, holder, named)
-        if not (is_container(value) or (named and not self.automatic and _is_plain_object(value))):
+        if is_wrapper(value):
+            return self._wrapper(value, path, holder, named)
+        dataset = is_dataset(value) and not self.automatic
+        if not (dataset or is_container(value) or (named and not self.automatic and _is_plain_object(value))):
             if isinstance(value, np.ndarray) and value.dtype.kind in "fc" and not self.automatic:
                 self.skipped[paths.spell(path)] = f"a {type(value).__name__} can't be a parameter"
             return None
@@ -136,7 +141,7 @@ class Parameters:
         node = Tree(value)
         if not isinstance(value, tuple):
             self._nodes[id(value)] = node
-        for key, item in tree.slots(value):
+        for key, item in _variables(value) if dataset else tree.slots(value):
             child = self._visit(item, (*path, key), value)
             if child is not None:
                 node.children[tree.hashable(key)] = child
@@ -164,18 +169,34 @@ class Parameters:
             )
         return self._leaf(table, "f", path, holder, True)
 
+    def _wrapper(self, value: Any, path: Path, holder: object, named: bool) -> Tree | None:
+        if self.automatic and (units_of(value).unit is None or hasattr(value, "dims")):
+            return None
+        name, kind, named = paths.spell(path), number_kind(entries_of(value)), named and not self.automatic
+        why = kind_of(type(value)).obstacle(value) if kind and not self._separate else None  # type: ignore[union-attr]
+        if kind is None:
+            why = "its entries are not numbers in a NumPy array. Convert them with .astype(float), or .load() them"
+        elif named and not (self._separate or why) and not _is_stored(value, holder, path[-1]):
+            why = "it is made anew each time that it is read. Declare the whole, or give it a variable of its own"
+        if why and named:
+            raise DiffmagicError(f"{name} can't be a parameter: {why}.")
+        if why and not self.automatic and getattr(value, "dtype", np.dtype(float)).kind in "fc":
+            self.skipped[name] = why.partition(". ")[0]
+        return None if why or kind is None else self._leaf(value, kind, path, holder, named)
+
     def _leaf(self, value: object, kind: str, path: Path, holder: object, named: bool) -> Tree | None:
         array = hasattr(value, "__len__")
         if self.automatic and (kind == "i" or (not array and _is_constant(value))):
-            if type(value) is int and len(path) == 1:
+            if type(entries_of(value)) is int and len(path) == 1:
                 self.skipped[paths.spell(path)] = "a whole number; name it to include it"
             return None
-        if kind == "i" and not named and isinstance(path[-1], Attr) and not isinstance(holder, tuple):
+        counts = isinstance(path[-1], Attr) and not isinstance(holder, tuple) and units_of(value).unit is None
+        if kind == "i" and not named and counts:
             self.skipped[paths.spell(path)] = "a whole-number attribute; name it to include it"
             return None
         # An array is itself wherever it is found. A scalar is the place where it is stored.
         place = path if self._separate or isinstance(holder, tuple) else (id(holder), path[-1])
-        identity = id(value) if array and not self._separate else tree.hashable(place)
+        identity = id(value) if array and not (self._separate or is_dataset(holder)) else tree.hashable(place)
         if identity not in self._nodes:
             leaf = Leaf(path, value, named)
             self.skipped.pop(leaf.name, None)
@@ -194,8 +215,8 @@ class Parameters:
         for leaf in self.leaves:
             if is_array(leaf.value):
                 blocks[id(device.owner(leaf.value))].append(leaf)
-        for leaf in (leaf for leaf in self.leaves if leaf.table is not None):
-            for block in compat.blocks(leaf.table):
+        for leaf in (leaf for leaf in self.leaves if is_table(leaf.labelled)):
+            for block in compat.blocks(leaf.labelled):
                 for other in blocks.get(id(device.owner(block)), ()):
                     if device.overlap(block, other.value):
                         raise DiffmagicError(
@@ -236,6 +257,19 @@ def _overlaps(leaves: list[Leaf]) -> Iterator[tuple[Leaf, Leaf]]:
             marks[...] = number
 
 
+def _variables(dataset: Any) -> list[tuple[Any, Any]]:
+    return [(key, item) for key, item in dataset.data_vars.items() if item.dtype.kind in "fc"]
+
+
+def _is_stored(wrapper: Any, holder: Any, key: Any) -> bool:
+    """Whether a path leads to the same entries each time, and not to a part of another labelled object."""
+    again = tree.get(holder, key)
+    if kind_of(type(holder)) or not (again is wrapper or is_dataset(holder)):
+        return False
+    first, second = entries_of(wrapper), entries_of(again)
+    return first is second or (is_array(first) and (not first.size or device.overlap(first, second)))
+
+
 def _dtypes(table: Any) -> list[Any]:
     return [table.dtype] if table.ndim == 1 else list(table.dtypes)
 
@@ -262,7 +296,7 @@ def _step_into(holder: Any, key: Any, path: Path) -> Any:
 
 def _nothing_in(name: str, value: object, skipped: dict[str, str]) -> str:
     kind = type(value).__name__
-    if hasattr(value, "__array__") and not is_array(value):
+    if hasattr(value, "__array__") and not (is_array(value) or is_dataset(value)):
         return f"{name} is a {kind}, which can't be a parameter. Use a plain array: np.array({name}, dtype=float)."
     inside = [path for path in skipped if path.startswith((f"{name}.", f"{name}["))]
     advice = f" To use a whole-number attribute, name it: {inside[0]}." if inside else ""
