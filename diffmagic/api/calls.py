@@ -14,7 +14,7 @@ from autograd.tracer import Box
 from diffmagic.capture.code import hooks
 from diffmagic.capture.code.relevance import is_idle
 from diffmagic.capture.state.parameters import Parameters, number_kind
-from diffmagic.core.adoption import expose
+from diffmagic.core.adoption import adopt, expose
 from diffmagic.core.forms import Kind, Value, like
 from diffmagic.core.interrupts import interruptibly
 from diffmagic.core.leaves import argument
@@ -166,7 +166,8 @@ def called(
             elif not keep:
                 stack.callback(tape.release)
             start = tape.size
-            made = {leaf.name: argument(leaf.name, leaf.value) for leaf in inputs.leaves}
+            values = {leaf.name: leaf.value if leaf.labelled is None else adopt(leaf.value) for leaf in inputs.leaves}
+            made = {name: argument(name, value) for name, value in values.items()}
             given, kwargs = swap.reach(inputs.replaced(lambda path: made[path][1])), swap.reach(dict(kwargs))
             aux = swap.reach([None, None])  # the end of the run makes what it holds plain
             try:

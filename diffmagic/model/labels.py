@@ -19,12 +19,13 @@ class Labels:
     """
 
     unit: Any = None
+    mask: Any = None  # of the entries that are no data
     inner: "Labels | None" = None
 
     def __init__(self, value: Any = None) -> None:
-        if kind_of(type(value)):
+        if value is not None:
             self.inner = labels_of(self.content(value))
-            self.unit = self.inner.unit
+            self.unit, self.mask = self.inner.unit, self.inner.mask
 
     @staticmethod
     def content(value: Any) -> Any:

@@ -1,4 +1,7 @@
-"""The flat layout of a set of leaves: in order, each in C order, with complex entries as real and imaginary pairs."""
+"""The flat layout of a set of leaves: in order, each in C order, with complex entries as real and imaginary pairs.
+
+A masked entry has the value 0 there, and keeps its own whatever is put in its place.
+"""
 
 import math
 from collections.abc import Mapping
@@ -39,6 +42,8 @@ class Flattening:
                 pieces.append(module.zeros((*leading, count)))
                 continue
             part = part if traced else device.to_host(part)
+            if (mask := labels_at(name).mask) is not None:  # it may hide a NaN
+                part = np.where(mask, 0, part)
             if like(self.values[name])[1].kind == "c":
                 part = np.stack([np.real(part), np.imag(part)], -1)
             pieces.append(np.reshape(part, (*leading, count)))
@@ -60,6 +65,8 @@ class Flattening:
             if dtype.kind == "c":
                 part = part[::2] + 1j * part[1::2]
             part = (abs(part) if real else part.astype(dtype)).reshape(shape)
+            if (mask := labels_at(name).mask) is not None and not real:
+                part = np.where(mask, value, part)
             parts[name] = (
                 module.array(part) if is_array(value) else part[()] if isinstance(value, np.generic) else part.item()
             )
