@@ -17,6 +17,7 @@ from diffmagic.fitting.plan import Plan
 from diffmagic.fitting.residuals import Residuals, blocks, deviations, joined, weights_for
 from diffmagic.model.findings import DiffmagicError
 from diffmagic.model.labels import aligned, is_table, is_wrapper, labels_of
+from diffmagic.run.flattening import Flattening
 from diffmagic.run.objective import Objective
 
 
@@ -126,4 +127,5 @@ def _are_data(objective: Objective, gaps: np.ndarray) -> bool:
 
     objective.cell.finish = finish
     blames = [finding._label for finding in direct.gradients().findings if finding.kind == "nonfinite"]
-    return blames == [NAN_DATA.label] and finite(list(direct.parameters().values().values()))
+    values = direct.parameters().values()
+    return blames == [NAN_DATA.label] and finite([Flattening(values).join(values)])

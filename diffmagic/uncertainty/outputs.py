@@ -56,8 +56,10 @@ class Outputs:
         span = slice(start, start + math.prod(shape))
         dtype = np.result_type(plain(numbers))
         self.eps = max(self.eps, float(np.finfo(dtype).eps) if dtype.kind == "f" else 0)
-        self._pieces.append(dispatch(np.ravel, (numbers,), {}))
         labels = labels_of(raw)
+        if labels.mask is not None:  # a NaN under a mask is no fault
+            numbers = dispatch(np.where, (labels.mask & ~np.isfinite(plain(numbers)), 0.0, numbers), {})
+        self._pieces.append(dispatch(np.ravel, (numbers,), {}))
         index = raw.index if is_table(raw) and len(shape) == 1 else None
         self.parts.append(Output(name, span, shape, index, labels.unit))
 
