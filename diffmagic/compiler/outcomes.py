@@ -88,7 +88,10 @@ def agree(got: Gradients, want: Gradients, eps: float, nearby: Gradients | None 
     loss, largest = size(want.value), max(map(size, want._entries.values()), default=0)
     return close(got.value, want.value, nearby.value, 0) and all(
         close(
-            *(x._entries[name] for x in (got, want, nearby)), largest + loss / (size(want._details.values[name]) or 1)
+            got._entries[name],
+            want._entries[name],
+            nearby._entries[name],
+            largest + loss / (size(want._details.values[name]) or 1),
         )
         for name in want
     )

@@ -66,7 +66,7 @@ def to_host(value: Any) -> Any:
     """An array on the host. It loses any labels and unit, but not a mask."""
     if type(value) in MODULES:
         return value if MODULES[type(value)] is np else value.get()
-    return value if kind_of(type(value)) in (None, Masked) else entries_of(value)
+    return value if kind_of(value) is Masked else entries_of(value)
 
 
 def number(value: Any) -> float:

@@ -74,7 +74,7 @@ class Labels:
 
     def aligned(self, other: Any) -> Any:
         """The entries of `other` in this one's order and unit. Plain numbers are taken to be so already."""
-        kind = kind_of(type(other))
+        kind = kind_of(other)
         if kind is type(self) and self.inner is not None:
             return self.inner.aligned(self.arranged(other))
         if kind is not None and self.inner is not None and type(self.inner) is not Labels:
@@ -278,8 +278,14 @@ def _class(module: str, name: str) -> Any:
     return getattr(sys.modules.get(module), name, ())
 
 
+def kind_of(value: object) -> type[Labels] | None:
+    """The description of an object's type, if it has one."""
+    cls: Any = type(value)
+    return _kind(cls)
+
+
 @functools.lru_cache(1024)
-def kind_of(cls: type) -> type[Labels] | None:
+def _kind(cls: type) -> type[Labels] | None:
     if cls in (_class("pandas", "Series"), _class("pandas", "DataFrame")):
         return Table
     if issubclass(cls, (_class("xarray", "DataArray"), _class("xarray", "Variable"))):
@@ -293,12 +299,12 @@ def kind_of(cls: type) -> type[Labels] | None:
 
 def is_table(value: object) -> bool:
     """Whether `value` is a plain Series or DataFrame."""
-    return kind_of(type(value)) is Table
+    return kind_of(value) is Table
 
 
 def is_wrapper(value: object) -> bool:
     """Whether `value` puts labels on one array or number, which it holds as it is."""
-    return kind_of(type(value)) not in (None, Table)
+    return kind_of(value) is not None and not is_table(value)
 
 
 def is_dataset(value: object) -> bool:
@@ -306,13 +312,13 @@ def is_dataset(value: object) -> bool:
 
 
 def labels_of(value: Any) -> Labels:
-    kind = kind_of(type(value))
+    kind = kind_of(value)
     return PLAIN if kind is None else kind(value)
 
 
 def layers(value: Any) -> list[Any]:
     """An object, what it holds, and so on down to the entries."""
-    kind = kind_of(type(value))
+    kind = kind_of(value)
     return [value] if kind is None else [value, *layers(kind.content(value))]
 
 
@@ -323,7 +329,7 @@ def entries_of(value: Any) -> Any:
 def units_of(value: Any) -> Labels:
     """The labels of the quantity that `value` is or holds."""
     for layer in layers(value) if is_wrapper(value) else ():
-        if kind_of(type(layer)) in (Pint, Astropy):
+        if issubclass(kind_of(layer) or Labels, Quantity):
             return labels_of(layer)
     return PLAIN
 

@@ -30,7 +30,7 @@ def _with_plain_keys(entries: dict[str, Any]) -> dict[str, Any]:
 def leaves_from(stored: dict[str, Any]) -> dict[str, Any]:
     """A value's labels go back to its path."""
     return dict(
-        (Labelled.of(name, value), entries_of(value)) if kind_of(type(value)) else (name, value)
+        (Labelled.of(name, value), entries_of(value)) if kind_of(value) else (name, value)
         for name, value in stored.items()
     )
 

@@ -39,12 +39,7 @@ class Assignment:
         with uninterrupted():
             for name, value in values.items():
                 leaf = self._leaves[name]
-                if isinstance(labels_at(leaf.name), Table | Dimensions | Masked) and np.shape(value) != np.shape(
-                    leaf.value
-                ):
-                    raise DiffmagicError(
-                        f"{name} has labels for the shape {np.shape(leaf.value)}, but its new value has {np.shape(value)}."
-                    )
+                _require_shape(leaf, value)
                 if is_table(leaf.labelled):
                     self._refill(leaf, value)
                     continue
@@ -105,6 +100,13 @@ class Assignment:
                         holder, node = child.value, child
 
 
+def _require_shape(leaf: Leaf, value: Any) -> None:
+    if isinstance(labels_at(leaf.name), Table | Dimensions | Masked) and np.shape(value) != np.shape(leaf.value):
+        raise DiffmagicError(
+            f"{leaf.name} has labels for the shape {np.shape(leaf.value)}, but its new value has {np.shape(value)}."
+        )
+
+
 def _fits(target: Any, value: Any) -> bool:
     if not is_array(target) or not device.writeable(target) or target.shape != np.shape(value):
         return False
@@ -113,9 +115,9 @@ def _fits(target: Any, value: Any) -> bool:
 
 
 class _Substitution(Walk):
-    """Puts an array or a labelled object in the place of another, wherever that is reached. `entries` are the old one's.
+    """Puts an array or a labelled object in the place of another, wherever that is reached.
 
-    With the old one for the new, it only checks that it can.
+    `entries` are the old one's. With the old one for the new, it only checks that it can.
     """
 
     def __init__(self, name: str, entries: object, old: object, new: object) -> None:

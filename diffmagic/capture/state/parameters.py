@@ -55,7 +55,7 @@ class Leaf:
 
     def __post_init__(self) -> None:
         self.name = paths.spell(self.path)
-        if kind_of(type(self.value)):
+        if kind_of(self.value):
             self.labelled, self.value = self.value, entries_of(self.value)
             self.name = Labelled.of(self.name, self.labelled)
             self.value = np.array(self.value, order="C") if is_table(self.labelled) else self.value
@@ -173,7 +173,7 @@ class Parameters:
         if self.automatic and (units_of(value).unit is None or hasattr(value, "dims")):
             return None
         name, kind, named = paths.spell(path), number_kind(entries_of(value)), named and not self.automatic
-        why = kind_of(type(value)).obstacle(value) if kind and not self._separate else None  # type: ignore[union-attr]
+        why = kind_of(value).obstacle(value) if kind and not self._separate else None  # type: ignore[union-attr]
         if kind is None:
             why = "its entries are not numbers in a NumPy array. Convert them with .astype(float), or .load() them"
         elif named and not (self._separate or why) and not _is_stored(value, holder, path[-1]):
@@ -264,7 +264,7 @@ def _variables(dataset: Any) -> list[tuple[Any, Any]]:
 def _is_stored(wrapper: Any, holder: Any, key: Any) -> bool:
     """Whether a path leads to the same entries each time, and not to a part of another labelled object."""
     again = tree.get(holder, key)
-    if kind_of(type(holder)) or not (again is wrapper or is_dataset(holder)):
+    if kind_of(holder) or not (again is wrapper or is_dataset(holder)):
         return False
     first, second = entries_of(wrapper), entries_of(again)
     return first is second or (is_array(first) and (not first.size or device.overlap(first, second)))
