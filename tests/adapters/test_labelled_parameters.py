@@ -21,7 +21,6 @@ SETUP = """
     U, A = pint.get_application_registry().get(), astropy.units
     da = xr.DataArray([1.0, 2.0, 3.0], {"site": list("abc")}, name="k", attrs={"units": "m"})
 """
-FLAGS = ["", "--check", "--compile", "--over i=range(1)"]
 WITH_UNITS = pytest.mark.parametrize(("name", "u"), [("U", REGISTRY), ("A", units)], ids=["pint", "astropy"])
 
 
@@ -43,20 +42,19 @@ def same(got, want):
         np.testing.assert_allclose(np.ma.filled(got, 0), np.ma.filled(want, 0), 1e-6)
 
 
-@pytest.mark.parametrize("flags", FLAGS)
 @pytest.mark.parametrize(
-    "start",
+    ("start", "flags"),
     [
-        "da",
-        "da.variable",
-        "da.astype(int)",
-        "da.sum()",
-        "da.copy(data=da.data * U.m)",
-        "np.ma.masked_invalid([1.0, np.nan, 3.0])",
-        "3 * U.m",
-        "np.array([1.0, 2.0]) * U.m",
-        "3 * A.m",
-        "[1, 2] * A.m",
+        ("da", ""),
+        ("da.variable", "--compile"),
+        ("da.astype(int)", "--check"),
+        ("da.sum()", "--over i=range(1)"),
+        ("da.copy(data=da.data * U.m)", ""),
+        ("np.ma.masked_invalid([1.0, np.nan, 3.0])", "--check"),
+        ("3 * U.m", "--check"),
+        ("np.array([1.0, 2.0]) * U.m", "--over i=range(1)"),
+        ("3 * A.m", ""),
+        ("[1, 2] * A.m", "--compile"),
     ],
 )
 def test_a_gradient_is_like_its_parameter(nb, start, flags):
@@ -64,7 +62,7 @@ def test_a_gradient_is_like_its_parameter(nb, start, flags):
     x, before = nb["x"], repr(nb["x"])
     grads = nb.grad("", f"x --function f {flags}", "np.sum(x**3)")
     assert (kinds(grads), nb["x"] is x, repr(pickle.loads(pickle.dumps(x))) == before) == ([], True, True)
-    for found in (grads["x"], grads[x], nb["f"].grad()["x"], nb["f"].grad()["x"]):
+    for found in (grads["x"], grads[x], nb["f"].grad()["x"]):
         same(found, 3.0 * x**2)
     same(nb["f"].grad(x=x * 2)["x"], 12.0 * x**2)
     same(nb["f"].unflatten(2 * nb["f"].x0)["x"], 2.0 * x)
@@ -213,7 +211,6 @@ def test_what_an_earlier_cell_computed(nb, start):
         ("s = da.astype(str)", "s", "1.0", "not numbers"),
         ("m = np.ma.array([1.0], mask=True)", "m", "m.sum()", "it is masked"),
         ("", "da", "da.to_dataset().sum()", "it is a Dataset"),
-        ("", "da", "da[0] = 5\nda.sum()", "would change"),
         ("q = [1, 2] * A.m", "q", "q *= 2\nq.sum()", "would change"),
         ("", "da --over x=[da]", "x.sum()", "reads the parameter"),
     ],

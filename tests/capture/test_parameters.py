@@ -93,7 +93,7 @@ def test_automatic_collection(nb):
     ("setup", "line", "words"),
     [
         ("W = np.eye(2); V = W.T", "V W", "Declare only the array that owns it, such as W"),
-        ("m = np.ma.masked_array([1.0])", "m", "MaskedArray, which can't be a parameter"),
+        ("m = np.ones(1).view(np.recarray)", "m", "recarray, which can't be a parameter"),
         ("s = 'text'", "s", "holds no real or complex numbers"),
         ("b = np.broadcast_to(1.0, 3)", "b", "broadcast"),
         ("deep = [1.0]\nfor _ in range(5000): deep = [deep]", "deep", "max_depth"),
