@@ -77,8 +77,21 @@ def sensitivity(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[
 
     Where those things move together and cancel, give their `history` as `earlier`.
     """
-    sizes = (abs(g) * _typical(step) for step, g in input_adjoints(start, seeds, earlier).items())
-    return float(sum(np.sum(size, where=np.isfinite(size)) for size in sizes))
+    return sum(_sensitivities(start, seeds, earlier).values())
+
+
+def _sensitivities(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[Step]) -> dict[Step, float]:
+    sizes = {step: abs(g) * _typical(step) for step, g in input_adjoints(start, seeds, earlier).items()}
+    return {step: float(np.sum(size, where=np.isfinite(size))) for step, size in sizes.items()}
+
+
+def movers(before: int, seed: tuple[Any, Any], scale: tuple[Any, Any]) -> list[Step]:
+    """The leaves from `before` a row that move the sum of `value * weights` in `seed`.
+
+    A move counts as rounding if it is tiny beside that of the sum in `scale`.
+    """
+    moved, usual = (_sensitivities(open_tape().size, [each], history(each[0])) for each in (seed, scale))
+    return [step for step, size in moved.items() if step.index < before and size > 1e-8 * usual.get(step, 0)]
 
 
 class Tangents:
