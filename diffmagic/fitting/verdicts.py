@@ -27,7 +27,8 @@ def marks(problem: Problem, undetermined: np.ndarray) -> Marks:
     near = 1e-8 * np.minimum(problem.scales, problem.high - problem.low)
     bound = (problem.best <= problem.low + near) | (problem.best >= problem.high - near)
     bound &= ~(undetermined & (problem.best == problem.x0))  # nothing pushed it there
-    return {"bound": problem.layout.marked(bound), "undetermined": problem.layout.marked(undetermined)}
+    layout, shown = problem.layout, problem.layout.shown()
+    return {"bound": layout.marked(bound & shown), "undetermined": layout.marked(undetermined & shown)}
 
 
 def about_entries(marks: Marks, harmless: bool) -> list[Finding]:

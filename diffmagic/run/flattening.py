@@ -80,6 +80,11 @@ class Flattening:
                 sizes[span] = np.sqrt(np.mean(flat[span] ** 2))
         return sizes
 
+    def shown(self) -> np.ndarray:
+        """Which entries of the flat vector are not masked."""
+        ones = {name: np.full(np.shape(x), 1 + 1j if np.iscomplexobj(x) else 1) for name, x in self.values.items()}
+        return np.asarray(self.join(ones) != 0)
+
     def marked(self, flags: np.ndarray) -> dict[str, Any]:
         """The leaves with any of these entries of the flat vector, each with a mask of its shape."""
         return {

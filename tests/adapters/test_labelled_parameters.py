@@ -211,6 +211,7 @@ def test_what_an_earlier_cell_computed(nb, start):
         ("s = da.astype(str)", "s", "1.0", "not numbers"),
         ("m = np.ma.array([1.0], mask=True)", "m", "m.sum()", "it is masked"),
         ("", "da", "da.to_dataset().sum()", "it is a Dataset"),
+        ("", "da", "da *= 2\nda.sum()", "work = da.copy()"),
         ("q = [1, 2] * A.m", "q", "q *= 2\nq.sum()", "would change"),
         ("", "da --over x=[da]", "x.sum()", "reads the parameter"),
     ],
