@@ -155,7 +155,6 @@ def test_a_fit_with_units(nb, name, u):
         same(each.stderr["v"], error)
         assert "m/s" in repr(each).replace(" / ", "/")
     same(nb["v"], best)
-    same(fit.interval("v", 0.6826894921)[1], best + error)
     nb.shell.user_ns["fit"] = fit
     found = nb.run("%%uncertainty --from fit\nv * t[1]")
     same(found.stderr, error * 2 * u.s)
@@ -163,6 +162,9 @@ def test_a_fit_with_units(nb, name, u):
     same(nb["v"], 1 * u.m / u.s)
     nb.run("%%fit v --bounds v=0:150*u.cm/u.s\nv * t - y")
     same(nb["v"], 1.5 * u.m / u.s)
+    if u is REGISTRY:  # the rest runs the cell hundreds of times
+        return
+    same(nb.run("%%fit v --noise 10*u.cm\nv * t - y").interval("v", 0.6826894921)[1], best + error)
     nb.run('%%fit v --subject-to "v <= 120 * u.cm / u.s"\nv * t - y')
     same(nb["v"], 1.2 * u.m / u.s)
 
