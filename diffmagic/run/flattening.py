@@ -1,4 +1,7 @@
-"""The flat layout of a set of leaves: in order, each in C order, with complex entries as real and imaginary pairs."""
+"""The flat layout of a set of leaves: in order, each in C order, with complex entries as real and imaginary pairs.
+
+A masked entry has the value 0 there, and keeps its own whatever is put in its place.
+"""
 
 import math
 from collections.abc import Mapping
@@ -11,13 +14,12 @@ from diffmagic.core.forms import Value, like
 from diffmagic.core.nests import plain
 from diffmagic.core.values import is_array
 from diffmagic.model.findings import DiffmagicError
-from diffmagic.model.labels import Labelled
+from diffmagic.model.labels import labels_at
+from diffmagic.model.results import ByPath
 
 
 def entry_name(name: str, index: tuple[int, ...]) -> str:
-    if isinstance(name, Labelled) and index:
-        return name.entry(index)
-    return f"{name}[{', '.join(map(str, index))}]" if index else name
+    return name + labels_at(name).entry(index) if index else name
 
 
 class Flattening:
@@ -32,7 +34,7 @@ class Flattening:
 
     def join(self, parts: Mapping[str, Any], leading: tuple[int, ...] = (), traced: bool = False) -> Any:
         """Parts shaped like the leaves, after any `leading` axes, as one real array. A missing part is zeros."""
-        pieces = []
+        pieces, parts = [], parts._entries if isinstance(parts, ByPath) else parts
         module = device.module_of(*parts.values()) if traced else np
         for name, span in self.spans.items():
             part, count = parts.get(name), span.stop - span.start
@@ -40,6 +42,8 @@ class Flattening:
                 pieces.append(module.zeros((*leading, count)))
                 continue
             part = part if traced else device.to_host(part)
+            if (mask := labels_at(name).mask) is not None:  # it may hide a NaN
+                part = np.where(mask, 0, part)
             if like(self.values[name])[1].kind == "c":
                 part = np.stack([np.real(part), np.imag(part)], -1)
             pieces.append(np.reshape(part, (*leading, count)))
@@ -61,6 +65,8 @@ class Flattening:
             if dtype.kind == "c":
                 part = part[::2] + 1j * part[1::2]
             part = (abs(part) if real else part.astype(dtype)).reshape(shape)
+            if (mask := labels_at(name).mask) is not None and not real:
+                part = np.where(mask, value, part)
             parts[name] = (
                 module.array(part) if is_array(value) else part[()] if isinstance(value, np.generic) else part.item()
             )
@@ -73,6 +79,11 @@ class Flattening:
             if flat[span].any():
                 sizes[span] = np.sqrt(np.mean(flat[span] ** 2))
         return sizes
+
+    def shown(self) -> np.ndarray:
+        """Which entries of the flat vector are not masked."""
+        ones = {name: np.full(np.shape(x), 1 + 1j if np.iscomplexobj(x) else 1) for name, x in self.values.items()}
+        return np.asarray(self.join(ones) != 0)
 
     def marked(self, flags: np.ndarray) -> dict[str, Any]:
         """The leaves with any of these entries of the flat vector, each with a mask of its shape."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from diffmagic.capture.state.parameters import Leaf, Parameters
 from diffmagic.capture.state.swap import Swap
+from diffmagic.core import device
 from diffmagic.core.adoption import ADAPTERS, adopt
 from diffmagic.core.graph import operands
 from diffmagic.core.guards import Guard
@@ -17,6 +18,7 @@ from diffmagic.core.tape import Step, Tape
 from diffmagic.core.values import UNREAD, Array, is_array, view
 from diffmagic.model import tree
 from diffmagic.model.findings import DiffmagicError
+from diffmagic.model.labels import Table, entries_of, labels_at, layers
 from diffmagic.model.paths import Path
 
 
@@ -25,13 +27,12 @@ class _Installed:
     step: Step
     traced: Any  # what was put at the leaf's own path, if anything
     guard: Guard | None = None
+    before: Any = None  # a copy of a labelled array's entries
 
 
 def install(leaf: Leaf, parameters: Parameters, swap: Swap) -> _Installed:
-    if leaf.table is not None:
-        step, entries = argument(leaf.name, leaf.value)
-        ADAPTERS[type(leaf.table)].trace(leaf.table, entries)  # type: ignore[misc]
-        return _Installed(step, None)
+    if leaf.labelled is not None:
+        return _inside(leaf, swap, parameters.automatic)
     if not is_array(leaf.value):
         installed = _Installed(*argument(leaf.name, leaf.value))
     else:
@@ -54,6 +55,24 @@ def install(leaf: Leaf, parameters: Parameters, swap: Swap) -> _Installed:
     return installed
 
 
+def _inside(leaf: Leaf, swap: Swap, tentative: bool) -> _Installed:
+    """A labelled object stays where it is, so that all its names follow. Only its entries go on the tape."""
+    if (trace := ADAPTERS[type(leaf.labelled)].trace) is not None:
+        step, entries = argument(leaf.name, leaf.value)
+        trace(leaf.labelled, entries)
+        return _Installed(step, None)
+    swap.reach(leaf.labelled)
+    if is_array(leaf.value):
+        guard = resident(leaf.name, leaf.value, tentative)
+        return _Installed(guard.leaf, None, guard, leaf.value.copy())
+    installed, holder = _Installed(*argument(leaf.name, leaf.value)), layers(leaf.labelled)[-2]
+    key = next((key for key, item in tree.slots(holder) if item is leaf.value), None)
+    if key is None:
+        raise DiffmagicError(f"{leaf.name} can't be a parameter: its number is computed, not stored.")
+    swap.place(holder, (key,), installed.traced)
+    return installed
+
+
 def _at(parameters: Parameters, path: Path) -> Any:
     value: Any = parameters.namespace
     with contextlib.suppress(LookupError, AttributeError, TypeError):
@@ -63,13 +82,25 @@ def _at(parameters: Parameters, path: Path) -> Any:
     return None
 
 
+def require_unwritten(installed: dict[Leaf, _Installed]) -> None:
+    """A package's call that can't be followed runs on plain values, where no guard sees its writes."""
+    for leaf, each in installed.items():
+        watched = each.before is not None and each.guard is not None and not each.guard.written
+        if watched and not device.module_of(leaf.value).array_equal(leaf.value, each.before, equal_nan=True):
+            leaf.value[...] = each.before
+            raise DiffmagicError(
+                f"The cell wrote to the parameter {leaf.name}, which now has its old entries again. Work on a copy "
+                f"under a new name, as in work = {leaf.name}.copy()."
+            )
+
+
 def drop_state(parameters: Parameters, installed: dict[Leaf, _Installed], tape: Tape, result: Step | None) -> None:
     """Skip the leaves that the run has shown to be working storage."""
     consumed: np.ndarray | None = None
     for leaf, each in installed.items():
         if each.guard is not None and each.guard.written:
             parameters.skip(leaf, "the cell writes to it")
-        elif each.traced is not None and not leaf.named and len(leaf.path) > 1:
+        elif each.traced is not None and leaf.labelled is None and not leaf.named and len(leaf.path) > 1:
             if _at(parameters, leaf.path) is each.traced:
                 continue
             if each.guard is not None:
@@ -87,8 +118,12 @@ def rebound(parameters: Parameters, installed: dict[Leaf, _Installed]) -> list[L
 
     def kept(leaf: Leaf) -> bool:
         now = _at(parameters, leaf.path)
-        if leaf.table is not None:
-            return now is leaf.table and _has_entries(plain(now), leaf.value)
+        if isinstance(labels_at(leaf.name), Table):
+            return now is leaf.labelled and _has_entries(plain(now), leaf.value)
+        if leaf.labelled is not None:
+            now = entries_of(now)
+            if is_array(leaf.value):
+                return is_array(plain(now)) and (not leaf.value.size or device.overlap(plain(now), leaf.value))
         if not is_array(leaf.value):
             return now is installed[leaf].traced
         return plain(now) is leaf.value or (type(now) is Array and _shows(now, installed[leaf].guard))
