@@ -49,11 +49,11 @@ _DEFINITE: dict[Any, Function] = {np.empty: np.zeros, np.empty_like: np.zeros_li
 
 
 def call_foreign(
-    func: Function, args: Sequence[Any], kwargs: dict[str, Any], why: str = "", also: Sequence[Step] = ()
+    func: Function, args: Sequence[Any], kwargs: dict[str, Any], why: str = "", also: Sequence[Step | Array] = ()
 ) -> Any:
     """Call `func` on plain values. A view of an argument stays traced; anything else that it returns is marked.
 
-    `why` explains the lack of a rule, and `also` are steps that the call depends on besides its arguments.
+    `why` explains the lack of a rule, and `also` are steps and arrays that the call may use besides its arguments.
     """
     tape = open_tape()
     items = nested_items((args, kwargs))
@@ -74,7 +74,9 @@ def call_foreign(
     sources, arrays = gather(
         tape, (args, kwargs, func if receiver is None else receiver), 0 if display else SEARCH_DEPTH
     )
-    sources += also
+    more, others = gather(tape, [each for each in also if type(each) is Array], 0)
+    sources += [*more, *(each for each in also if isinstance(each, Step))]
+    arrays += others
     if library in STORES:  # whatever is read from one may be what the run has saved in it
         sources = saved(tape, library, sources)
     watched = []

@@ -272,6 +272,8 @@ def _require_fit(function: Callable[..., Any], args: tuple[Any, ...], kwargs: di
 
 def _ufunc_with_options(ufunc: np.ufunc, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     inputs, outs = args[: ufunc.nin], kwargs.pop("out", tuple(args[ufunc.nin :]))
+    if outs is ...:  # it asks for arrays, even for a result without axes
+        return nested_map(lambda result: dispatch(np.asarray, (result,), {}), dispatch(ufunc, inputs, kwargs))
     outs = outs if type(outs) is tuple else (outs,)
     where, casting, dtype = kwargs.pop("where", True), kwargs.pop("casting", "same_kind"), kwargs.pop("dtype", None)
     for key in ("order", "subok"):

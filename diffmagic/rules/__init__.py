@@ -14,6 +14,7 @@ _OTHERS = {
     "rules.python": "numpy",
     "rules.from_autograd": "numpy",
     "rules.cupy": "cupy",
+    "adapters.omitted": "numpy",
     "adapters.packages": "numpy",
     "adapters.numba": "numba",
     "adapters.pandas": "pandas",

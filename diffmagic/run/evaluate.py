@@ -11,7 +11,7 @@ import numpy as np
 
 from diffmagic.capture.code.relevance import is_idle, rebinding
 from diffmagic.capture.programs import Cell, Program
-from diffmagic.capture.state.install import drop_state, install, rebound, require_unwritten
+from diffmagic.capture.state.install import drop_state, install, rebound
 from diffmagic.capture.state.parameters import Leaf, Parameters
 from diffmagic.core import device
 from diffmagic.core.adoption import adopt
@@ -109,7 +109,6 @@ def traced_run(
                 if isinstance(program, Cell) and program.watching and program.last_line:
                     watch(program.last_line, result)
                 run = Run(tape, program, parameters, {}, result, step_of(result))
-                require_unwritten(installed)
                 drop_state(parameters, installed, tape, run.step)
                 run.storage = {
                     leaf.name: parameters.skipped[leaf.name] for leaf in installed if leaf.name in parameters.skipped

@@ -11,11 +11,13 @@ from diffmagic import compat
 from diffmagic.adapters.packages import subclasses
 from diffmagic.capture.packages.following import this_run
 from diffmagic.capture.packages.search import enters
-from diffmagic.core.nests import nested_items, nested_map, plain
+from diffmagic.core.nests import nested_items, nested_map, plain, rebuild
 from diffmagic.core.op import asarray
 from diffmagic.core.packages import is_array_subclass, is_followed
 from diffmagic.core.tape import open_tape
 from diffmagic.core.values import is_traced
+from diffmagic.dispatch.effects import silenced, untraced
+from diffmagic.dispatch.numeric import is_candidate
 from diffmagic.dispatch.protocols import OPERATORS
 from diffmagic.dispatch.registry import home, identify, resolve
 from diffmagic.dispatch.routing import callback, dispatch
@@ -23,6 +25,7 @@ from diffmagic.dispatch.traits import library
 
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _PROTOCOLS = ("__array__", "__array_function__", "__array_ufunc__", "__float__")
+_NUMERICAL = ("numpy.fft", "numpy.linalg")
 _ON_NUMBERS = ("math", "cmath", "builtins")
 
 
@@ -35,6 +38,13 @@ def intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _operate(func, *args)
     if not enters(tape, (receiver, args, kwargs), this_run().large, False) and not subclasses.writes(func, kwargs):
         return NotImplemented
+    if is_array_subclass(type(receiver)) and func.__name__ == "__array_function__":  # its override calls ndarray's
+        result = _function(args[0], tuple(args[2]), dict(args[3]))
+        return dispatch(args[0], args[2], args[3]) if result is NotImplemented else result
+    if is_array_subclass(type(receiver)) and func.__name__ == "__array_ufunc__":
+        if _overriding([each for each in args[2:] if is_followed(type(each))], "__array_ufunc__"):
+            return NotImplemented
+        return dispatch(args[0] if args[1] == "__call__" else getattr(args[0], args[1]), args[2:], kwargs)
     if is_array_subclass(type(receiver)):
         return subclasses.inherited(func, receiver, args, kwargs)
     objects = [item for item in objects if any(hasattr(type(item), name) for name in _PROTOCOLS)]
@@ -51,25 +61,25 @@ def intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             result = callback(item.__array_function__)(func, kinds, args, kwargs)
             if result is not NotImplemented:
                 return result
-        return function(func, args, kwargs)
+        return _function(func, args, kwargs)
     if type(func) is FunctionType and library(func) == "numpy" and resolve(func) is None:
         return tape.workspace.capture.follow(func)(*args, **kwargs)
     return _on_arrays(func, args, kwargs)
 
 
-def function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """One of NumPy's functions that no argument overrides. Where that minds an argument's class, it is followed."""
     own = compat.undispatched(func)
     if type(own) is FunctionType:
-        module, subclassed = own.__globals__["__name__"], any(is_array_subclass(type(x)) for x in nested_items(args))
-        keeps = subclassed and "asarray" not in own.__code__.co_names and not module.startswith(_NUMERICAL)
-        if keeps or module.endswith("fromnumeric"):  # those call the method of the same name
+        module, names = own.__globals__["__name__"], own.__code__.co_names
+        if module.endswith("fromnumeric"):  # those call their first argument's method of the same name
+            minds = any(is_followed(type(first)) for first in args[:1])
+        else:
+            keeps = ("asanyarray" in names or "asarray" not in names) and not module.startswith(_NUMERICAL)
+            minds = keeps and any(is_array_subclass(type(item)) for item in nested_items((args, kwargs)))
+        if minds:
             return open_tape().workspace.capture.follow(own)(*args, **kwargs)
     return _on_arrays(func, args, kwargs, own)
-
-
-_NUMERICAL = ("numpy.fft", "numpy.linalg")
-subclasses.FUNCTION.append(function)
 
 
 def _overriding(objects: list[Any], protocol: str) -> list[Any]:
@@ -121,7 +131,21 @@ def _on_arrays(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], own: An
     """A call that reads each object as an array. `own` makes the call without asking the arguments first."""
     if any(is_array_subclass(type(item)) for item in nested_items((args, kwargs))):
         return subclasses.on_entries(func, own or func, args, kwargs)
-    return _on_converted(func, args, kwargs, lambda item: asarray(item) if hasattr(type(item), "__array__") else item)
+    result = _on_converted(func, args, kwargs, lambda item: asarray(item) if hasattr(type(item), "__array__") else item)
+    wrappers = [
+        item for item in nested_items(args) if is_followed(type(item)) and hasattr(type(item), "__array_wrap__")
+    ]
+    if result is NotImplemented or not (wrappers and is_candidate(func, args, kwargs)):
+        return result
+    with silenced():  # only the call itself can tell whether it gives its results an argument's class
+        return _wrapped_like(result, untraced(own or func, *args, **kwargs), wrappers)
+
+
+def _wrapped_like(result: Any, value: Any, wrappers: list[Any]) -> Any:
+    if isinstance(value, tuple):
+        return rebuild(result, [_wrapped_like(a, b, wrappers) for a, b in zip(result, value, strict=True)])
+    wrapper = next((item for item in wrappers if type(item) is type(value) and np.ndim(item) == np.ndim(result)), None)
+    return result if wrapper is None else callback(wrapper.__array_wrap__)(result)
 
 
 def _on_converted(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], convert: Callable[[Any], Any]) -> Any:
@@ -136,10 +160,4 @@ def _on_converted(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], conv
 def _number(item: Any, whole: bool) -> Any:
     """What `float` makes of an object, or with `whole`, what `complex` does."""
     name = "__complex__" if whole and hasattr(type(item), "__complex__") else "__float__"
-    if is_followed_method(converter := getattr(item, name, None)):
-        return callback(converter)()
-    return asarray(item) if is_array_subclass(type(item)) else item
-
-
-def is_followed_method(method: Any) -> bool:
-    return type(getattr(method, "__func__", None)) is FunctionType and library(method.__func__) != "diffmagic"
+    return callback(getattr(item, name))() if hasattr(type(item), name) else item

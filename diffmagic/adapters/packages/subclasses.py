@@ -5,6 +5,7 @@ module covers what it inherits: NumPy makes the call, and the same call on the b
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from types import MethodDescriptorType
 from typing import Any
@@ -22,6 +23,7 @@ from diffmagic.dispatch.effects import at_end, known_memory, silenced, unfollowe
 from diffmagic.dispatch.formulas import agree, holding, tie
 from diffmagic.dispatch.registry import identify, resolve, words
 from diffmagic.dispatch.routing import dispatch
+from diffmagic.dispatch.traits import is_pure, library
 
 _BINARY = words("add and floordiv lshift matmul mod mul or pow rshift sub truediv xor")
 _OPERATORS = {f"__{side}{name}__" for side in ("", "r", "i") for name in _BINARY}
@@ -31,7 +33,7 @@ _METHODS = {f"__{name}__" for name in words("contains copy deepcopy getitem iter
 _METHODS |= {name for name, each in vars(np.ndarray).items() if name[0] != "_" and type(each) is MethodDescriptorType}
 _WRITING = words("__setitem__ fill partition put resize sort") | {f"__i{name}__" for name in _BINARY}
 _VIEWING = words("__array_finalize__ __len__ __setattr__ __delattr__ __getattribute__ setflags")
-FUNCTION: list[Callable[..., Any]] = []
+_WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 
 
 def prepare(kind: type) -> None:
@@ -76,31 +78,14 @@ def arguments(
 
 def writes(func: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a call may write into an argument, which the tape has to see even if no parameter is near."""
-    key, receiver = identify(func)
-    if isinstance(receiver, np.ndarray):
-        return func.__name__ in _WRITING or kwargs.get("out") is not None
-    return kwargs.get("out") is not None or func in _WRITERS
-
-
-_WRITERS = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
+    method = isinstance(identify(func)[1], np.ndarray)
+    return kwargs.get("out") is not None or (func.__name__ in _WRITING if method else func in _WRITERS)
 
 
 def inherited(method: Any, array: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A method of `ndarray`, on an instance of a subclass."""
     name = method.__name__
     args = args[:1] if name.endswith("pow__") and args[1:] == (None,) else args
-    if name == "__array_ufunc__":
-        ufunc, how, *inputs = args
-        if any(
-            is_followed(type(x)) and type(x).__array_ufunc__ is not np.ndarray.__array_ufunc__
-            for x in inputs
-            if hasattr(type(x), "__array_ufunc__")
-        ):
-            return method(*plain(args), **plain(kwargs))  # it declines
-        return dispatch(ufunc if how == "__call__" else getattr(ufunc, how), inputs, kwargs)
-    if name == "__array_function__":
-        result = FUNCTION[0](args[0], tuple(args[2]), dict(args[3]))
-        return dispatch(args[0], args[2], args[3]) if result is NotImplemented else result
     if name in _CONVERSIONS:
         return dispatch(float, (entries(array),), {}) if name == "__float__" else getattr(entries(array), name)()
     if name == "__iter__":
@@ -125,10 +110,10 @@ def inherited(method: Any, array: Any, args: tuple[Any, ...], kwargs: dict[str, 
 def on_entries(func: Any, own: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A function of NumPy or SciPy, with an instance among its arguments."""
     rule, (bare_args, bare_kwargs) = resolve(identify(func)[0]), arguments(func, args, kwargs, entries)
-    if any(is_array_subclass(type(item)) for item in nested_items((bare_args, bare_kwargs))):
-        if all(a is b for a, b in zip((*args, *kwargs.values()), (*bare_args, *bare_kwargs.values()), strict=True)):
-            return NotImplemented
-    if (rule is not None and rule.always) or func in (*_WRITERS, np.broadcast) or getattr(func, "__name__", "") == "at":
+    if all(map(operator.is_, (*args, *kwargs.values()), (*bare_args, *bare_kwargs.values()))):
+        return NotImplemented
+    once = rule is not None and rule.always and not (library(func) == "numpy" and is_pure(func, kwargs))
+    if once or func in (*_WRITERS, np.broadcast) or getattr(func, "__name__", "") == "at":
         return dispatch(func, bare_args, bare_kwargs)
     return _call(own, lambda: dispatch(func, bare_args, bare_kwargs), args, kwargs)
 

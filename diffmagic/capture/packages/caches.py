@@ -7,6 +7,8 @@ from diffmagic.core.tape import current_tape, open_tape
 from diffmagic.core.threads import state
 from diffmagic.dispatch.escapes import gather
 
+_RECENT = 64  # digests, among which a key is looked for
+
 
 def are_at_risk() -> bool:
     tape = current_tape()
@@ -24,17 +26,15 @@ def hashed(value: object) -> int:
     return result
 
 
-def forget(cache: dict[Any, Any], key: object) -> None:
+def refreshed(cache: dict[Any, Any], key: object) -> dict[Any, Any]:
     """Before a lookup by a digest, drop what an earlier call has stored under it."""
     journal = state.package
     if _has_digest(key) and not (type(journal) is Journal and journal.has_changed(cache)):
         cache.pop(key, None)
+    return cache
 
 
 def _has_digest(key: object) -> bool:
     if type(key) is tuple:
         return any(map(_has_digest, key))
     return type(key) in (int, str, bytes) and key in open_tape().escapes.digests[-_RECENT:]
-
-
-_RECENT = 64

@@ -10,7 +10,7 @@ from typing import Any
 from diffmagic.capture.code.rewrite import is_rewritten, original
 from diffmagic.capture.packages import gates, source
 from diffmagic.capture.packages.journal import Holders, Journal
-from diffmagic.capture.packages.search import enters
+from diffmagic.capture.packages.search import enters, traced_in
 from diffmagic.capture.packages.unwrapping import Unwrapping
 from diffmagic.core.adoption import ADAPTERS, expose
 from diffmagic.core.forms import Function
@@ -81,10 +81,11 @@ def entry(func: Function) -> Callable[..., Any] | None:
     if gates.is_packages(function):
         entered = functools.partial(enter, function)
         return entered if function is func else functools.partial(entered, func.__self__)  # type: ignore[attr-defined]
-    if type(function) is FunctionType:  # one of Python's decorators, perhaps
-        for inner in gates.inner_functions(function):
-            prepare_function(inner)
-        return None
+    if type(function) is FunctionType:  # another library's decorator may be around a package's function
+        inner = list(gates.inner_functions(function))
+        for each in inner:
+            prepare_function(each)
+        return func if inner and not USER_FILES[function.__code__.co_filename] else None
     kind = func if isinstance(func, type) else type(func)
     if not is_followed(kind):
         return None
@@ -233,11 +234,13 @@ def _unfollowed(
         found.extend(steps_in(value))
         return expose(value) if type(value) is Array and value._tape is tape else plain(value)
 
+    objects = [item for item in nested_items((args, kwargs, func)) if is_followed(type(item))]
+    arrays = [each for each in traced_in(tape, objects) if type(each) is Array]
     unwrapping = Unwrapping(taken)
-    unwrapping.reach([item for item in nested_items((args, kwargs, func)) if is_followed(type(item))])
+    unwrapping.reach(objects)
     try:
         state.package = PLAIN
-        result = call_foreign(as_written(func), args, kwargs, why, [*sources, *found])
+        result = call_foreign(as_written(func), args, kwargs, why, [*sources, *found, *arrays])
     except BaseException:
         unwrapping.put_back()  # the error is the package's own
         raise

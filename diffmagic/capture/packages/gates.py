@@ -12,12 +12,12 @@ from diffmagic.core.packages import FOLLOWED
 from diffmagic.core.positions import USER_FILES
 from diffmagic.model import tree
 
-# These only look things up, make text, or run while Python is busy with the object itself.
+# These only look things up, or run while Python is busy with the object itself.
 _UNGATED = frozenset(
     f"__{name}__"
     for name in """
-        class_getitem del dir format getattribute getstate init_subclass instancecheck reduce reduce_ex repr set_name
-        setstate sizeof str subclasscheck subclasshook
+        class_getitem del dir getattribute getstate init_subclass instancecheck reduce reduce_ex set_name setstate
+        sizeof subclasscheck subclasshook
     """.split()  # noqa: SIM905
 )
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -46,9 +46,13 @@ def implicit_functions(cls: type) -> Iterator[FunctionType]:
 
 def inner_functions(wrapper: Any) -> Iterator[FunctionType]:
     """A function, or the functions that a descriptor or a decorator of Python's own has been given."""
-    held = [wrapper, *(getattr(wrapper, name, None) for name in ("fget", "fset") if hasattr(type(wrapper), name))]
+    held: list[Any] = [
+        wrapper,
+        *(getattr(wrapper, name, None) for name in ("fget", "fset") if hasattr(type(wrapper), name)),
+    ]
     if not is_packages(wrapper):
         held += tree.own_dict(wrapper).values()
+        held += [inspect.unwrap(wrapper)] if type(wrapper) is FunctionType else []
     held += [each for table in held if type(table) is MappingProxyType for each in table.values()]  # singledispatch
     return (each for each in held if is_packages(each) and not each.__code__.co_flags & _ASYNC)
 

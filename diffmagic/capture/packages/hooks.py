@@ -18,23 +18,26 @@ from diffmagic.capture.code.hooks import modulo as modulo
 from diffmagic.capture.packages import caches
 from diffmagic.capture.packages.following import as_written, enter, prepare, this_run
 from diffmagic.capture.packages.journal import Journal
+from diffmagic.capture.packages.search import traced_in
 from diffmagic.core import device
 from diffmagic.core.adoption import adopt
 from diffmagic.core.nests import ATOMS, Counterpart
 from diffmagic.core.packages import PLAIN, is_compiled, is_followed
 from diffmagic.core.randomness import is_generator
-from diffmagic.core.tape import current_tape, open_tape
+from diffmagic.core.tape import current_tape, open_tape, using
 from diffmagic.core.threads import state
 from diffmagic.core.values import Array, Scalar, is_traced
-from diffmagic.dispatch.escapes import escape, leak
+from diffmagic.dispatch.escapes import as_text, escape, leak
 from diffmagic.dispatch.foreign import call_foreign
 
 _SETTLED = ATOMS | {Array, Scalar, tuple, list, dict, set, FunctionType, MethodType, BuiltinFunctionType, ModuleType}
 _CHANGING = frozenset(
     """
-    add append appendleft clear discard extend extendleft insert pop popitem popleft remove reverse setdefault sort update
+    add append appendleft clear discard extend extendleft insert pop popitem popleft remove reverse setdefault sort
+    update
     """.split()  # noqa: SIM905
 )
+_TEXTS = ("__format__", "__repr__", "__str__")
 _CONVERTERS = ("__array__", "__complex__", "__float__", "__index__", "__int__")
 
 
@@ -64,11 +67,18 @@ def _suspect(compiled: object) -> None:
 def entering(boxed: tuple[FunctionType]) -> Callable[..., Any]:
     """What a gate calls. Python takes only a plain value from a conversion."""
     function = boxed[0]
-    if state.package is PLAIN:
-        call = as_written(function)
-    else:
-        call = functools.partial(enter, function)
+    if function.__name__ in _TEXTS:
+        return functools.partial(_text, as_written(function))
+    call = as_written(function) if state.package is PLAIN else functools.partial(enter, function)
     return functools.partial(_converted, call) if function.__name__ in _CONVERTERS else call
+
+
+def _text(function: Callable[..., Any], /, *args: Any) -> Any:
+    """Text is made from the plain values. Its numbers are remembered, in case they are parsed back."""
+    tape = current_tape()
+    with using(None):
+        text = function(*args)
+    return text if tape is None or type(text) is not str else as_text(text, traced_in(tape, args[0]))
 
 
 def _converted(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -84,19 +94,19 @@ def method(holder: Any, name: str) -> Any:
     if name in _CHANGING and type(holder).__module__ in ("builtins", "collections"):
         changing(holder)
     elif name == "get" and isinstance(holder, dict) and caches.are_at_risk():
-        return lambda key, *default: (caches.forget(holder, key), holder.get(key, *default))[1]
+        return lambda key, *default: caches.refreshed(holder, key).get(key, *default)
     return users.method(holder, name)
 
 
 def item(holder: Any, key: Any) -> Any:
     if isinstance(holder, dict) and caches.are_at_risk():
-        caches.forget(holder, key)
+        caches.refreshed(holder, key)
     return see(users.items(holder)[key])
 
 
 def contains(key: Any, holder: Any) -> bool:
     if isinstance(holder, dict) and caches.are_at_risk():
-        caches.forget(holder, key)
+        caches.refreshed(holder, key)
     return key in holder
 
 
@@ -167,7 +177,7 @@ class entries:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if is_followed(type(self.holder)) and hasattr(self.holder, "__setitem__"):
-            users.call(self.holder.__setitem__)(key, value)  # type: ignore[attr-defined]
+            users.call(self.holder.__setitem__)(key, value)
         else:
             users.items(self.holder)[key] = value
 

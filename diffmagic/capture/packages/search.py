@@ -9,7 +9,7 @@ import numpy as np
 
 from diffmagic.capture.code.rewrite import is_rewritten
 from diffmagic.core import device
-from diffmagic.core.adoption import bare
+from diffmagic.core.adoption import adopt, bare
 from diffmagic.core.device import MODULES
 from diffmagic.core.nests import ATOMS, Counterpart, nested_items
 from diffmagic.core.op import is_live
@@ -28,7 +28,7 @@ def inside(root: object, seen: dict[int, Any]) -> Iterator[Any]:
 
     Modules, classes, a function's globals and figures are not entered.
     """
-    level = [root]
+    level: list[Any] = [root]
     while level:
         opened: list[Any] = []
         for item in () if _CLOSED.issuperset(map(type, level)) else level:
@@ -41,7 +41,7 @@ def inside(root: object, seen: dict[int, Any]) -> Iterator[Any]:
                 if len(seen) % 64:  # the caller may be counting
                     continue
             elif kind is FunctionType:
-                opened.append(item.__closure__)  # type: ignore[attr-defined]
+                opened.append(item.__closure__)
             elif issubclass(kind, np.ndarray):
                 entries = np.ndarray.view(item, np.ndarray)
                 opened += [item, list(entries.flat)] if entries.dtype == object else [item]
@@ -92,6 +92,17 @@ def _counts(tape: Tape, item: Any, passive: bool) -> bool:
 
 def _is_tracer(item: object) -> bool:
     return type(item) is Array or type(item) is Scalar or issubclass(type(item), Counterpart)
+
+
+def traced_in(tape: Tape, root: object) -> list[Any]:
+    """The tracers inside an object, and one for each array there whose memory is on the tape."""
+    found = []
+    for item in inside(root, {}):
+        if type(item) is Array or type(item) is Scalar:
+            found.append(item)
+        elif type(entries := bare(item)) in MODULES and id(device.owner(entries)) in tape.workspace.owners:
+            found.append(adopt(entries))
+    return found
 
 
 def is_small(root: object, most: int) -> bool:

@@ -9,6 +9,7 @@ import ast
 import copy
 import dis
 import importlib
+import itertools
 import linecache
 import sys
 import warnings
@@ -76,7 +77,7 @@ def _as_value(key: ast.expr) -> ast.expr:
     if isinstance(key, ast.Tuple):
         key.elts = list(map(_as_value, key.elts))
     elif isinstance(key, ast.Slice):
-        return hook("slice", key, *(part or ast.Constant(None) for part in (key.lower, key.upper, key.step)))  # type: ignore[no-any-return]
+        return hook("slice", key, *(part or ast.Constant(None) for part in (key.lower, key.upper, key.step)))
     return key
 
 
@@ -125,7 +126,7 @@ def _definitions(tree: ast.Module, code: CodeType) -> Iterator[Any]:
 def _compiled(node: Any, code: CodeType, imports: list[Any]) -> CodeType:
     """A definition's code, in a function that has its free variables and a class that mangles names as its own did."""
     scopes = code.co_qualname.split(".")
-    classes = [name for name, inner in zip(scopes, scopes[1:], strict=False) if "<locals>" not in (name, inner)]
+    classes = [name for name, inner in itertools.pairwise(scopes) if "<locals>" not in (name, inner)]
     frame: Any = ast.parse(f"def _({', '.join(code.co_freevars)}):\n class {classes[-1] if classes else '_'}: pass")
     holder = frame.body[0].body[0]
     holder.body = [ast.copy_location(ast.Expr(node), node) if isinstance(node, ast.Lambda) else node]

@@ -27,7 +27,6 @@ class _Installed:
     step: Step
     traced: Any  # what was put at the leaf's own path, if anything
     guard: Guard | None = None
-    before: Any = None  # a copy of a labelled array's entries
 
 
 def install(leaf: Leaf, parameters: Parameters, swap: Swap) -> _Installed:
@@ -64,7 +63,7 @@ def _inside(leaf: Leaf, swap: Swap, tentative: bool) -> _Installed:
     swap.reach(leaf.labelled)
     if is_array(leaf.value):
         guard = resident(leaf.name, leaf.value, tentative)
-        return _Installed(guard.leaf, None, guard, leaf.value.copy())
+        return _Installed(guard.leaf, None, guard)
     installed, holder = _Installed(*argument(leaf.name, leaf.value)), layers(leaf.labelled)[-2]
     key = next((key for key, item in tree.slots(holder) if item is leaf.value), None)
     if key is None:
@@ -80,18 +79,6 @@ def _at(parameters: Parameters, path: Path) -> Any:
             value = tree.get(value, key)
         return value
     return None
-
-
-def require_unwritten(installed: dict[Leaf, _Installed]) -> None:
-    """A package's call that can't be followed runs on plain values, where no guard sees its writes."""
-    for leaf, each in installed.items():
-        watched = each.before is not None and each.guard is not None and not each.guard.written
-        if watched and not device.module_of(leaf.value).array_equal(leaf.value, each.before, equal_nan=True):
-            leaf.value[...] = each.before
-            raise DiffmagicError(
-                f"The cell wrote to the parameter {leaf.name}, which now has its old entries again. Work on a copy "
-                f"under a new name, as in work = {leaf.name}.copy()."
-            )
 
 
 def drop_state(parameters: Parameters, installed: dict[Leaf, _Installed], tape: Tape, result: Step | None) -> None:

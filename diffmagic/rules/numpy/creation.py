@@ -50,6 +50,7 @@ def converted(source: Any, result: Any) -> Any:
 
 def _objects(source: Any, result: Any) -> Any:
     """An object array holds the traced values themselves."""
+    source = tolist(source) if type(source) is Array else source
     for index in np.ndindex(result.shape):
         item = source
         for i in index:

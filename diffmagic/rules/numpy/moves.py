@@ -304,7 +304,7 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, order: None = None, *, stable
 
 
 @implements(np.partition)
-def partition(a: Any, kth: Any, axis: Any = -1, kind: str = "introselect") -> Any:
+def partition(a: Any, kth: Any, axis: Any = -1, kind: str = "introselect", order: None = None) -> Any:
     a = asarray(a) if axis is not None else np.ravel(asarray(a))
     axis = -1 if axis is None else axis
     ranks = np.argsort(np.argsort(np.partition(plain(a), constant(kth), axis), axis, kind="stable"), axis)

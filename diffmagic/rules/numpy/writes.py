@@ -8,10 +8,11 @@ from diffmagic.core.device import module_of
 from diffmagic.core.indexing import setitem, settle
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported, asarray, constant
-from diffmagic.core.values import is_array
+from diffmagic.core.values import is_array, is_traced
 from diffmagic.dispatch.effects import refuse_write
 from diffmagic.dispatch.outputs import store
 from diffmagic.dispatch.registry import implements, method
+from diffmagic.dispatch.routing import dispatch
 
 
 def _placing(func: Any, target_name: str, position: int, name: str) -> None:
@@ -50,6 +51,8 @@ def copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) ->
     if not is_array(plain(dst)):
         raise Unsupported
     src = asarray(src)
+    if casting == "unsafe" and dst.dtype.kind in "biu" and is_traced(src):  # the cut is meant
+        src = dispatch(np.asarray, (src, dst.dtype), {})
     weak = type(plain(src)) in (bool, int, float, complex) and np.result_type(plain(src), dst.dtype) == dst.dtype
     store(np.copyto, dst, src, "unsafe" if weak else casting, where)
 
