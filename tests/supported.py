@@ -14,7 +14,7 @@ PAGE = pathlib.Path(__file__).parents[1] / "docs" / "supported.md"
 MODULES = """
     numpy numpy.linalg numpy.fft numpy.emath numpy.polynomial.polynomial numpy.polynomial.chebyshev math cmath
     statistics scipy.special scipy.stats scipy.linalg scipy.fft scipy.signal scipy.ndimage scipy.interpolate
-    scipy.spatial.distance scipy.integrate scipy.optimize scipy.sparse scipy.sparse.linalg
+    scipy.spatial scipy.spatial.distance scipy.integrate scipy.optimize scipy.sparse scipy.sparse.linalg
 """
 VERSIONS = f"NumPy {np.__version__} and SciPy {scipy.__version__}"
 HEAD = f"""\
@@ -31,9 +31,18 @@ There are rules as well for:
 - the other bases of `np.polynomial`, and polynomial objects;
 - the densities, distribution functions, moments and `rvs` of the common distributions of `scipy.stats`, frozen or not;
 - sparse matrices, as constants or assembled from traced values;
-- masked arrays as data: elementwise arithmetic, and the `sum` or `mean` of a whole array;
 - pandas Series and DataFrames: arithmetic, indexing, new columns, reductions, `groupby`, `rolling`, `merge`, `apply`.
   One of real numbers is a parameter if its own path is declared, and its results have its labels.
+
+SciPy's own Python is followed, as [an installed package's](packages.md) is, for:
+
+- `scipy.signal`: filter design, windows, conversions, frequency responses, `filtfilt`, resampling, spectra, and linear
+  systems with `step`, `impulse` and `lsim`;
+- `RBFInterpolator`;
+- `Rotation`, `Slerp` and `RigidTransform`, from SciPy 1.17 on;
+- the tests and summaries of `scipy.stats`, such as `f_oneway` and `wasserstein_distance`.
+
+[Solvers](solvers.md) has the details of roots, minima, ODEs and integrals.
 """
 
 

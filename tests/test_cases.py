@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import importlib.metadata
 import io
 import pathlib
 import tomllib
@@ -58,6 +59,8 @@ def reported(findings, want):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_case(nb, case):
+    if "needs" in case and not any(importlib.metadata.distributions(name=case["needs"])):
+        pytest.skip(f"needs {case['needs']}")
     nb.run(case["setup"])
     options = case.get("options", "").replace("4000", "400").replace("8000", "800")  # the error grows to match
     outcome = nb.attempt(f"%%grad {case['params']} --quiet {options}\n{case['cell']}")
