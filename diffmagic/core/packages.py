@@ -41,11 +41,12 @@ class _Followed(dict[object, bool]):
     def __missing__(self, name: object) -> bool:
         module = sys.modules.get(name) if type(name) is str else None
         file = getattr(module, "__dict__", {}).get("__file__")
-        if type(name) is not str or not isinstance(file, str) or USER_FILES[file]:
+        if type(name) is not str or module is None:
             return False
         package = name.partition(".")[0]
         usual = not (package in _NEVER or package in sys.stdlib_module_names)
-        self[name] = (usual or _is_in(name, self.declared)) and not _is_in(name, self.left_alone)
+        installed = isinstance(file, str) and not USER_FILES[file]
+        self[name] = installed and (usual or _is_in(name, self.declared)) and not _is_in(name, self.left_alone)
         return self[name]
 
     def declare(self, modules: tuple[str, ...]) -> None:

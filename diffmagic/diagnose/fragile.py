@@ -146,7 +146,9 @@ def _of_steps(graph: Graph) -> list[Suspect]:
     found: list[Suspect] = []
     for (_, function, _), steps in visits.items():
         rows = [step.index for step in steps]
-        if function in _EQUALITIES:
+        if function is np.array_equal:
+            found += [suspect for step in steps if step.out for suspect in _equal(step)]
+        elif function in _EQUALITIES:
             found += [suspect for step in steps if step.out is not None for suspect in _equal(step)]
             looks |= {step.index: _equal for step in steps if step.out is None}
         elif function in _ZERO_TESTS or call_of(steps[0])[2].get("dtype") == np.bool_:
@@ -175,7 +177,9 @@ def _held(suspects: list[Suspect]) -> list[Suspect]:
 
 
 def _equal(step: Step) -> Iterator[Suspect]:
-    held = step.out if step.op.forward is np.equal else np.logical_not(step.out)
+    held = step.out if call_of(step)[0] in (np.equal, np.array_equal) else np.logical_not(step.out)
+    if call_of(step)[0] is np.array_equal:
+        held = np.full(next(parent.like[0] for parent in step.parents if parent is not None), held)
     yield Suspect(step, words.SPECIAL_CASE, [(step.parent(k), 1 - 2 * k) for k in range(step.count)], held)
 
 

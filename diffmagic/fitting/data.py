@@ -128,4 +128,4 @@ def _are_data(objective: Objective, gaps: np.ndarray) -> bool:
     objective.cell.finish = finish
     blames = [finding._label for finding in direct.gradients().findings if finding.kind == "nonfinite"]
     values = direct.parameters().values()
-    return blames == [NAN_DATA.label] and finite([Flattening(values).join(values)])
+    return len(blames) == 1 and blames[0].startswith(NAN_DATA.label) and finite([Flattening(values).join(values)])

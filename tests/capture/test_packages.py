@@ -125,6 +125,17 @@ class Tagged(np.ndarray):
     def doubled(self):
         return 2 * operator.methodcaller("copy")(self)
 
+_buffer = np.zeros(3)
+
+def put(x):
+    if False:
+        return [each for each in x]
+    _buffer[:] = x
+    Tagged.last = 2 * x
+
+def total(parts):
+    return np.sum(sum(parts) + _buffer**2)
+
 _results = {}
 
 def remembered(x):
@@ -148,19 +159,22 @@ def remembered(x):
         "f = pkg.Filter()\nf.state *= w[0]\nf.step(w)\nf.step(w)\nf.parts[0].sum()",
         "t = (w * w).view(pkg.Tagged)\nt[0] = w[1]\n(-t.doubled()).cumsum()[-1] + np.linalg.norm(t) + sum(t)",
         "pkg.remembered(w) + w[0]",
+        "pkg.put(w)\nf = pkg.Filter()\nf.step(w)\npkg.total([1.0]) + pkg.total(f.parts)",
     ],
 )
 def test_a_package_is_followed(nb, install, cell):
     package = install(LIBRARY)
-    before = package.Vector.__mul__.__code__, dict(vars(package.Tagged))
+    before = package.Vector.__mul__.__code__, set(vars(package.Tagged)) | {"last"}
     assert_right(nb, cell)
-    assert (package.Vector.__mul__.__code__, dict(vars(package.Tagged))) == before
-    assert not any(map(is_traced, package._results.values()))
+    assert (package.Vector.__mul__.__code__, set(vars(package.Tagged)) | {"last"}) == before
+    assert not any(map(is_traced, [*package._results.values(), *vars(package.Tagged).values()]))
 
 
 def test_an_object_from_an_earlier_cell(nb, install):
     install(LIBRARY)
-    assert_right(nb, "f.step(w)\nv.entries[0] = w[1]\nf.parts[0].sum() + float(v)", "f, v = pkg.Filter(), pkg.Vector([1, 2])")
+    assert_right(
+        nb, "f.step(w)\nv.entries[0] = w[1]\nf.parts[0].sum() + float(v)", "f, v = pkg.Filter(), pkg.Vector([1, 2])"
+    )
     assert (nb["f"].steps, type(nb["f"].state), type(nb["f"].parts[0])) == (1, np.ndarray, np.ndarray)
 
 
@@ -180,27 +194,31 @@ FAILING = """
 calls, rng = [], np.random.default_rng(0)
 
 class Counter:
+    made = 0
+
     def __init__(self):
         self.count, self.total = 0, np.zeros(3)
 
-    def add(self, x):
+    def add(self, x, told):
+        told()
         calls.append(len(calls))
         self.count += 1
         self.total += x + rng.normal()
         whole = np.zeros(3, int)
-        whole[:] = 10 * x
+        Counter.made += 1
+        np.multiply(10, x, out=whole, casting='unsafe')
         return whole.sum() / 10 + self.total.sum()
 """
 
 
 def test_a_call_that_fails_with_tracers_is_made_once_on_plain_values(nb, install):
     package = install(FAILING)
-    grads = nb.grad(f"{W}\nc = pkg.Counter()", "w", "y = 2 * w\nc.add(y) + w[0]")
+    grads = nb.grad(f"{W}\nc, log = pkg.Counter(), []", "w", "y = 2 * w\nc.add(y, lambda: log.append(1))")
     (finding,) = grads.findings
-    assert (finding.kind, finding.source) == ("escaped", "c.add(y) + w[0]")
-    assert "pkg/__init__.py, line 13" in str(finding)
-    assert grads.value == pytest.approx(16.5 + 3 * np.random.default_rng(0).normal())
-    assert (package.calls, nb["c"].count) == ([0], 1)
+    assert (finding.kind, finding.source) == ("escaped", "c.add(y, lambda: log.append(1))")
+    assert "pkg/__init__.py, line 17" in str(finding)
+    assert grads.value == pytest.approx(16 + 3 * np.random.default_rng(0).normal())
+    assert (package.calls, nb["c"].count, package.Counter.made, nb["log"]) == ([0], 1, 1, [1])
 
 
 def test_a_packages_own_error_is_raised_once(nb, install):
@@ -210,13 +228,15 @@ def test_a_packages_own_error_is_raised_once(nb, install):
 
 
 def test_a_call_that_cannot_be_repeated_says_why(nb, install):
-    install("def cut(items):\n    out = np.zeros(1, int)\n    out[0] = sum(items)\n    return out[0]")
+    install("def cut(items):\n    out = np.zeros(1, int)\n    return np.add(0, sum(items), out, casting='unsafe')")
     nb.run(W)
     assert "cut the fraction" in str(nb.error("%%grad w\npkg.cut(x for x in w) + w[0]"))
 
 
 def test_a_write_to_a_parameter_is_refused(nb, install):
-    install("class Box:\n    __slots__ = ['x']\n    def __init__(self, x): self.x = x\n    def clear(self): self.x[0] = 0")
+    install(
+        "class Box:\n    __slots__ = ['x']\n    def __init__(self, x): self.x = x\n    def clear(self): self.x[0] = 0"
+    )
     nb.run(W)
     assert nb.error("%%grad w\npkg.Box(w).clear()\nw.sum()").finding.kind == "mutation"
     assert nb["w"][0] == 0.5
@@ -227,6 +247,8 @@ def test_a_write_to_a_parameter_is_refused(nb, install):
     [
         ("return struct.unpack('d', struct.pack('d', x))[0]", "escaped"),
         ("return int(math.frexp(x)[0] * 2**53) / 2**53", "escaped"),
+        ("whole = np.zeros(1, int); whole[0] = 10 * x; return whole[0]", "escaped"),
+        ("return 0.0 if np.array_equal([x, 1], [0.5, 1]) else x * x - 0.25", "kink"),
         ("return 0.0 if x == 0.5 else x * x - 0.25", "kink"),
         ("return 0.0 if abs(x - 0.5) < 1e-9 else x * x - 0.25", "kink"),
     ],
@@ -263,11 +285,15 @@ def test_scipys_followed_code_is_replayed_as_one_call(nb):
     for w in nb["w"] * [[1.1], [1.2], [1.3]]:
         found = nb["f"].grad(w=w)
         assert found.findings == ()
-        assert np.allclose(found["w"], differences(lambda w: np.sum(nb["signal"].filtfilt(w, [3, 0.2], nb["x"]) ** 2), w))
+        assert np.allclose(
+            found["w"], differences(lambda w: np.sum(nb["signal"].filtfilt(w, [3, 0.2], nb["x"]) ** 2), w)
+        )
 
 
 def test_saving_is_quiet_until_the_file_is_read(nb, install, tmp_path):
-    install("def save(x, path):\n    with open(path, 'wb') as file:\n        file.write(bytes(memoryview(x.__array__())))")
+    install(
+        "def save(x, path):\n    with open(path, 'wb') as file:\n        file.write(bytes(memoryview(x.__array__())))"
+    )
     setup = f"{W}\npath = {str(tmp_path / 'w')!r}"
     assert nb.grad(setup, "w", "pkg.save(2 * w, path)\nw.sum()").findings == ()
     assert kinds(nb.grad(setup, "w", "pkg.save(2 * w, path)\nnp.fromfile(path).sum() + w[0]")) == ["escaped"]

@@ -9,7 +9,7 @@ import numpy as np
 
 from diffmagic import compat
 from diffmagic.adapters.packages import subclasses
-from diffmagic.capture.packages.following import this_run
+from diffmagic.capture.packages.runs import this_run
 from diffmagic.capture.packages.search import enters
 from diffmagic.core.nests import nested_items, nested_map, plain, rebuild
 from diffmagic.core.op import asarray

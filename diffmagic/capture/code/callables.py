@@ -13,7 +13,7 @@ from diffmagic.capture.code import spawning
 from diffmagic.capture.code.bytecode import is_checkpoint
 from diffmagic.capture.code.compilers import call_compiler, is_compilers
 from diffmagic.capture.code.rewrite import is_rewritten, original
-from diffmagic.capture.packages import following
+from diffmagic.capture.packages import following, runs
 from diffmagic.capture.state.parameters import is_container
 from diffmagic.core import device
 from diffmagic.core.adoption import adopt
@@ -94,7 +94,7 @@ def _special(func: Function, routed: Callable[..., Function]) -> Function | None
     receiver = identify(func)[1]
     if type(receiver) in MODULES and type(adopt(receiver)) is Array:
         return getattr(adopt(receiver), func.__name__)
-    if getattr(func, "__objclass__", None) is np.ndarray and receiver is None:  # `np.ndarray.view(x, ...)`
+    if getattr(func, "__objclass__", None) in (np.ndarray, float) and receiver is None:  # `np.ndarray.view(x, ...)`
         return lambda array, /, *args, **kwargs: callback(_bound(func, array))(*args, **kwargs)
     if type(receiver) is np.ufunc and func.__name__ == "__call__":
         return routed(receiver)
@@ -182,7 +182,7 @@ def subscripted(holder: object) -> Any:
     if isinstance(holder, Counterpart | type):
         return holder
     if is_followed(kind) and not (is_compiled(kind) or id(holder) in open_tape().escapes.marked):
-        following.prepare(kind)
+        runs.prepare(kind)
         return holder
     transparent = is_container(holder) or kind.__module__.partition(".")[0] in _TRANSPARENT
     has_rule = resolve(getattr(kind, "__getitem__", None)) is not None

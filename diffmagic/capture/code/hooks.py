@@ -11,7 +11,7 @@ import numpy as np
 from diffmagic.capture.code import callables
 from diffmagic.capture.code.compilers import decorator as decorator
 from diffmagic.capture.code.rewrite import Origin
-from diffmagic.capture.packages.following import prepare
+from diffmagic.capture.packages.runs import prepare
 from diffmagic.core import scalars
 from diffmagic.core.adoption import ADAPTERS, adopt, bare
 from diffmagic.core.device import MODULES

@@ -57,7 +57,11 @@ def compiled(
 def link(rewritten: CodeType, plain: CodeType, hooks: ModuleType | None = None) -> CodeType:
     """Make rewritten code runnable, and tie it and the code inside it to their plain forms."""
     hooks = hooks or importlib.import_module("diffmagic.capture.code.hooks")  # late: the hook for `eval` rewrites too
-    inner = iter([constant for constant in plain.co_consts if isinstance(constant, CodeType)])
+    own, written = ([each for each in code.co_consts if isinstance(each, CodeType)] for code in (rewritten, plain))
+    if len(own) != len(written):  # Python has dropped some dead code from one of them
+        places = {(each.co_name, each.co_firstlineno): each for each in written}
+        written = [places.get((each.co_name, each.co_firstlineno), each) for each in own]
+    inner = iter(written)
 
     def linked(constant: object) -> Any:
         if isinstance(constant, CodeType):

@@ -22,7 +22,7 @@ def hashed(value: object) -> int:
         return hash(value)
     before, result = len(tape.escapes.digests), hash(value)
     if len(tape.escapes.digests) > before or _has_digest(value) or any(x.live for x in gather(tape, value, 0)[0]):
-        tape.escapes.digests.append(result)
+        tape.escapes.digests += [result] if abs(result) > 2**32 else []  # a small one may well be a key to data
     return result
 
 

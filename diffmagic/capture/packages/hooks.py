@@ -1,8 +1,11 @@
 """What a package's rewritten code calls, besides the hooks that the user's code has."""
 
 import functools
-import inspect
+import itertools
+import math
 import sys
+import traceback
+import warnings
 from builtins import slice as slice
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MethodType, ModuleType
@@ -16,19 +19,22 @@ from diffmagic.capture.code.hooks import decorator as decorator
 from diffmagic.capture.code.hooks import identity as identity
 from diffmagic.capture.code.hooks import modulo as modulo
 from diffmagic.capture.packages import caches
-from diffmagic.capture.packages.following import as_written, enter, prepare, this_run
+from diffmagic.capture.packages.following import enter
 from diffmagic.capture.packages.journal import Journal
+from diffmagic.capture.packages.runs import as_written, prepare, this_run
 from diffmagic.capture.packages.search import traced_in
-from diffmagic.core import device
+from diffmagic.capture.state.snapshot import Snapshot
 from diffmagic.core.adoption import adopt
 from diffmagic.core.nests import ATOMS, Counterpart
 from diffmagic.core.packages import PLAIN, is_compiled, is_followed
+from diffmagic.core.positions import OWN, USER_FILES
 from diffmagic.core.randomness import is_generator
 from diffmagic.core.tape import current_tape, open_tape, using
 from diffmagic.core.threads import state
 from diffmagic.core.values import Array, Scalar, is_traced
 from diffmagic.dispatch.escapes import as_text, escape, leak
 from diffmagic.dispatch.foreign import call_foreign
+from diffmagic.model.findings import MutationError
 
 _SETTLED = ATOMS | {Array, Scalar, tuple, list, dict, set, FunctionType, MethodType, BuiltinFunctionType, ModuleType}
 _CHANGING = frozenset(
@@ -87,7 +93,18 @@ def _converted(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def call(func: Any) -> Any:
-    return _set if func is setattr else caches.hashed if func is hash else users.call(func)
+    return _STAND_INS.get(id(func)) or _noting_users(users.call(func))
+
+
+def _noting_users(func: Any) -> Any:
+    """What one of the user's callbacks can change has to be taken back too."""
+    function, journal = func.__func__ if type(func) is MethodType else func, state.package
+    is_users = type(function) is FunctionType and USER_FILES[function.__code__.co_filename]
+    if is_users and type(journal) is Journal and function.__code__ not in journal.callbacks:
+        snapshot = Snapshot()
+        snapshot.reach(func)
+        journal.callbacks[function.__code__] = snapshot.restore
+    return func
 
 
 def method(holder: Any, name: str) -> Any:
@@ -95,7 +112,7 @@ def method(holder: Any, name: str) -> Any:
         changing(holder)
     elif name == "get" and isinstance(holder, dict) and caches.are_at_risk():
         return lambda key, *default: caches.refreshed(holder, key).get(key, *default)
-    return users.method(holder, name)
+    return call(getattr(holder, name)) if type(holder) is ModuleType else _noting_users(users.method(holder, name))
 
 
 def item(holder: Any, key: Any) -> Any:
@@ -113,15 +130,16 @@ def contains(key: Any, holder: Any) -> bool:
 def changing(holder: Any) -> Any:
     """Note that followed code is about to change an array, a container or an object."""
     kind, tape, journal = type(holder), current_tape(), state.package
-    if tape is None or kind in ATOMS or kind is Scalar or issubclass(kind, type | Counterpart):
+    if tape is None or (kind in ATOMS and kind is not type) or kind is Scalar or issubclass(kind, Counterpart):
         return holder
     if kind is tuple:
-        return tuple(map(changing, holder)) if type(holder) is tuple else holder
+        return tuple(map(changing, holder))
     if kind is Array:
-        if id(device.owner(holder._value)) in tape.workspace.owners:
-            this_run().written.add(holder._memory)
+        outside = [holder._memory] if not holder._memory.fresh or holder._memory in tape.workspace.pinned else []
+        this_run().written.update(outside)
         if type(journal) is Journal:
             journal.array(holder)
+            journal.memories.update(outside)
     elif type(journal) is Journal:
         journal.holder(holder)
     else:
@@ -134,15 +152,36 @@ def changing_globals() -> None:
 
 
 def _set(holder: Any, name: str, value: Any) -> None:
-    typed = (
-        type(inspect.getattr_static(type(holder), name, None)) is GetSetDescriptorType
-        if is_compiled(type(holder))
-        else False
-    )
-    if typed and current_tape() is not None:
+    kind = type(holder)
+    if is_compiled(kind) and type(getattr(kind, name, None)) is GetSetDescriptorType and current_tape() is not None:
         call_foreign(setattr, (holder, name, value), {})
     else:
         setattr(changing(holder), name, value)
+
+
+def _combining(func: Callable[..., Any]) -> Callable[..., Any]:
+    """For a built-in function that computes with the items of a list, where no hook would see them."""
+
+    def combine(*args: Any, **kwargs: Any) -> Any:
+        return users.call(func)(*[type(x)(map(see, x)) if type(x) in (list, tuple) else x for x in args], **kwargs)
+
+    return combine
+
+
+def _warn(message: Any, category: Any = None, stacklevel: int = 1, **options: Any) -> None:
+    """Our own frames don't count towards `stacklevel`."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    levels = [level for level, file in enumerate(files, 2) if not file.startswith(OWN)]
+    warnings.warn(message, category, levels[min(max(stacklevel, 1), len(levels)) - 1], **options)
+
+
+_STAND_INS: dict[int, Callable[..., Any]] = {
+    **{id(func): _combining(func) for func in (sum, max, min, map, math.prod, functools.reduce, itertools.accumulate)},
+    id(setattr): _set,
+    id(object.__setattr__): lambda holder, name, value: object.__setattr__(changing(holder), name, value),
+    id(hash): caches.hashed,
+    id(warnings.warn): _warn,
+}
 
 
 class attributes:
@@ -178,8 +217,14 @@ class entries:
     def __setitem__(self, key: Any, value: Any) -> None:
         if is_followed(type(self.holder)) and hasattr(self.holder, "__setitem__"):
             users.call(self.holder.__setitem__)(key, value)
-        else:
+            return
+        try:
             users.items(self.holder)[key] = value
+        except MutationError:  # the user can't mend a package's write, so it goes ahead and is reported
+            if not is_traced(value):
+                raise
+            open_tape().workspace.refusal = None
+            users.items(self.holder)[key] = leak(value, "a write that can't keep a gradient")
 
     def __delitem__(self, key: Any) -> None:
         del users.items(self.holder)[key]

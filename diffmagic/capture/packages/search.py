@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.capture.code.rewrite import is_rewritten
+from diffmagic.capture.packages.journal import Holders
 from diffmagic.core import device
 from diffmagic.core.adoption import adopt, bare
 from diffmagic.core.device import MODULES
@@ -51,7 +52,7 @@ def inside(root: object, seen: dict[int, Any]) -> Iterator[Any]:
         level = gc.get_referents(*opened)
 
 
-def enters(tape: Tape, values: object, large: dict[int, Any], passive: bool) -> bool:
+def enters(tape: Tape, values: object, large: Holders, passive: bool) -> bool:
     """Whether a traced value is among a call's arguments, or inside one.
 
     With `passive`, any tracer counts. Without, only one that moves, or that can't be handed over as a plain value.
@@ -63,7 +64,7 @@ def enters(tape: Tape, values: object, large: dict[int, Any], passive: bool) -> 
         if kind is Array or kind is Scalar or issubclass(kind, Counterpart):
             if passive or is_live(item):
                 return True
-        elif id(item) in large:
+        elif id(item) in large.entries:
             return True
         elif kind not in _CLOSED:
             objects.append(item)
@@ -71,7 +72,7 @@ def enters(tape: Tape, values: object, large: dict[int, Any], passive: bool) -> 
         seen: dict[int, Any] = {}
         for item in inside(root, seen):
             if len(seen) > _MOST_OBJECTS:
-                large[id(root)] = root
+                large.add(root)
                 return True
             if _counts(tape, item, passive):
                 return True

@@ -134,7 +134,8 @@ def _compiled(node: Any, code: CodeType, imports: list[Any]) -> CodeType:
         frame.body[0].body.insert(0, ast.copy_location(ast.Global([holder.name]), holder))
     frame.body += imports
     found = compile(frame, code.co_filename, "exec", code.co_flags & _ANNOTATIONS, dont_inherit=True)
-    return list(nested(found))[3]
+    _module, _function, _class, definition, *_ = nested(found)
+    return definition
 
 
 def _outline(code: CodeType) -> tuple[Any, ...]:

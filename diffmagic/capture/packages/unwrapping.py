@@ -1,7 +1,8 @@
 """Taking the tracers out of packages' objects."""
 
+import gc
 from collections.abc import Callable
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 from diffmagic.capture.packages.search import Tracers
@@ -23,6 +24,14 @@ class Unwrapping(Walk):
 
     def opens(self, value: object) -> bool:
         return self._tracers.may_be_in(value)
+
+    def open(self, holder: Any) -> None:
+        """Go through one holder, even if it is a class, a function or a closure's cell."""
+        if isinstance(holder, type | FunctionType):
+            self._swap(holder, [(tree.Attr(name), value) for name, value in vars(holder).items()])
+        elif type(holder) is CellType and (held := gc.get_referents(holder)):
+            holder.cell_contents = self._visit(held[0])
+        self.reach(holder)
 
     def put_back(self) -> None:
         """Wherever nothing else has been stored since."""

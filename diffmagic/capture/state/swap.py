@@ -14,7 +14,7 @@ from diffmagic.capture.code import hooks
 from diffmagic.capture.code.bytecode import passing_through, sees_tracers, with_stand_ins
 from diffmagic.capture.code.recompile import recompiled
 from diffmagic.capture.code.rewrite import original
-from diffmagic.capture.packages import following
+from diffmagic.capture.packages import following, runs
 from diffmagic.capture.packages.search import Tracers
 from diffmagic.capture.state.parameters import is_container
 from diffmagic.capture.state.snapshot import Snapshot
@@ -117,7 +117,7 @@ class Swap(Walk):
             report_held(array, kind.__name__)
 
     def package_class(self, cls: type) -> None:
-        following.prepare(cls)
+        runs.prepare(cls)
 
     prepare = package_class
 
