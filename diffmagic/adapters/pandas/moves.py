@@ -11,8 +11,10 @@ import pandas as pd
 from diffmagic.adapters.pandas.calls import GROUP_RULES, TABLE_RULES, Call
 from diffmagic.adapters.pandas.holders import hold, is_held, paired, shadow_of, steering
 from diffmagic.adapters.pandas.numbering import columns, entries, is_number, kinds, shadow_with, widened, with_column
+from diffmagic.core.adoption import adopt, bare
 from diffmagic.core.nests import plain
-from diffmagic.core.op import Unsupported
+from diffmagic.core.op import Unsupported, is_live
+from diffmagic.core.packages import is_array_subclass
 from diffmagic.core.values import is_traced
 
 
@@ -40,6 +42,8 @@ def as_nest(value: Any) -> Any:
         value = list(value)
     elif type(value) is np.ndarray and value.dtype == object and any(map(is_traced, value.flat)):
         value = value.tolist()
+    elif is_array_subclass(type(value)) and not np.ma.isMaskedArray(value) and is_live(adopt(bare(value))):
+        value = adopt(bare(value))
     if isinstance(value, dict):
         return {key: as_nest(item) if isinstance(item, dict | deque) else item for key, item in value.items()}
     if type(value) is list and value and dataclasses.is_dataclass(value[0]):

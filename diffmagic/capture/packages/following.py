@@ -14,7 +14,7 @@ from diffmagic.capture.packages.runs import as_written, prepare, prepare_functio
 from diffmagic.capture.packages.search import enters, traced_in
 from diffmagic.core.forms import Function
 from diffmagic.core.nests import nested_items, plain
-from diffmagic.core.packages import PLAIN, is_followed
+from diffmagic.core.packages import PLAIN, is_compiled, is_followed
 from diffmagic.core.positions import USER_FILES
 from diffmagic.core.tape import Tape, current_tape, open_tape
 from diffmagic.core.threads import state
@@ -41,7 +41,9 @@ def entry(func: Function) -> Callable[..., Any] | None:
         return None
     prepare(kind)
     called = [kind.__new__, kind.__init__, type(kind).__call__] if kind is func else [kind.__call__]  # type: ignore[misc]
-    return functools.partial(enter, func) if any(type(each) is FunctionType for each in called) else None
+    if any(type(each) is FunctionType for each in called):
+        return functools.partial(enter, func)
+    return func if kind is func and issubclass(kind, dict | list | tuple | set) and not is_compiled(kind) else None
 
 
 def enter(func: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -51,7 +51,7 @@ class Journal:
         self.callbacks: dict[CodeType, Callable[[], None]] = {}  # for each of the user's, what restores its state
         self._views: dict[int, tuple[Array, Any]] = {}  # each with a copy, in the order of their first changes
         self._bytes = 0
-        self._generators = {id(each): Bookmark([each]) for each in shared_generators()}
+        self._generators: dict[int, Callable[[], None]] = {id(each): Bookmark([each]) for each in shared_generators()}
 
     def holder(self, holder: Any) -> None:
         if id(holder) not in self.holders.entries:
