@@ -76,7 +76,7 @@ def test_same_as_plain(nb, body):
         "__import__('struct').unpack('d', __import__('struct').pack('d', a))[0]",
         "float(__import__('fractions').Fraction(a) * 2)",
         "list(memoryview(w))[0]",
-        "a.__float__()",
+        "__import__('operator').methodcaller('__float__')(a)",
     ],
 )
 def test_no_silent_exit(nb, tmp_path, detour):

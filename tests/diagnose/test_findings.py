@@ -162,7 +162,7 @@ def test_lines_count_as_in_the_editor(nb):
         ("", "np.mean(a * np.exp(rng.normal(size=50)) > 0.3)", "sampled"),
         ("", "np.searchsorted(np.cumsum([a, 1]), rng.random() * (a + 1))", "sampled"),
         ("", "(1.0 if rng.random() * (a + 1) < a else 0.0)", "sampled"),
-        ("hidden = np.ma.masked_array(w)", "hidden.sum()", "escaped"),
+        ("hidden = w.view(np.matrix)", "hidden.sum()", "escaped"),
         ("hidden = (x * x for x in w)", "sum(hidden)", "escaped"),
         ("", "low, high = 0.0, 1.0\nfor _ in range(50):\n    mid = (low + high) / 2\n    low, high = (mid, high) if mid * mid < a else (low, mid)\nmid", "escaped"),
         ("", "p = np.poly1d([1.0, 2.0])\np[0] = a\np(1.0)", "escaped"),

@@ -1,15 +1,16 @@
 """Following SciPy's own Python, in place of a rule."""
 
 from collections.abc import Callable
-from functools import partial
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from diffmagic.compat import PORTABLE, portable_solve
+from diffmagic.dispatch.effects import any_active
 from diffmagic.dispatch.registry import F, amend, defines, follows
 from diffmagic.dispatch.routing import callback
+from diffmagic.dispatch.whole import note_obstacle
 
 _HELPERS = ("_array_api", "_array_api_override", "array_api_compat", "array_api_extra", "deprecation")
 
@@ -34,7 +35,14 @@ def around(function: Any) -> Callable[[F], F]:
     """The decorated function is called in place of a followed one, whatever is traced, and is given that one first."""
 
     def register(wrapper: F) -> F:
-        amend(function, stand_in=partial(wrapper, followed(function)))
+        inner = followed(function)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if any_active((args, kwargs)):  # the wrapper chooses by plain values
+                note_obstacle(f"{function.__name__} can't be recorded")
+            return wrapper(inner, *args, **kwargs)
+
+        amend(function, stand_in=call)
         return wrapper
 
     return register
