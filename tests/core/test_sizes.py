@@ -21,6 +21,7 @@ from tests.budget import with_peak
 def test_all_that_is_kept_counts(nb, term, slope):
     """Keeping each turn's array would take 40 MB."""
     nb.run("w = np.ones(50_000)\n%config DiffMagics.max_tape_bytes = 10_000_000")
+    nb.run("%grad w.sum()")  # the first gradient imports the rules
     grads, peak = with_peak(lambda: nb.run(f"%%grad w\ntotal = 0\nfor i in range(100):\n    total += {term}\ntotal"))
     assert grads["w"][0] == slope and peak < 10_000_000
 
