@@ -269,3 +269,20 @@ def test_replay(gap):
         assert not notebook["f"].grad().findings
         a = having(1, 1 + gap, 2)
         np.testing.assert_allclose(notebook["f"].grad(A=a)["A"], sl.expm_frechet(a, sym(P))[1], atol=1e-7)
+
+
+@pytest.mark.parametrize("s", [0.0, 1e-20, 1e-11, 1e-8])
+@pytest.mark.parametrize(
+    ("values", "slope"),
+    [
+        (lambda s: la.eigvals(np.array([[0, 1], [s, 0]])), -1),
+        (lambda s: sl.eigvals(np.array([[1, 1], [s, 1]])), -1),
+        (lambda s: la.eig(np.array([[0, 1, 0], [1, 0, 1], [s, -1, 0]]))[0], 1),
+        (lambda s: np.roots([1, 0, s]), 1),
+        (lambda s: np.polynomial.polynomial.polyroots([s - 2, 5, -4, 1]), -1),
+    ],
+)
+def test_a_defective_matrix_is_right_or_reported(values, slope, s):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        found = diffmagic.grad(lambda s: np.real(values(s).prod()) + 3 * s)(s)
+    assert (caught and np.isnan(found) and s < 1e-8) or found == pytest.approx(slope + 3, 1e-5)

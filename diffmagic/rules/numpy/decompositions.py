@@ -19,6 +19,7 @@ from diffmagic.dispatch.whole import DELICATE
 from diffmagic.rules.numpy._arrays import adjoint, conj, eye_like, hermitian, inverse_or_nan, nan_where, transposed
 from diffmagic.rules.numpy._crowding import (
     NARROW,
+    ROUNDING,
     at_crossing,
     at_zero,
     close,
@@ -186,14 +187,16 @@ def _eig_rule(g: Any, out: Any, a: Any) -> Any:
         g_vectors = g_vectors - vectors * np.real(np.sum(conj(vectors) * g_vectors, -2, keepdims=True))  # unit length
         inner = inner + _over(adjoint(vectors) @ g_vectors, conj(divisors(values)), close(values))
     left = inverse_or_nan(vectors)
-    return conj(nan_where(_defective(*plain((a, values, left))), adjoint(left) @ inner @ adjoint(vectors)))
+    return conj(nan_where(_defective(*plain((a, values, vectors, left))), adjoint(left) @ inner @ adjoint(vectors)))
 
 
-def _defective(a: Any, values: Any, left: Any) -> Any:
+def _defective(a: Any, values: Any, vectors: Any, left: Any) -> Any:
     """Whether the eigenvectors fail to span: some value is so sensitive that rounding could carry it to another."""
-    condition = np.linalg.norm(left, axis=-1, keepdims=True)
+    condition = np.sum(np.abs(left), -1, keepdims=True)  # its squares may overflow
     sizes = np.maximum(np.abs(values), np.abs(np.diagonal(a, 0, -2, -1)))
-    merged = np.abs(gaps(values)) <= condition * np.expand_dims(noise(sizes), -1)
+    by_entries = np.sum(np.abs(left) * transposed(np.abs(a) @ np.abs(vectors)), -1, keepdims=True)
+    blur = np.maximum(condition * np.expand_dims(noise(sizes), -1), precision(left) ** ROUNDING * by_entries)
+    merged = ~(np.abs(gaps(values)) > blur)
     return np.any(merged & (eye_like(left) == 0) & (condition > precision(left) ** -0.25), (-2, -1), keepdims=True)
 
 

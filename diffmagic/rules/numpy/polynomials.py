@@ -175,11 +175,14 @@ class Basis:
         return c if self.prefix == "poly" else _columns(getattr(self.module, name), len(c), len(c)) @ c
 
     def _at_roots(self, roots: Any, c: Any) -> tuple[Any, Any, Any]:
-        """The members and the polynomial's slope at each root, and whether that slope is zero up to rounding."""
+        """The members and the polynomial's slope at each root, and whether that slope is lost in rounding."""
         members = self.members(roots, len(c))
         slopes = self._slopes(members)
-        size = np.abs(slopes) @ np.abs(c)
-        return members, slopes @ c, np.abs(slopes @ c) <= np.finfo(members.dtype).eps ** 0.43 * size
+        slope, eps = slopes @ c, np.finfo(members.dtype).eps
+        flat = np.abs(slope) <= eps**0.43 * (np.abs(slopes) @ np.abs(c))
+        # Rounding moves a root by eps * size / slope, and the curvature turns that into an error of the slope.
+        blur = eps**0.7 * (np.abs(members) @ np.abs(c)) * np.abs(self._slopes(slopes) @ c)
+        return members, slope, flat | (np.abs(slope) < np.sqrt(blur))
 
     def _roots_rule(self, g: Any, out: Any, c: Any) -> Any:
         members, slopes, multiple = self._at_roots(out, c)
