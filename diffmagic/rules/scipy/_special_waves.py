@@ -118,8 +118,6 @@ def _e_rule(g: Any, out: Any, m: Any) -> Any:
 elementwise(sp.ellipk, lambda g, out, m: g * _k_slope(m, 1 - m, out))
 elementwise(sp.ellipkm1, lambda g, out, p: -g * _k_slope(1 - p, p, out))
 elementwise(sp.ellipe, _e_rule)
-elementwise(sp.ellipkinc, lambda g, out, phi, m: g / np.sqrt(1 - m * np.sin(phi) ** 2), None)
-elementwise(sp.ellipeinc, lambda g, out, phi, m: g * np.sqrt(1 - m * np.sin(phi) ** 2), None)
 several(sp.ellipj, lambda out, u, m: (out[1] * out[2], -out[0] * out[2], -m * out[0] * out[1], out[2]))
 
 # Hypergeometric functions

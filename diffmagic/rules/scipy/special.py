@@ -13,7 +13,7 @@ from diffmagic.core.op import STOP, Op, Unsupported, asarray, constant, is_live
 from diffmagic.dispatch.registry import defines, elementwise, expands, flat, implements, op_of, words
 from diffmagic.rules.numpy.elementwise import DEGREE, LOG2, LOG10
 from diffmagic.rules.numpy.reductions import unreduce
-from diffmagic.rules.scipy import _special_waves  # noqa: F401  (registers its rules)
+from diffmagic.rules.scipy import _special_elliptic, _special_waves  # noqa: F401  (they register their rules)
 from diffmagic.rules.scipy._special_pieces import Formula, either, only, several
 
 ROOT2, ROOT_PI, ROOT_2PI = math.sqrt(2), math.sqrt(math.pi), math.sqrt(2 * math.pi)

@@ -53,6 +53,7 @@ EXACT = """
     sp.exp1(p), sp.exp1(z); sp.expi(x); sp.expn(idx, p); sp.spence(p), sp.spence(1 + x0 / 30)
     sp.sici(p); sp.sici(x0)[0]; sp.shichi(p)
     sp.ellipk(x0 / 3); sp.ellipkm1(p); sp.ellipe(x0 / 3); sp.ellipkinc(x, 0.6), sp.ellipeinc(y, 0.6); sp.ellipj(x, 0.4)
+    sp.ellipkinc(3 * x, u / 2), sp.ellipeinc(3 * y, -p); sp.ellipkinc(s, 1 - t), sp.ellipeinc(4, s / 2)
     sp.hyp0f1(1.5, x); sp.hyp1f1(0.5, 1.5, x); sp.hyperu(1, 2, p); sp.hyp2f1(0.5, 1, 2.5, -p)
     sp.eval_legendre(idx, u), sp.eval_legendre(-0.5, u), sp.eval_sh_legendre(3, u); sp.lpmv(1, k + 1, u)
     sp.eval_chebyt(idx, x), sp.eval_chebyu(k, u); sp.eval_gegenbauer(idx, 0.7, u), sp.eval_jacobi(idx, 0.5, 1, u)
@@ -91,6 +92,8 @@ def test_argument_without_a_rule_gets_finite_differences(expression):
         ("sp.boxcox(3.0, x)", 1e-14, np.log(3) ** 2 / 2),
         ("sp.rgamma(x)", -3.0, -6),
         ("sp.ellipk(x)", 1e-14, np.pi / 8),
+        ("sp.ellipkinc(np.pi, x)", 0.0, np.pi / 4),
+        ("sp.ellipeinc(0.5, x)", 1.0, (np.sin(0.5) - np.arctanh(np.sin(0.5))) / 2),
         ("sp.ellipkm1(x)", 1e-30, -0.5e30),
         ("sp.pseudo_huber(x, 1e-4)", 1.0, 0.25e-16 * (1 - 1e-8)),
         ("sp.logsumexp([x, 1e17])", 1e17, 0.5),
