@@ -170,45 +170,16 @@ def _p_value(t: Any, df: Any, alternative: str) -> Any:
     return sp.stdtr(df, t if alternative == "less" else -t)
 
 
-def _correlation(x: Sample, y: Sample, alternative: str) -> tuple[Any, Any]:
-    r = x.average((x.values - x.mean()) * (y.values - y.mean())) / np.sqrt(x.moment(2) * y.moment(2))
-    return r, _p_value(r * np.sqrt((x.n - 2) / np.abs(1 - r**2)), x.n - 2, alternative)
-
-
-@_reduces(stats.pearsonr, 2)
-def pearsonr(x: Sample, y: Sample, alternative: str) -> Any:
-    r, p = _correlation(x, y, alternative)
-    return (r, p), {"correlation": r}
-
-
 @_reduces(stats.linregress, 2)
 def linregress(x: Sample, y: Sample | None, alternative: str) -> Any:
     if y is None:
         raise Unsupported
-    r, p = _correlation(x, y, alternative)
-    slope = x.average((x.values - x.mean()) * (y.values - y.mean())) / x.moment(2)
+    covariance = x.average((x.values - x.mean()) * (y.values - y.mean()))
+    r, slope = covariance / np.sqrt(x.moment(2) * y.moment(2)), covariance / x.moment(2)
+    p = _p_value(r * np.sqrt((x.n - 2) / np.abs(1 - r**2)), x.n - 2, alternative)
     intercept = y.mean() - slope * x.mean()
     error = np.sqrt(x.average((y.values - intercept - slope * x.values) ** 2) / x.moment(2) / (x.n - 2))
     return (slope, intercept, r, p, error), {"intercept_stderr": error * np.sqrt(x.moment(2, 0))}
-
-
-@_reduces(stats.ttest_1samp)
-def ttest_1samp(a: Sample, popmean: Any, alternative: str) -> Any:
-    t = (a.mean() - asarray(popmean)) / np.sqrt(a.var(1) / a.n)
-    return (t, _p_value(t, a.n - 1, alternative)), {}
-
-
-@_reduces(stats.ttest_ind, 2)
-def ttest_ind(a: Sample, b: Sample, equal_var: bool, alternative: str) -> Any:
-    if equal_var:
-        df = a.n + b.n - 2
-        variance = (a.n * a.moment(2) + b.n * b.moment(2)) / df * (1 / a.n + 1 / b.n)
-    else:
-        first, second = a.var(1) / a.n, b.var(1) / b.n
-        variance = first + second
-        df = variance**2 / (first**2 / (a.n - 1) + second**2 / (b.n - 1))
-    t = (a.mean() - b.mean()) / np.sqrt(variance)
-    return (t, _p_value(t, df, alternative)), {} if equal_var else {"df": df}
 
 
 @_reduces(stats.chisquare, 2)
@@ -224,6 +195,3 @@ def describe(a: Any, axis: Any = 0, ddof: Any = 1, bias: bool = True) -> Any:
     moments = sample.mean(), sample.var(ddof), skew(sample, bias), kurtosis(sample, True, bias)
     extremes = np.min(sample.values, axis), np.max(sample.values, axis)
     return None, extremes, *(np.squeeze(each, axis) for each in moments)
-
-
-_reduces(stats.ttest_rel, 2)(lambda a, b, alternative: ttest_1samp(Sample(a.values - b.values, a.axis), 0, alternative))

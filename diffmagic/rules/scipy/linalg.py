@@ -14,8 +14,11 @@ from diffmagic.rules.numpy._crowding import SLIM, repeated
 from diffmagic.rules.numpy.decompositions import given_eigh, matched
 from diffmagic.rules.numpy.moves import moves
 from diffmagic.rules.scipy._equations import root
+from diffmagic.rules.scipy._following import follows_scipy
 from diffmagic.rules.scipy._formulas import array, formula_for, padded
 from diffmagic.rules.scipy._systems import banded, shifted, triangle, triangular
+
+follows_scipy("linalg._decomp_svd", "_lib._util")
 
 _PIVOTS = Op("a choice of pivots", lambda a: linalg.lu_factor(a)[1], kind=Kind.FLAT)
 

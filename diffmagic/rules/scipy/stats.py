@@ -20,10 +20,14 @@ from diffmagic.dispatch.registry import defines, expands, flat, implements
 from diffmagic.dispatch.routing import callback, dispatch, traced
 from diffmagic.rules.scipy import _stats_likelihoods as likelihoods
 from diffmagic.rules.scipy import _stats_multivariate, _stats_samples  # noqa: F401  (they register their rules)
+from diffmagic.rules.scipy._following import follows_scipy
 from diffmagic.rules.scipy._formulas import checked
 from diffmagic.rules.scipy._special_pieces import Formula, only
 from diffmagic.rules.scipy._stats_frozen import is_builtin, is_known, parameter_names
 from diffmagic.rules.scipy._stats_tables import FORMULAS, LOG_DENSITIES, MOMENTS, WARPS
+
+follows_scipy("stats._stats_py", "stats._morestats", "stats._entropy", "stats._axis_nan_policy", "_lib._util")
+follows_scipy("stats._correlation", "stats._mannwhitneyu", "stats._stats_mstats_common")
 
 _DENSITIES = ("pdf", "logpdf", "pmf", "logpmf")
 _TAILS = ("cdf", "sf", "logcdf", "logsf")

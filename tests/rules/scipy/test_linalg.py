@@ -109,3 +109,7 @@ def test_the_root_of_a_singular_matrix_has_no_gradient():
 def test_a_huge_incoming_gradient_costs_expm_no_accuracy():
     small, large = (diffmagic.grad(lambda b, f=f: f * np.sum(linalg.expm(b)))(INPUTS["B"]) for f in (1, 1e30))
     np.testing.assert_allclose(large / 1e30, small, rtol=1e-12)
+
+
+def test_subspaces_are_followed():
+    check("la.null_space(A[:2]), la.orth(A[:, :2]), la.subspace_angles(A[:, :1], B[:, :2])", SCOPE, order=1)

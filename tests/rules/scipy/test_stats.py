@@ -120,13 +120,24 @@ EXACT = """
 NUMERIC = """
     gamma.cdf(p, t); student.ppf(u, t); hypsecant.logpdf(x, s, t); burr(s, t).pdf(p); halflogistic.pdf(k, scale=t)
     skellam(s, t).pmf(k); nbinom.cdf(k, t, s); gamma(t).entropy(); norm(s, t).moment(3); steps.cdf(x); rice.mean(s)
-    wishart(t + 2, A @ A.T).logpdf(np.eye(3)); dirichlet(p).var(); wasserstein_distance(x, y)
+    wishart(t + 2, A @ A.T).logpdf(np.eye(3)); dirichlet(p).var()
 """
 
 
 @pytest.mark.parametrize("expression", cases(EXACT))
 def test_rule(expression):
     check(expression, SCOPE)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "f_oneway(x, y, p), levene(x, y), wasserstein_distance(x, y), differential_entropy(x)",
+        "ttest_ind(x, y, trim=0.2).confidence_interval(), pearsonr(x, y).confidence_interval(), theilslopes(x, y)[0]",
+    ],
+)
+def test_what_has_no_rule_is_followed(expression):
+    check(expression, SCOPE, single=False, order=1)
 
 
 @pytest.mark.parametrize("expression", cases(NUMERIC))
@@ -160,10 +171,8 @@ def gradient(expression, **parameters):
         ("s + multivariate_normal(None, [[s, 0], [0, 1]]).cov_object.log_pdet", "escaped"),
         ("s + gaussian_kde([s, 1, 3]).integrate_box_1d(0, 1)", "escaped"),
         ("s + gaussian_kde([0, 1, 3], weights=[s, 1, 1])(s)", "escaped"),
-        ("s + ttest_ind([s, 1, 3, 4, 9], [0, 1, 3, 7, 8], trim=0.2).statistic", "escaped"),
         ("multivariate_normal.logpdf([s, 1], None, Covariance.from_diagonal([s, 1]))", "escaped"),
         ("s + multivariate_normal.cdf([s, 0, 0], None, np.ones((3, 3)), True)", "escaped"),
-        ("s + pearsonr([s, 2, 1, 5], [1, 2, 3, 4]).confidence_interval()[0]", "escaped"),
         ("norm.logpdf(1, 0, -s)", "nonfinite"),
         ("poisson.logpmf(2, -s)", "poisson.logpmf gave the first NaN"),
         ("expon.logpdf(-1, scale=s)", "expon.logpdf gave the first NaN or infinity"),
