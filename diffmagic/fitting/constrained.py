@@ -23,6 +23,19 @@ class Constrained:
         self._unit = float(abs(slope) @ problem.scales) or abs(self._first) or 1.0
         self._bounds = optimize.Bounds(problem.low / problem.scales, problem.high / problem.scales)
         self._latest, self._stop = self._first, self._steps + 1
+        self._unit = max(self._unit, self._slope_when_met(problem.x0))
+
+    def _slope_when_met(self, x: np.ndarray) -> float:
+        """The size of the loss's slope a step towards the broken constraints. The start may be level."""
+        problem, broken = self._problem, self._constraints.excess(x) > CLOSE
+        if not broken.any():
+            return 0.0
+        values, slopes = (each[broken] for each in self._limits(x / problem.scales))
+        way = values @ slopes
+        step = way * (values @ values) / (way @ way) if way.any() else 1.0
+        loss, slope = problem.probe(self._point(x / problem.scales - np.clip(step, -1, 1)))
+        size = float(abs(slope) @ problem.scales)
+        return size if math.isfinite(loss + size) else 0.0
 
     def run(self) -> str | None:
         """Each answer is tried again from a little way off, in units that suit it, until that gains nothing.

@@ -164,9 +164,9 @@ def test_a_fit_with_units(nb, name, u):
     same(nb["v"], 1.5 * u.m / u.s)
     if u is REGISTRY:  # the rest runs the cell hundreds of times
         return
+    same(nb.run("%%fit v --noise 10*u.cm\nv * t - y").interval("v", 0.6826894921)[1], best + error)
     nb.run('%%fit v --subject-to "v <= 120 * u.cm / u.s"\nv * t - y')
     same(nb["v"], 1.2 * u.m / u.s)
-    same(nb.run("%%fit v --noise 10*u.cm\nv * t - y").interval("v", 0.6826894921)[1], best + error)
 
 
 def test_a_fit_with_labels(nb):

@@ -83,3 +83,12 @@ def test_validation_keeps_the_best_epoch(nb):
     assert len(result.history) == 60 and list(steps) == list(range(3, 61, 3))
     assert abs(nb["a"] - 3) == pytest.approx(losses.min()) and losses.min() < 0.5 < 3 < losses[-1]
     assert [line.get_label() for line in result.plot().axes[0].lines] == ["training batch", "validation"]
+
+
+@pytest.mark.parametrize("y", ["[2.1, 3.9, 6.2, 7.8]", "1.99 * t"])
+@pytest.mark.parametrize(("flag", "best"), [("k <= 1.2", 1.2), ("k**2 == 9", 3), ("k >= 500", 500)])
+def test_a_start_at_the_free_optimum(nb, y, flag, best):
+    nb.run(f"k, t = 1.0, np.arange(1.0, 5)\ny = np.array({y})")
+    nb.run("%%fit k\nk * t - y")
+    result = nb.run(f'%%fit k --subject-to "{flag}"\nk * t - y')
+    assert result.converged and nb["k"] == pytest.approx(best)
