@@ -14,6 +14,7 @@ from diffmagic.capture.state.parameters import Leaf, is_container
 from diffmagic.core import device
 from diffmagic.core.values import is_array
 from diffmagic.model import tree
+from diffmagic.model.labels import entries_of, is_wrapper
 from diffmagic.model.paths import Attr, Path
 from diffmagic.upstream.calls import Function, free_names
 from diffmagic.upstream.libraries import WRAPPED
@@ -80,7 +81,7 @@ class Links:
         return found
 
     def _identify(self, leaf: Leaf, path: Path) -> None:
-        array = is_array(leaf.value)
+        array = is_array(leaf.value) or leaf.labelled is not None  # it is itself wherever it is found
         for ref, keys in self._found(path):
             versions = _alternatives(thing.slots.get(VERSION) for thing in ref.things)
             bindings = [] if keys else _alternatives([ref.via])
@@ -285,6 +286,8 @@ def _captured(real: Any) -> Any:
 def _shared(real: Any, arrays: Sequence[Leaf], seen: set[int]) -> set[str] | None:
     """The parameters that a value looks into, if it holds no other numbers."""
     real = real.__self__ if type(real) is BuiltinFunctionType else real
+    if is_wrapper(real) and all(each.dtype.kind not in "fc" for each in getattr(real, "coords", {}).values()):
+        real = entries_of(real)
     if is_array(real) or isinstance(real, np.ndarray):
         kin = [leaf for leaf in arrays if device.owner(leaf.value) is device.owner(real)]
         return {leaf.name for leaf in kin if device.overlap(leaf.value, real)} if kin else None
