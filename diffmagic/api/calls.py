@@ -14,6 +14,7 @@ from autograd.tracer import Box
 from diffmagic.capture.code import hooks
 from diffmagic.capture.code.relevance import is_idle
 from diffmagic.capture.state.parameters import Parameters, number_kind
+from diffmagic.core import gpus
 from diffmagic.core.adoption import adopt, expose
 from diffmagic.core.forms import Kind, Value, like
 from diffmagic.core.interrupts import interruptibly
@@ -165,13 +166,15 @@ def called(
                 stack.enter_context(tape.held())
             elif not keep:
                 stack.callback(tape.release)
+            gpus.settle_on(plain(leaf.value) for leaf in inputs.leaves)
             start = tape.size
             values = {leaf.name: leaf.value if leaf.labelled is None else adopt(leaf.value) for leaf in inputs.leaves}
             made = {name: argument(name, value) for name, value in values.items()}
             given, kwargs = swap.reach(inputs.replaced(lambda path: made[path][1])), swap.reach(dict(kwargs))
             aux = swap.reach([None, None])  # the end of the run makes what it holds plain
             try:
-                result = interruptibly(functools.partial(hooks.call(swap.reach(f)), *given, **kwargs))
+                with gpus.as_the_user() if outer is None else contextlib.nullcontext():
+                    result = interruptibly(functools.partial(hooks.call(swap.reach(f)), *given, **kwargs))
                 hooks.caught()
             except MutationError as error:
                 if outer is not None and set(error.finding.params) <= set(made):

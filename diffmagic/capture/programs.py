@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from diffmagic.capture.code.recompile import nested
 from diffmagic.capture.code.rewrite import compiled, deep
 from diffmagic.capture.state.walk import Walk, names_in
+from diffmagic.core import gpus
 from diffmagic.core.forms import Function
 from diffmagic.core.interrupts import interruptibly
 from diffmagic.model.findings import DiffmagicError, Finding
@@ -92,8 +93,9 @@ class Cell:
 
     def run(self, traced: bool) -> Any:
         body, result = self._traced if traced else self._plain
-        interruptibly(exec, body, self.namespace)
-        value = interruptibly(eval, result, self.namespace)
+        with gpus.as_the_user():
+            interruptibly(exec, body, self.namespace)
+            value = interruptibly(eval, result, self.namespace)
         self.units = units_of(value)
         return value if self.finish is None else self.finish(value)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from diffmagic.core import device, machine, scalars
 from diffmagic.core.adoption import adopt
+from diffmagic.core.deferred import out_of_range
 from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.forms import SCALAR_LIKES, Key, Value, like
 from diffmagic.core.layout import Layout, path_of
@@ -136,10 +137,22 @@ def _settled_for(array: Array, key: Key) -> tuple[Key, int]:
     """The key, and the row of a computed mask that it stands for, or -1. What a mask selects is put on the tape."""
     tape = array._tape
     start, key = tape.size, settle(key)
+    if tape.policy.device is not None and tape.policy.device is not np:
+        check_bounds(tape, array._value.shape, key)
     mask = selector(tape, start, key) if tape.switching else -1
     if mask >= 0 and array._memory.row < 0 and array._value.dtype.kind in "fc":
         activate(array)
     return key, mask
+
+
+def check_bounds(tape: Tape, shape: tuple[int, ...], key: Key) -> None:
+    """CuPy wraps an array of indices around, where the NumPy cell would raise."""
+    failed = out_of_range(shape, key)
+    if failed is True:
+        raise IndexError(f"an index is out of bounds for the shape {shape}")
+    if failed is not None and failed is not False:
+        position = tape.locator.position()
+        tape.workspace.bounds.add(position, failed, position)
 
 
 def activate(array: Array) -> None:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
+from diffmagic.core.deferred import Checks
 from diffmagic.core.forms import Function, Value
 from diffmagic.model.findings import DiffmagicError
 
@@ -52,4 +53,6 @@ class Workspace:
     selections: dict[int, int] = field(default_factory=dict)  # for a read or a write by a mask: the mask's row
     selected: set[int] = field(default_factory=set)  # how many entries those took
     traced_sweeps: list[range] = field(default_factory=list)  # the rows that backward sweeps have added
+    formulas: Checks = field(default_factory=Checks)  # on a device: whether each gave the library's value
+    bounds: Checks = field(default_factory=Checks)  # for a NumPy cell on a GPU: whether indices were in range
     refusal: DiffmagicError | None = None  # it ends the run, even if the cell catches it

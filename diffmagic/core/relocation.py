@@ -40,6 +40,9 @@ class Relocation:
         if key in self._blocks:
             self._written[key] = self._blocks[key]
 
+    def discard_writes(self) -> None:
+        self._written.clear()
+
     def write_back(self) -> None:
         for array, copy in self._written.values():
             array[...] = device.transfer(copy, device.module_of(array))

@@ -99,6 +99,8 @@ def lost_paths(graph: Graph, report: Report, estimated: bool) -> None:
     for step in [] if estimated else _random_jumps(graph):
         if not is_draw(step):
             report.add(words.SAMPLED_JUMP, graph.moving(step.parents), step)
+    for step, name in graph.tape.workspace.formulas.failures():
+        report.add_at(words.OTHER_FUNCTION, graph.moving([step]), report.spans(step), name)
     for step in graph.events:
         if step.live and step.op.kind is Kind.ESCAPE and step in graph.feeding:
             report.add(words.ESCAPED, graph.moving(step.parents), step, step.args[0])

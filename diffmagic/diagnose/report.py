@@ -120,6 +120,13 @@ ESCAPED = Wording(
     "diffmagic.blackbox for finite differences; or, if it should count as a constant, apply "
     "diffmagic.stop_gradient to its input",
 )
+OTHER_FUNCTION = Wording(
+    "mismatch",
+    "warning",
+    "the gradient for {names} doesn't belong to this value",
+    "CuPy's {op} gave another value than NumPy's formula, which the gradient is of",
+    "write this step out in simpler operations, or make the call on host arrays",
+)
 STOPPED = Wording(
     "stopped", "note", "no gradient for {names}", "every path is cut here", "remove stop_gradient to get one"
 )

@@ -10,8 +10,8 @@ from diffmagic.core.adoption import adopt, bare, expose
 from diffmagic.core.device import MODULES, module_of
 from diffmagic.core.forms import Value, like
 from diffmagic.core.indexing import setitem
-from diffmagic.core.nests import nested_map, rebuild
-from diffmagic.core.op import COPY, Op, Unsupported, fresh
+from diffmagic.core.nests import nested_map, plain, rebuild
+from diffmagic.core.op import COPY, Op, Unsupported, fresh, is_live, step_of
 from diffmagic.core.tape import open_tape
 from diffmagic.core.values import Array, is_active
 
@@ -73,6 +73,24 @@ def _is_rounding(formula: Value, value: Value) -> bool:
         return bool(gap <= 64 * np.finfo(like(value)[1]).eps * np.max(np.abs(value)))
 
 
+def _tolerance(formula: Value, value: Value) -> float:
+    return float(max(np.finfo(like(value)[1]).eps, np.finfo(like(formula)[1]).eps) ** 0.4)
+
+
+def compare_later(name: str, formula: Value, result: Value) -> None:
+    """On a device, `agree` takes a formula on trust. Compare it there, and leave the answer for the end of the run."""
+    if isinstance(result, tuple | list) and formula is not None:
+        for pair in zip(formula, result, strict=True):
+            compare_later(name, *pair)
+    elif is_live(result) and module_of(result) is module_of(formula) is not np and result.size:
+        module, tape, found, value = module_of(result), open_tape(), plain(formula), plain(result)
+        finite = module.isfinite(value)
+        gap, scale = (module.where(finite, abs(each), 0).max() for each in (found - value, value))
+        tolerance, step = _tolerance(found, value), step_of(result)
+        failed = (gap > tolerance * (scale + tolerance)) | module.isnan(gap)
+        tape.workspace.formulas.add(tape.locator.position(), failed, (step, name))
+
+
 def agree(formula: Value, value: Value) -> bool:
     if formula is None:
         return True
@@ -80,11 +98,11 @@ def agree(formula: Value, value: Value) -> bool:
         return isinstance(formula, tuple | list) and len(formula) == len(value) and all(map(agree, formula, value))
     if like(value) is None or like(formula) is None or np.shape(formula) != np.shape(value):
         return False
-    if module_of(value, formula) is not np:  # looking would stall the device
+    if module_of(value, formula) is not np:  # see `compare_later`
         return True
     if type(value) is type(formula) and (value == formula if not like(value)[0] else (value == formula).all()):
         return True
-    tolerance = max(np.finfo(like(value)[1]).eps, np.finfo(like(formula)[1]).eps) ** 0.4
+    tolerance = _tolerance(formula, value)
     if np.ndim(value) == 0:
         return bool(abs(1.0 * formula - value) <= tolerance * (abs(value) + tolerance)) or not math.isfinite(abs(value))
     finite = np.isfinite(value)

@@ -94,6 +94,12 @@ def _round(self: Array, digits: int | None = None) -> Any:
     return round(dispatch(float, (self,), {}) if self._tape.policy.device is not None else self._value, digits)
 
 
+def _as_number(self: Array, value: Value) -> Value:
+    """The number that a device's 0-d array stands for in a NumPy cell. Any other array stays as it is."""
+    sent = self._tape.policy.device not in (None, np)
+    return to_host(value)[()] if sent and module_of(value) is not np else value
+
+
 def _int(self: Any) -> Any:
     """Arbitrary-precision numbers take all of a float's digits in this way. That is no rounding, but an escape."""
     if type(self._value) is float and 2.0**52 <= abs(self._value) <= 2.0**53:
@@ -212,7 +218,8 @@ _SCALAR: dict[str, Any] = {
     "T": property(lambda self: (self._value.T, self)[1]),
 }
 _ARRAY: dict[str, Any] = {
-    "__hash__": None,
+    "__hash__": lambda self: hash(_as_number(self, decide(self) if self._value.ndim == 0 else self._value)),
+    "__repr__": lambda self: as_text(repr(_as_number(self, self._value)), self),
     "__round__": _round,
     "__len__": lambda self: len(self._value),
     "__iter__": lambda self: Entries(self),

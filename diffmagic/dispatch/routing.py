@@ -24,7 +24,8 @@ from diffmagic.core.threads import with_turn
 from diffmagic.core.values import Array, is_active, is_traced
 from diffmagic.dispatch.escapes import gather
 from diffmagic.dispatch.foreign import answering, call_foreign
-from diffmagic.dispatch.formulas import agree, tie
+from diffmagic.dispatch.formulas import agree, compare_later, tie
+from diffmagic.dispatch.meaning import as_numpy_would
 from diffmagic.dispatch.numeric import call_numeric, is_candidate
 from diffmagic.dispatch.outputs import into, store, without_out
 from diffmagic.dispatch.placement import call_placed
@@ -71,7 +72,14 @@ def dispatch(func: Any, args: Sequence[Value], kwargs: dict[str, Any]) -> Value:
 
 
 def _here(func: Function, args: Sequence[Value], kwargs: dict[str, Any]) -> Value:
-    return _route(open_tape(), func, args, kwargs)
+    tape = open_tape()
+    if tape.policy.device is None or tape.policy.device is np:
+        return _route(tape, func, args, kwargs)
+    return as_numpy_would(_general, tape, func, args, kwargs)
+
+
+def _general(tape: Tape, func: Function, args: Sequence[Value], kwargs: dict[str, Any]) -> Value:
+    return _route(tape, func, args, kwargs)
 
 
 def _may_wait(func: Function, args: Sequence[Value], kwargs: dict[str, Any]) -> bool:
@@ -226,7 +234,10 @@ def _handle(rule: Rule, func: Function, inputs: tuple[Any, ...], args: Sequence[
             raise Unsupported
     if getattr(value, "__dict__", None):
         raise Unsupported("its result has parts that the rule doesn't cover")
-    return tie(formula, value)
+    result = tie(formula, value)
+    if cupy_loaded():
+        compare_later(name_of(func), formula, result)
+    return result
 
 
 def _uploaded(module: ModuleType, value: Value) -> Value:

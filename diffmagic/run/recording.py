@@ -16,11 +16,12 @@ from diffmagic.capture.code import builtins  # noqa: F401  (it registers its sta
 from diffmagic.capture.code.rewrite import deep
 from diffmagic.capture.code.spawning import threads_join
 from diffmagic.capture.state.swap import Swap
-from diffmagic.core import machine
+from diffmagic.core import gpus, machine
 from diffmagic.core.checkpoints import Checkpoints
 from diffmagic.core.forms import Kind
 from diffmagic.core.interrupts import deliver, interruptibly, uninterrupted
-from diffmagic.core.positions import PACKAGE, USER_FILES
+from diffmagic.core.nests import nested_items
+from diffmagic.core.positions import PACKAGE, USER_FILES, spans
 from diffmagic.core.tape import Tape, current_tape, using
 from diffmagic.core.threads import F, Lock, state, step_turn
 from diffmagic.dispatch import protocols  # noqa: F401  (gives traced values their behaviour)
@@ -72,7 +73,7 @@ def turn(patient: bool = False) -> Iterator[None]:
     """Wait until no other thread is differentiating, and hold back a first interrupt."""
     with uninterrupted(1):
         deliver()
-        with _alone(patient):
+        with _alone(patient), gpus.free_to_move():
             yield
 
 
@@ -115,6 +116,7 @@ def recording(base: Any) -> Iterator[tuple[Tape, Swap]]:
             warnings.showwarning = _Relocating(show)
             yield tape, swap
             _report_overheard(tape)
+            _conclude_on_device(tape)
         except Exception:
             if tape.workspace.refusal is None:
                 raise
@@ -140,6 +142,18 @@ def _note_if_uncompiled() -> None:
     if not machine.COMPILED:
         note = "note: diffmagic's core isn't compiled, so loops are slow. With a C compiler, pip install builds it."
         print(note, file=sys.stderr)
+
+
+def _conclude_on_device(tape: Tape) -> None:
+    if gpus.are_several():
+        gpus.settle_on(part for step in tape.general() for part in nested_items((step.out, step.args)))
+    for position in tape.workspace.bounds.failures():
+        tape.policy.relocation.discard_writes()
+        where = "".join(f" at {span}: {span.source.strip()}" for span in spans(*tape.locator.decode(position))[:1])
+        raise IndexError(
+            f"an index was out of bounds{where}\nOn the GPU that is only found when the cell has ended, so `try` can't "
+            "catch it. The cell's writes to earlier arrays were dropped."
+        )
 
 
 def _report_overheard(tape: Tape) -> None:

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from diffmagic import compat
-from diffmagic.core import device
+from diffmagic.core import device, gpus
 from diffmagic.core.forms import SCALAR_LIKES
 from diffmagic.core.limits import LIMITS
+from diffmagic.core.nests import plain
 from diffmagic.core.positions import is_user_class
 from diffmagic.core.values import is_array, is_traced
 from diffmagic.model import paths, tree
@@ -83,6 +84,7 @@ class Parameters:
         self._known: dict[str, Leaf] = {}
         for path in declared:
             self._declare(path)
+        gpus.settle_on(plain(leaf.value) for leaf in self.leaves)
         if not separate:
             self._check_overlaps()
 

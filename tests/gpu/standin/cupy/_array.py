@@ -164,7 +164,7 @@ class ndarray:
     real = property(lambda self: hold(self._host.real, self), lambda self, value: self.real.__setitem__(..., value))
     imag = property(lambda self: hold(self._host.imag, self), lambda self, value: self.imag.__setitem__(..., value))
     flat = property(flatiter)
-    device = property(lambda self: sys.modules["cupy"].cuda.Device(0))
+    device = property(lambda self: sys.modules["cupy"].cuda.Device(self._memory.device_id))
     data = property(lambda self: MemoryPointer(self._host, self._memory))
 
     @property
@@ -211,7 +211,8 @@ class ndarray:
             order = slice(None, None, 1 if machine.last_wins else -1)
             self._host.flat[places[order]] = values[order]
             return
-        host = value._host if type(value) is ndarray else np.asarray(value, self.dtype)
+        host = here(value) if type(value) is ndarray else np.asarray(value, self.dtype)
+        here(self)
         if type(value) is not ndarray and host.ndim:
             raise ValueError("non-scalar numpy.ndarray cannot be used for fill")
         with np.errstate(all="ignore"):
@@ -258,7 +259,7 @@ class ndarray:
 
 class Memory:
     def __init__(self, host):
-        self._host = host
+        self._host, self.device_id = host, machine.current
 
     ptr = property(lambda self: self._host.__array_interface__["data"][0])
 
@@ -306,9 +307,18 @@ for _short, _name in {"neg": "negative", "pos": "positive", "abs": "absolute", "
     setattr(ndarray, f"__{_short}__", _calling(_name))
 
 
+def here(array):
+    """An array's entries, for a kernel on the current device."""
+    if array._memory.device_id != machine.current:
+        raise ValueError(
+            f"The device where the array resides ({array._memory.device_id}) is different from the current one"
+        )
+    return array._host
+
+
 def operand(value):
     if type(value) is ndarray:
-        return value._host
+        return here(value)
     if type(value) not in SCALARS:
         raise unsupported(value)
     return value

@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 
-from cupy._array import SCALARS, download, hold, ndarray, operand, ufunc, unset, unsupported, upload
+from cupy._array import SCALARS, download, here, hold, ndarray, operand, ufunc, unset, unsupported, upload
 from cupy._machine import SNAPSHOT, machine, with_signature
 
 
@@ -37,6 +37,7 @@ _DOWNLOADING = _names("""
     intersect1d logsumexp lstsq nanmax nanmin nonzero place ravel_multi_index real_if_close setdiff1d setxor1d
     shares_memory trim_zeros union1d unique unique_all unique_counts unique_inverse unique_values unravel_index
 """)
+_VIEWING = _names("may_share_memory moveaxis ravel reshape squeeze swapaxes transpose")  # they launch no kernel
 _PYTHON_RESULTS = _names("may_share_memory shares_memory")
 _LIBRARY_CALLS = _names("corrcoef cov dot einsum inner matmul polyfit tensordot vdot")
 # Functions that only call the method of that name, whatever their first argument is.
@@ -60,7 +61,7 @@ class _Call:
             if name in ("arange", "linspace", "fill") and not (first and name == "fill"):
                 machine.transfer("download")
             self.arrays.append(value)
-            return value._host
+            return value._host if name in _VIEWING else here(value)
         if name == "piecewise" and callable(value):
             raise NotImplementedError("Callable functions are not supported currently")
         if (name, key, kind) == ("histogram2d", "bins", list) and len(value) > 2:
@@ -213,6 +214,16 @@ def _stable(function):
     return sort
 
 
+def _cov(a, y=None, rowvar=True, bias=False, ddof=None, fweights=None, aweights=None, **options):
+    """With weights, CuPy still centres the data on their plain mean."""
+    found = np.cov(a, y, rowvar, bias, ddof, fweights, aweights, **options)
+    if (fweights is None and aweights is None) or y is not None or not rowvar:
+        return found
+    weights = np.prod([each for each in (fweights, aweights) if each is not None], axis=0)
+    shift = np.average(a, -1, weights) - np.mean(a, -1)
+    return found + np.multiply.outer(shift, shift.conj())
+
+
 # Written for device arrays.
 OWN = {function.__name__: function for function in (array, asarray, asnumpy, where, as_strided, sliding_window_view)}
 OWN |= {"asanyarray": asarray, "ascontiguousarray": _contiguous("C"), "asfortranarray": _contiguous("F")}
@@ -226,6 +237,7 @@ ADAPTED = {name: _without_dtype(getattr(np, name)) for name in ("argmax", "argmi
 ADAPTED |= {
     "arange": lambda start, stop=None, step=1, dtype=None: np.arange(start, stop, step, dtype=dtype),
     "argsort": _stable(np.argsort),
+    "cov": _cov,
     "diag": lambda v, k=0: np.diag(v, k).copy(),
     "empty": lambda *args, **kwargs: unset(np.empty(*args, **kwargs)),
     "put": functools.partial(np.put, mode="wrap"),

@@ -29,6 +29,7 @@ class Machine:
         self.garbage = False  # a failed factorisation gives finite numbers in place of NaN
         self.linalg = "ignore"
         self.capturing = False
+        self.gpus, self.current = 1, 0  # how many there are, and the one that new arrays go to
 
     @contextlib.contextmanager
     def set(self, **settings):

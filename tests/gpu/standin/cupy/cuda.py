@@ -7,28 +7,40 @@ from cupy._machine import CUDARuntimeError, OutOfMemoryError, machine
 
 def _count():
     machine.allocate(0)
-    return 1
+    return machine.gpus
 
 
 class Device:
     def __init__(self, device=None):
-        self.id = _count() - 1
+        _count()
+        self.id, self._before = machine.current if device is None else device, []
 
     def __eq__(self, other):
-        return type(other) is Device
+        return type(other) is Device and other.id == self.id
+
+    def use(self):
+        machine.current = self.id
 
     def __enter__(self):
+        self._before.append(machine.current)
+        self.use()
         return self
 
     def __exit__(self, *_):
-        pass
+        machine.current = self._before.pop()
 
     def synchronize(self):
         machine.transfer("download")
 
 
 class Stream:
-    __enter__, __exit__, synchronize = Device.__enter__, Device.__exit__, Device.synchronize
+    synchronize = Device.synchronize
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
 
     def __init__(self, non_blocking=False):
         pass
