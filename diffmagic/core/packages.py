@@ -29,6 +29,7 @@ _NEVER = (
     """.split()  # noqa: SIM905
     )
 )
+_FILES = ("astropy.io.fits",)  # it swaps the bytes of what it writes in place
 PLAIN = object()  # as `state.package`: a package's code is running as written, since no traced value is near
 
 
@@ -46,7 +47,7 @@ class _Followed(dict[object, bool]):
         package = name.partition(".")[0]
         usual = not (package in _NEVER or package in sys.stdlib_module_names)
         installed = isinstance(file, str) and not USER_FILES[file]
-        self[name] = installed and (usual or _is_in(name, self.declared)) and not _is_in(name, self.left_alone)
+        self[name] = installed and (usual or _is_in(name, self.declared)) and not _is_in(name, (*self.left_alone, *_FILES))
         return self[name]
 
     def declare(self, modules: tuple[str, ...]) -> None:

@@ -116,8 +116,8 @@ ESCAPED = Wording(
     "warning",
     "the gradient for {names} is incomplete",
     "the value can't be followed through {op}",
-    "write this step with NumPy; or put it in a function that takes all its inputs as arguments, and wrap that in "
-    "diffmagic.blackbox for finite differences; or, if it should count as a constant, apply "
+    "put this step in a function that takes all its inputs as arguments, and wrap that in diffmagic.blackbox for "
+    "finite differences; or write it with NumPy; or, if it should count as a constant, apply "
     "diffmagic.stop_gradient to its input",
 )
 OTHER_FUNCTION = Wording(

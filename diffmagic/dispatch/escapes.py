@@ -179,7 +179,8 @@ def _strings(value: Any) -> Iterator[Any]:
             yield item
         elif issubclass(type(item), list | tuple | dict) and id(item) not in seen:
             seen.add(id(item))
-            pending.extend(item.values() if isinstance(item, dict) else item)
+            base: Any = list if isinstance(item, list) else tuple  # a subclass's own methods must not run here
+            pending.extend(dict.values(item) if isinstance(item, dict) else base.__iter__(item))
 
 
 def gather(tape: Tape, values: object, depth: int = SEARCH_DEPTH) -> tuple[list[Step], list[Array]]:

@@ -179,8 +179,8 @@ def _passed_over(parameters: Parameters, named: Sequence[Path]) -> list[Finding]
     if not names:
         return []
     message = f"the error leaves out {listed(list(dict.fromkeys(names)))}"
-    label = "a container's whole-number attributes, and its arrays of other types than NumPy's, count as exact"
-    hint = f"name a whole number, as in {names[0]}=SIGMA (0 if it is exact); store anything else as a plain array"
+    label = "a container's whole-number attributes, its pandas tables and its arrays of unknown types count as exact"
+    hint = f"name a whole number or a table, as in {names[0]}=SIGMA (0 if it is exact); store anything else as a plain array"
     return [Finding("skipped", "warning", (), message, hint, label)]
 
 

@@ -193,8 +193,9 @@ def test_without_a_traced_value_nothing_is_rewritten(nb, install):
 FAILING = """
 calls, rng = [], np.random.default_rng(0)
 
-class Counter:
+class Counter(list):
     made = 0
+    __len__ = lambda self: self.count
 
     def __init__(self):
         self.count, self.total = 0, np.zeros(3)
@@ -216,7 +217,7 @@ def test_a_call_that_fails_with_tracers_is_made_once_on_plain_values(nb, install
     grads = nb.grad(f"{W}\nc, log = pkg.Counter(), []", "w", "y = 2 * w\nc.add(y, lambda: log.append(1))")
     (finding,) = grads.findings
     assert (finding.kind, finding.source) == ("escaped", "c.add(y, lambda: log.append(1))")
-    assert "pkg/__init__.py, line 17" in str(finding)
+    assert "pkg/__init__.py, line 18" in str(finding)
     assert grads.value == pytest.approx(16 + 3 * np.random.default_rng(0).normal())
     assert (package.calls, nb["c"].count, package.Counter.made, nb["log"]) == ([0], 1, 1, [1])
 

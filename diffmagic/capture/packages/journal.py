@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MemberDescriptorType
 from typing import Any
@@ -99,31 +99,41 @@ class Journal:
             _refill(holder, before)
 
 
-def _contents(holder: Any) -> Any:
-    """A container's items, or an object's attributes by their names."""
+def _base(holder: object) -> Any:
+    """The built-in container that a holder is, if any. A subclass's own methods must not run here."""
+    return next((base for base in (OrderedDict, dict, list, set, deque) if issubclass(type(holder), base)), None)
+
+
+def _contents(holder: Any) -> tuple[list[Any], dict[str, Any]]:
+    """A holder's items, and its attributes by their names."""
     if type(holder) is CellType:
-        return tuple(gc.get_referents(holder))  # it may be empty
-    if isinstance(holder, list | set | deque):
-        return list(holder)
-    if isinstance(holder, dict | type):
-        return dict(holder if isinstance(holder, dict) else vars(holder))
-    return {key.name: value for key, value in tree.slots(holder) if type(key) is tree.Attr}
+        return gc.get_referents(holder), {}  # it may be empty
+    if isinstance(holder, type):
+        return [], dict(vars(holder))
+    base = _base(holder)
+    items = [] if base is None else list(base.items(holder) if issubclass(base, dict) else base.__iter__(holder))
+    slots = [] if type(holder) is base else tree.slots(holder)
+    return items, {key.name: value for key, value in slots if type(key) is tree.Attr}
 
 
-def _refill(holder: Any, before: Any) -> None:
-    if type(before) is tuple:
-        holder.cell_contents = before[0] if before else None
-        return
-    if type(before) is list:
-        holder.clear()
-        (holder.update if isinstance(holder, set) else holder.extend)(before)
-        return
-    now, own = _contents(holder), holder if isinstance(holder, dict) else tree.own_dict(holder)
-    base: Any = type if isinstance(holder, type) else object
-    for key in now.keys() - before.keys():
-        own.pop(key) if key in own else base.__delattr__(holder, key)
-    for key in [key for key, value in before.items() if key not in now or now[key] is not value]:
-        if own is holder or (base is object and type(getattr(type(holder), key, None)) is not MemberDescriptorType):
-            own[key] = before[key]
+def _refill(holder: Any, before: tuple[list[Any], dict[str, Any]]) -> None:
+    (items, attributes), base = before, _base(holder)
+    if type(holder) is CellType:
+        holder.cell_contents = items[0] if items else None
+    elif base is not None and issubclass(base, dict):  # a module's variables must not be missing even for a moment
+        for key in set(dict.keys(holder)) - {key for key, _ in items}:
+            base.__delitem__(holder, key)
+        for key, value in items:
+            base.__setitem__(holder, key, value)
+    elif base is not None:
+        base.clear(holder)
+        (set.update if base is set else base.extend)(holder, items)
+    now, own = _contents(holder)[1], tree.own_dict(holder)
+    kind: Any = type if isinstance(holder, type) else object
+    for name in now.keys() - attributes.keys():
+        own.pop(name) if name in own else kind.__delattr__(holder, name)
+    for name in [name for name, value in attributes.items() if name not in now or now[name] is not value]:
+        if kind is object and type(getattr(type(holder), name, None)) is not MemberDescriptorType:
+            own[name] = attributes[name]
         else:
-            base.__setattr__(holder, key, before[key])
+            kind.__setattr__(holder, name, attributes[name])

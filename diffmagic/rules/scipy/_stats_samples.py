@@ -54,7 +54,8 @@ def _reduces(func: Any, samples: int = 1) -> Callable[[Formula], Formula]:
         @implements(func)
         def call(*args: Any, **kwargs: Any) -> Any:
             value = untraced(func, *args, **kwargs)
-            options = bound(func, args, kwargs).arguments
+            public = {name: value for name, value in kwargs.items() if name[0] != "_"}  # SciPy's own calls add others
+            options = bound(func, args, public).arguments
             axis, nan_policy = options.pop("axis", 0), options.pop("nan_policy", "propagate")
             keepdims = options.pop("keepdims", False)
             data = [options.pop(name) for name in list(options)[:samples]]
