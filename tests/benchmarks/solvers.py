@@ -4,13 +4,14 @@ python -m tests.benchmarks.solvers [WORD...]
 """
 
 import sys
-import time
 import warnings
 
 import numpy as np
 from scipy.integrate import odeint, quad, solve_ivp
 
 import diffmagic
+from diffmagic.model.findings import GradientWarning
+from tests.benchmarks.harness import best, span, table
 
 TIGHT = {"rtol": 1e-8, "atol": 1e-10}
 GRID = np.linspace(0, 1, 102)[1:-1]
@@ -64,40 +65,36 @@ NETWORK = network, 10, np.linspace(-1, 1, 6), 0.8, 0.5
 FRONT = front, 5, np.exp(-50 * (GRID - 0.5) ** 2), 1e-3, 1.0
 STIFF_FRONT = front, 2, np.exp(-50 * (GRID - 0.5) ** 2), 0.1, 1.0
 ROBERTSON = robertson, 1e3, [1.0, 0.0, 0.0], 0.04, 1e4, 3e7
-MODELS = {"herds": HERDS, "epidemic": EPIDEMIC, "pendulum": PENDULUM, "network": NETWORK, "front": FRONT}
+MODELS = HERDS, EPIDEMIC, PENDULUM, NETWORK, FRONT
 PROBLEMS = {
-    **{f"{name}, tight": ivp(*model, **TIGHT) for name, model in MODELS.items()},
-    **{f"{name}, default": ivp(*model) for name, model in MODELS.items()},
-    **{f"{name}, odeint": lsoda(*model) for name, model in MODELS.items()},
-    "herds, DOP853": ivp(*HERDS, method="DOP853", **TIGHT),
-    "stiff Robertson, BDF": ivp(*ROBERTSON, method="BDF", rtol=1e-6, atol=1e-10),
-    "stiff Robertson, Radau": ivp(*ROBERTSON, method="Radau", rtol=1e-6, atol=1e-10),
-    "stiff van der Pol, LSODA": ivp(relaxation, 100, [2.0, 0.0], 100.0, method="LSODA", **TIGHT),
-    "stiff front, BDF": ivp(*STIFF_FRONT, method="BDF", rtol=1e-6),
-    "quad, smooth": (lambda a: quad(lambda x: np.exp(-a * x * x), 0, 3)[0], (0.7,)),
-    "quad, infinite": (lambda a: quad(lambda x: x**a * np.exp(-x), 0, np.inf)[0], (0.7,)),
+    "`solve_ivp` at tight tolerances": [
+        *(ivp(*model, **TIGHT) for model in MODELS),
+        ivp(*HERDS, method="DOP853", **TIGHT),
+    ],
+    "`solve_ivp` at the default tolerances": [ivp(*model) for model in MODELS],
+    "`odeint`": [lsoda(*model) for model in MODELS],
+    "Stiff solvers": [
+        ivp(*ROBERTSON, method="BDF", rtol=1e-6, atol=1e-10),
+        ivp(*ROBERTSON, method="Radau", rtol=1e-6, atol=1e-10),
+        ivp(relaxation, 100, [2.0, 0.0], 100.0, method="LSODA", **TIGHT),
+        ivp(*STIFF_FRONT, method="BDF", rtol=1e-6),
+    ],
+    "`quad`": [
+        (lambda a: quad(lambda x: np.exp(-a * x * x), 0, 3)[0], (0.7,)),
+        (lambda a: quad(lambda x: x**a * np.exp(-x), 0, np.inf)[0], (0.7,)),
+    ],
 }
 
 
-def best(function, parameters):
-    """The least CPU time of at least three calls, in milliseconds."""
-    times = []
-    while len(times) < 3 or sum(times) < 0.2:
-        began = time.process_time()
-        function(*parameters)
-        times.append(time.process_time() - began)
-    return 1e3 * min(times)
+def multiple(loss, parameters):
+    return best(diffmagic.grad(loss, tuple(range(len(parameters)))), *parameters) / best(loss, *parameters)
 
 
 def main(words):
-    for name, (loss, parameters) in PROBLEMS.items():
-        if not words or any(word in name for word in words):
-            with warnings.catch_warnings(record=True, action="always") as findings:
-                ours = best(diffmagic.grad(loss, tuple(range(len(parameters)))), parameters)
-            theirs, note = best(loss, parameters), "with a finding" if findings else ""
-            print(
-                f"{name:26} plain {theirs:7.2f} ms   gradient {ours:7.2f} ms {ours / theirs:7.1f}x  {note}", flush=True
-            )
+    warnings.simplefilter("ignore", GradientWarning)  # some solutions drift at the default tolerances
+    names = [name for name in PROBLEMS if not words or any(word in name for word in words)]
+    rows = ([name, len(PROBLEMS[name]), span([multiple(*problem) for problem in PROBLEMS[name]])] for name in names)
+    table(["Solver", "Problems", "Times the plain solve"], rows)
 
 
 if __name__ == "__main__":
