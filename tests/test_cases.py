@@ -5,8 +5,8 @@ import pytest
 from tests.cases import FOLDER, load
 from tests.cases.judge import judge
 
-# These take too long here. `python -m tests.cases` runs them, and calls.txt.
-SLOW = {"faults", "fits", "traps", "upstream"}
+# These take too long here. `python -m tests.cases` runs them, as it does calls.txt.
+SLOW = {"fits"}
 CASES = [case for file in sorted(FOLDER.glob("*.toml")) if file.stem not in SLOW for case in load(file)]
 
 

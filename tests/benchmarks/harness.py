@@ -8,17 +8,17 @@ import textwrap
 import time
 
 
-def seconds(function, *arguments):
-    began = time.perf_counter()
+def seconds(function, *arguments, clock=time.perf_counter):
+    began = clock()
     function(*arguments)
-    return time.perf_counter() - began
+    return clock() - began
 
 
-def best(function, *arguments):
+def best(function, *arguments, clock=time.perf_counter):
     """The least time of three calls or more."""
     times = []
     while len(times) < 3 or (sum(times) < 0.5 and len(times) < 200):
-        times.append(seconds(function, *arguments))
+        times.append(seconds(function, *arguments, clock=clock))
     return min(times)
 
 

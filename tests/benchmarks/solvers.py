@@ -4,6 +4,7 @@ python -m tests.benchmarks.solvers [WORD...]
 """
 
 import sys
+import time
 import warnings
 
 import numpy as np
@@ -87,7 +88,8 @@ PROBLEMS = {
 
 
 def multiple(loss, parameters):
-    return best(diffmagic.grad(loss, tuple(range(len(parameters)))), *parameters) / best(loss, *parameters)
+    gradient = diffmagic.grad(loss, tuple(range(len(parameters))))
+    return best(gradient, *parameters, clock=time.process_time) / best(loss, *parameters, clock=time.process_time)
 
 
 def main(words):
