@@ -58,7 +58,7 @@ def steps(nb):
     nb.run("a, single = 1.0, np.float32(1)")
     loop = "%%grad {0} --quiet\nx = {0}\nfor _ in range({1}):\n    x = x * {0}\nx".format
     size = (megabytes(nb, loop("a", 400_000)) - megabytes(nb, loop("a", 200_000))) * 1e6 / 200_000
-    yield "The record of one scalar step", f"{figure(size)} bytes"
+    yield "Peak memory for each scalar step, with the sweep", f"{figure(size)} bytes"
     times = both(seconds(nb, loop(name, 100_000)) * 10 for name in ("a", "single"))
     yield "One scalar step in float64, and in float32", f"{times} µs"
     cell = "xs = [a]\nfor _ in range(100_000):\n    xs.append(xs[-1] * a)\nsum(xs)"
