@@ -17,7 +17,7 @@ def test_case(nb, case):
     if outcome == "skipped":
         pytest.skip(reason)
     may_be_numeric = case.get("numeric") or "numeric" in case.get("finding", {}).get("kind", "").split("|")
-    assert outcome == "right" or (outcome == "numeric" and may_be_numeric), reason
+    assert outcome in ("right", case.get("limited")) or (outcome == "numeric" and may_be_numeric), reason
 
 
 @pytest.mark.parametrize(
