@@ -240,7 +240,8 @@ class Report:
     def add(self, wording: Wording, names: Iterable[str], step: Step | None = None, why: str = "") -> None:
         if step is not None and (inner := in_package(*step.position)):
             reason, end, remedy = why.partition("\n")
-            why = f"{reason}{', ' * bool(reason)}at {inner}{end}{remedy}"
+            why = reason and f"{reason}, at {inner}{end}{remedy}"
+            wording = wording if reason else wording._replace(label=f"{wording.label}, at {inner}")
         self.add_at(wording, names, self.spans(step), step.op.name if step else "", why)
 
     def add_at(
