@@ -92,6 +92,7 @@ def _by_careful_columns(analysis: Analysis) -> dict[str, Any] | None:
         pulled, passes = analysis.pull(seed), passes + 1
         if analysis.spectra.mended:
             return None
+        pulled = {name: _beside(g, columns[name]) for name, g in pulled.items()}
         for name, g in pulled.items():
             block, weighing = columns[name], device.module_of(columns[name]).asarray(device.to_host(seed))
             gap = abs(np.tensordot(weighing, block, len(shape)) - g)
@@ -106,6 +107,12 @@ def _by_careful_columns(analysis: Analysis) -> dict[str, Any] | None:
             part = columns[name].reshape(rows.size, *np.shape(g))[first:end]
             part[...] = np.where(np.isfinite(g), part, g)
     return columns
+
+
+def _beside(g: Any, block: Any) -> Any:
+    """A number's gradient is on the host, even if its column is on the device."""
+    module = device.module_of(block)
+    return g if device.module_of(g) is module else device.transfer(g, module)
 
 
 def _by_columns(graph: Graph, only_finite: bool = False) -> dict[str, Any]:

@@ -97,7 +97,7 @@ class Residuals:
             found = found[module.asarray(np.flatnonzero(self.kept))]
         if np.ndim(self.weights):
             weights, found = device.module_of(plain(found)).asarray(self.weights), np.ravel(found)
-            found = weights @ found if weights.ndim == 2 else weights * found
+            found = dispatch(np.matmul, (weights, found), {}) if weights.ndim == 2 else weights * found
         elif self.weights is not None:
             found = self.weights * found
         return total(found, self.robust) if self.summed else found

@@ -12,9 +12,10 @@ from diffmagic.capture.state.parameters import Parameters
 from diffmagic.capture.state.snapshot import Snapshot
 from diffmagic.capture.state.walk import Walk
 from diffmagic.core import limits
+from diffmagic.core.device import module_of
 from diffmagic.core.forms import Value
 from diffmagic.core.nests import plain
-from diffmagic.core.op import asarray, step_of
+from diffmagic.core.op import asarray, moved, step_of
 from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
 from diffmagic.diagnose.hessians import SECOND_ORDER, hessian_product
@@ -156,7 +157,7 @@ class Objective:
                 found["findings"] = analysis.conclude(gradients)
                 found["layout"] = layout = Flattening(run.parameters.values())
                 flat = layout.join(gradients, traced=True)
-                found["value"] = flat if direction is None else flat @ layout.check(direction)
+                found["value"] = flat if direction is None else flat @ moved(layout.check(direction), module_of(flat))
                 found["step"] = step_of(asarray(found["value"]))
 
         with self.run(after=first) as run:
