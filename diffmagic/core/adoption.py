@@ -71,6 +71,8 @@ def adopt(value: Any, foreign: bool = False) -> Any:
         return value
     if tape.policy.device is not None and MODULES[kind] is not tape.policy.device:
         value = tape.policy.relocation(value)
+    elif tape.policy.relocation is not None and (copy := tape.policy.relocation.fetched(tape, value)) is not None:
+        return copy
     owner = device.owner(value)
     root = bare(owner)
     if not same_entries(root, value):  # a field of a record array, or reinterpreted bytes
@@ -82,6 +84,14 @@ def adopt(value: Any, foreign: bool = False) -> Any:
     if memory.guards and (guard := memory.guards.by_array.get(id(value))) and guard.traced is not None:
         return guard.traced
     return view(tape, memory, value, () if value is memory.root else None)
+
+
+def adopt_held(value: Any, foreign: bool = False) -> Any:
+    """Adopt an array that a package's object holds. No tracer stays there, yet a later write to it must be seen."""
+    traced = adopt(value, foreign)
+    if type(traced) is Array and not traced._memory.fresh:
+        traced._tape.workspace.pinned.add(traced._memory)
+    return traced
 
 
 def bare(value: Any) -> Any:
@@ -101,7 +111,10 @@ def same_entries(root: Any, value: Any) -> bool:
 def expose(array: Array) -> Any:
     """The plain array, for code that may keep it. If it comes back, `adopt` will know its memory."""
     tape, memory = array._tape, array._memory
-    tape.workspace.owners.setdefault(id(device.owner(memory.root)), memory)
+    key = id(device.owner(memory.root))
+    known = tape.workspace.owners.get(key)
+    if known is None or (known.row < 0 and (memory.used or not known.used)):  # a package may have seen it come by
+        tape.workspace.owners[key] = memory
     if memory.used:
         tape.workspace.pinned.add(memory)
     return array._value

@@ -6,9 +6,13 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.adoption import same_entries
+from diffmagic.core.adoption import adopt, same_entries
 from diffmagic.core.forms import Value
 from diffmagic.core.layout import Layout
+from diffmagic.core.op import moved
+from diffmagic.core.tape import Tape
+from diffmagic.core.values import Memory
+from diffmagic.model.findings import DiffmagicError
 
 
 class Relocation:
@@ -35,6 +39,25 @@ class Relocation:
             self._copies[id(array)], self._originals[id(copy)] = (array, copy), array
         return self._copies[id(array)][1]
 
+    def block_of(self, array: Value) -> Value:
+        """The block that stands for an array's memory in the run: its copy's, if it has been copied."""
+        copy = self._copies.get(id(array)) or self._copies.get(id(device.owner(array)))
+        return device.owner(array if copy is None else copy[1])
+
+    def has_copied(self, array: Value) -> bool:
+        return self.block_of(array) is not device.owner(array)
+
+    def has_written(self, array: Value) -> bool:
+        return id(self.block_of(array)) in self._written
+
+    def fetched(self, tape: Tape, array: Value) -> Value:
+        """During a visit to the host: a traced copy of what the run holds for an array, if that moves or is newer."""
+        memory = memory_of(tape, array)
+        moves = memory is not None and tape.is_live(memory.row)
+        if not (self.has_copied(array) and (moves or self.has_written(array))):
+            return None
+        return moved(adopt(self(array)), device.module_of(array))
+
     def note_write(self, copy: object) -> None:
         key = id(device.owner(copy))
         if key in self._blocks:
@@ -59,3 +82,22 @@ class Relocation:
         self._originals[id(value)] = moved = moved[()] if self.module is not np else moved
         self._copies[id(moved)] = moved, value
         return moved
+
+
+def memory_of(tape: Tape, array: Value) -> Memory | None:
+    """The traced memory that a plain array, or the run's copy of it, looks into."""
+    relocation = tape.policy.relocation
+    memory: Memory | None = tape.workspace.owners.get(
+        id(device.owner(array) if relocation is None else relocation.block_of(array))
+    )
+    return memory
+
+
+def require_host(tape: Tape, kind: type) -> None:
+    """An instance of a subclass of `ndarray` is known by its memory, which can only be the host's."""
+    if tape.policy.relocation is not None and tape.policy.relocation.module is not np:
+        message = (
+            f"A {kind.__name__} lives on the host, so --device gpu can't follow it. Drop --device gpu, "
+            "or give the cell plain arrays, as from a quantity's .value or a masked array's .filled()."
+        )
+        tape.refuse(DiffmagicError(message))

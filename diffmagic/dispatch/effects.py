@@ -8,11 +8,11 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from diffmagic.compat import Probe
-from diffmagic.core import device
 from diffmagic.core.forms import SCALAR_LIKES, Kind, Value, like
 from diffmagic.core.nests import nested_items, plain
 from diffmagic.core.op import Op, Unsupported, is_bulky, size_of, step_of
 from diffmagic.core.randomness import Bookmark, is_generator
+from diffmagic.core.relocation import memory_of
 from diffmagic.core.tape import Step, Tape, current_tape, open_tape, using
 from diffmagic.core.values import Memory, is_active, is_array, wrap
 from diffmagic.dispatch.escapes import escape, gather
@@ -78,7 +78,24 @@ def is_marked(value: Value) -> bool:
 
 def known_memory(value: Value) -> Memory | None:
     """The traced memory that a plain array looks into, if any."""
-    return open_tape().workspace.owners.get(id(device.owner(value))) if is_array(value) else None
+    return memory_of(open_tape(), value) if is_array(value) else None
+
+
+def is_sent_to_gpu() -> bool:
+    """Whether the run has `--device gpu`, even if it is visiting the host."""
+    relocation = open_tape().policy.relocation
+    return relocation is not None and relocation.module is not np
+
+
+@contextlib.contextmanager
+def unplaced() -> Iterator[None]:
+    """For the block, `--device` moves nothing, so a formula on host arrays stays on the host."""
+    policy = open_tape().policy
+    module, policy.device = policy.device, None
+    try:
+        yield
+    finally:
+        policy.device = module
 
 
 def refuse_write(message: str, hint: str, label: str) -> NoReturn:

@@ -16,6 +16,7 @@ from diffmagic.core.nests import Counterpart, nested_items
 from diffmagic.core.op import Op, step_of
 from diffmagic.core.packages import DISPLAYS, is_array_subclass
 from diffmagic.core.positions import USER_FILES
+from diffmagic.core.relocation import memory_of
 from diffmagic.core.tape import Step, Tape, current_tape, open_tape
 from diffmagic.core.threads import is_member, state
 from diffmagic.core.values import Array, is_traced
@@ -190,7 +191,7 @@ def gather(tape: Tape, values: object, depth: int = SEARCH_DEPTH) -> tuple[list[
         if is_array_subclass(type(item)):
             sources += marks_on(tape, item)
             item = bare(item)
-        if type(item) in MODULES and id(device.owner(item)) in tape.workspace.owners:
+        if type(item) in MODULES and memory_of(tape, item) is not None:
             item = adopt(item)
         if not is_traced(item):
             sources += marks_on(tape, item)

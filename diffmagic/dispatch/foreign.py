@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.adoption import adopt, bare, expose, same_entries
+from diffmagic.core.adoption import adopt, adopt_held, bare, expose, same_entries
 from diffmagic.core.device import MODULES
 from diffmagic.core.forms import SCALAR_LIKES, Function, Kind
 from diffmagic.core.indexing import setitem
@@ -22,6 +22,7 @@ from diffmagic.core.nests import Counterpart, nested_items, nested_map, plain, r
 from diffmagic.core.op import Op, Unsupported, decide, fresh, is_bulky, is_live, step_of
 from diffmagic.core.packages import DISPLAYS, FOLLOWED, PLAIN, STORES, is_array_subclass, is_followed
 from diffmagic.core.positions import USER_FILES, is_user_class
+from diffmagic.core.relocation import require_host
 from diffmagic.core.tape import Step, Tape, open_tape
 from diffmagic.core.threads import state
 from diffmagic.core.values import Array, is_array, is_traced, subview, wrap
@@ -96,7 +97,7 @@ def call_foreign(
         leaks, state.leaks, state.package = state.leaks, outer, package
         sources += leaks
         _mirror_lists(args, given)
-        changed = [_log_change(tape, array, before, name_of(func), sources) for array, before in watched]
+        changed = [log_change(tape, array, before, name_of(func), sources) for array, before in watched]
     if not (any(changed) or leaks or also or why) and _computes(func, items, result):
         with contextlib.suppress(Unsupported):
             return call_numeric(func, args, kwargs, result)
@@ -166,7 +167,7 @@ def mark_result(result: object, name: str, holder: object) -> Any:
     if figure := "figures" in tape.escapes.marked and is_figures(tape, type(holder).__module__, holder):
         sources += show(tape)
     if not sources:
-        return adopt(result, shared)
+        return (adopt_held if is_followed(type(holder)) else adopt)(result, shared)
     return _Marker(tape, name, sources, [], "", False, figure, shared).mark(result)
 
 
@@ -228,7 +229,7 @@ def _mirror_lists(originals: Sequence[Any], copies: Sequence[Any]) -> None:
                 original[:] = [items.get(id(item), item) for item in copy]
 
 
-def _log_change(tape: Tape, array: Array, before: object, name: str, sources: list[Step]) -> bool:
+def log_change(tape: Tape, array: Array, before: object, name: str, sources: list[Step]) -> bool:
     """Whether foreign code wrote to an array. That is taken back, and done again as a write that the tape knows of."""
     now = array._value
     changed = (now != before) & ((now == now) | (before == before))
@@ -339,6 +340,7 @@ class _Marker:
         if (known := self._view(entries) if is_array(entries) else None) is not None:
             expose(known)
         elif self.sources:
+            require_host(self.tape, type(result))
             setitem(adopt(entries), ..., self._number(entries.copy()))
         return result
 

@@ -12,6 +12,7 @@ from diffmagic.core.forms import Value, like
 from diffmagic.core.indexing import setitem
 from diffmagic.core.nests import nested_map, plain, rebuild
 from diffmagic.core.op import COPY, Op, Unsupported, fresh, is_live, step_of
+from diffmagic.core.relocation import require_host
 from diffmagic.core.tape import open_tape
 from diffmagic.core.values import Array, is_active
 
@@ -58,6 +59,8 @@ def tie(formula: Value, value: Value, exact: bool = False) -> Value:
 def holding(entries: Value, instance: Any) -> Any:
     """A quantity, a masked array or their like, which from now on stands for these traced entries."""
     open_tape().workspace.capture.prepare(type(instance))
+    if is_active(entries):
+        require_host(open_tape(), type(instance))
     if type(entries) is Array and device.owner(entries._value) is device.owner(instance):
         expose(entries)
     elif is_active(entries):
