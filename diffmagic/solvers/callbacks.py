@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from diffmagic.capture.state.visits import on_host
 from diffmagic.core.adoption import adopt
 from diffmagic.core.forms import Kind, like
 from diffmagic.core.nests import nested_map, plain, rebuild
@@ -150,6 +151,11 @@ def solver(
     def register(rule: Function) -> Function:
         @implements(func, always=True)
         def handler(*args: Any, **kwargs: Any) -> Any:
+            with on_host(func.__name__, args, kwargs) as values:  # its callbacks get SciPy's own arrays
+                values.append(solved(*values[0], **values[1]))
+            return values[-1]
+
+        def solved(*args: Any, **kwargs: Any) -> Any:
             call = signature.bind(*args, **kwargs)
             given = call.arguments
             if not isinstance(given.get("args"), tuple | None):

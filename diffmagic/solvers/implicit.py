@@ -7,6 +7,7 @@ import numpy as np
 
 from diffmagic.core.backward import Backward
 from diffmagic.core.buffers import Buffer
+from diffmagic.core.device import to_host
 from diffmagic.core.forward import Forward
 from diffmagic.core.graph import ancestors, demote
 from diffmagic.core.leaves import argument
@@ -81,7 +82,8 @@ def sensitivity(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[
 
 
 def _sensitivities(start: int, seeds: Sequence[tuple[Any, Any]], earlier: Sequence[Step]) -> dict[Step, float]:
-    sizes = {step: abs(g) * _typical(step) for step, g in input_adjoints(start, seeds, earlier).items()}
+    adjoints = input_adjoints(start, seeds, earlier)
+    sizes = {step: abs(to_host(g)) * to_host(_typical(step)) for step, g in adjoints.items()}
     return {step: float(np.sum(size, where=np.isfinite(size))) for step, size in sizes.items()}
 
 

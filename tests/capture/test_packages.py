@@ -297,3 +297,20 @@ def test_saving_is_quiet_until_the_file_is_read(nb, install, tmp_path):
     setup = f"{W}\npath = {str(tmp_path / 'w')!r}"
     assert nb.grad(setup, "w", "pkg.save(2 * w, path)\nw.sum()").findings == ()
     assert kinds(nb.grad(setup, "w", "pkg.save(2 * w, path)\nnp.fromfile(path).sum() + w[0]")) == ["escaped"]
+
+
+@pytest.mark.parametrize(
+    ("package", "setup", "cell"),
+    [
+        ("numpy", "a = np.ma.array(data)", "h = a.data @ w\na[0] = 5"),
+        ("astropy", "from astropy.units import m\na = data * m", "h = a.value @ w\na[0] = 5 * m"),
+        ("astropy", "from astropy.units import m\na = data * m", "h = np.sum(a * w).value\na *= 2"),
+        ("xarray", "import xarray\na = xarray.DataArray(data)", "h = a.data @ w\na[0] = 5"),
+        ("xarray", "import xarray\na = xarray.DataArray(data)", "h = (a * w).sum()\na *= 2"),
+    ],
+)
+def test_constant_object_that_is_written_after_it_was_read(nb, package, setup, cell):
+    pytest.importorskip(package)
+    grads = nb.grad(f"{W}\ndata = np.array([1.0, 2.0, 4.0])\n{setup}", "w", f"{cell}\nh")
+    assert (grads["w"].tolist(), grads.findings) == ([1, 2, 4], ())
+    assert np.asarray(nb["a"])[0] in (2, 5)

@@ -19,10 +19,12 @@ from diffmagic.adapters.numba.kernels import METHODS
 from diffmagic.adapters.numba.lists import TypedList
 from diffmagic.adapters.numba.sources import Reach, compiled_from, source_of
 from diffmagic.adapters.numba.translation import Callee, moves, run_compiled
+from diffmagic.capture.state.visits import on_host
+from diffmagic.core.device import module_of
 from diffmagic.core.forms import Function, Kind, Value
 from diffmagic.core.leaves import argument
 from diffmagic.core.nests import nested_items, nested_map, plain
-from diffmagic.core.op import Unsupported, is_live
+from diffmagic.core.op import Op, Unsupported, is_live, placed
 from diffmagic.core.randomness import Bookmark
 from diffmagic.core.tape import Tape, open_tape, using
 from diffmagic.dispatch.effects import is_marked, silenced, steps_in
@@ -52,7 +54,12 @@ def call(func: Any, args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
         return callback(source)(*args, **kwargs)  # object mode has Python's own meaning, and any of its effects
     if is_jitted(owner) and method != "__call__":
         return run_compiled(func, Reach(owner), args, kwargs)
-    return _call(func, owner, method, source.__name__, args, kwargs)
+    if open_tape().policy.device in (None, np):
+        return _call(func, owner, method, source.__name__, args, kwargs)
+    open_tape().add(Op(source.__name__, func, kind=Kind.HOST), (), (), None, False)
+    with on_host(source.__name__, args, kwargs, list(Reach(owner).functions)) as values:
+        values.append(_call(func, owner, method, source.__name__, values[0], values[1]))
+    return nested_map(placed, values[-1])
 
 
 def _call(func: Function, owner: Any, method: str, name: str, args: Any, kwargs: dict[str, Value]) -> Value:
@@ -131,6 +138,8 @@ def _hindrance(arguments: Arguments, reach: Reach, method: str) -> str:
     """Why the source mustn't run after the compiled function has, if so."""
     if method != "__call__" and method not in METHODS:
         return f"its method {method} isn't covered"
+    if module_of(*arguments.arrays) is not np:
+        return "it is given an array on the GPU"
     if arguments.opaque:
         return f"it is given a {type(arguments.opaque[0]).__name__}\npass it numbers, arrays, tuples or typed lists"
     if any(is_marked(given) for given, _, _ in arguments.containers.values()):

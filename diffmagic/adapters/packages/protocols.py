@@ -14,6 +14,7 @@ from diffmagic.capture.packages.search import enters
 from diffmagic.core.nests import nested_items, nested_map, plain, rebuild
 from diffmagic.core.op import asarray
 from diffmagic.core.packages import is_array_subclass, is_followed
+from diffmagic.core.relocation import require_host
 from diffmagic.core.tape import open_tape
 from diffmagic.core.values import is_traced
 from diffmagic.dispatch.effects import silenced, untraced
@@ -38,6 +39,8 @@ def intercept(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _operate(func, *args)
     if not enters(tape, (receiver, args, kwargs), this_run().large, False) and not subclasses.writes(func, kwargs):
         return NotImplemented
+    for kind in filter(is_array_subclass, map(type, objects)):
+        require_host(tape, kind)
     if is_array_subclass(type(receiver)) and func.__name__ == "__array_function__":  # its override calls ndarray's
         result = _function(args[0], tuple(args[2]), dict(args[3]))
         return dispatch(args[0], args[2], args[3]) if result is NotImplemented else result

@@ -10,15 +10,17 @@ from diffmagic.capture.packages.journal import Journal
 from diffmagic.capture.packages.runs import as_written
 from diffmagic.capture.packages.search import traced_in
 from diffmagic.capture.packages.unwrapping import Unwrapping
+from diffmagic.capture.state.visits import on_host
 from diffmagic.core.adoption import expose
 from diffmagic.core.forms import Function
-from diffmagic.core.nests import nested_items, plain
+from diffmagic.core.nests import nested_items, nested_map, plain
+from diffmagic.core.op import placed
 from diffmagic.core.packages import FOLLOWED, PLAIN, is_followed
 from diffmagic.core.positions import USER_FILES, package_line
 from diffmagic.core.tape import Step, Tape
 from diffmagic.core.threads import state
 from diffmagic.core.values import Array
-from diffmagic.dispatch.effects import steps_in
+from diffmagic.dispatch.effects import is_sent_to_gpu, steps_in
 from diffmagic.dispatch.escapes import assume_used, escape, gather
 from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.dispatch.routing import fall_back
@@ -84,6 +86,14 @@ def name_of(func: Function) -> str:
 
 def unfollowed(tape: Tape, func: Function, args: Any, kwargs: dict[str, Any], why: str, sources: list[Step]) -> Any:
     """The call on plain values, also inside its arguments. What it does with them can't be watched."""
+    if not is_sent_to_gpu():
+        return _unfollowed(tape, func, args, kwargs, why, sources)
+    with on_host(name_of(func), args, kwargs, func) as values:
+        values.append(_unfollowed(tape, func, values[0], values[1], why, sources))
+    return nested_map(placed, values[-1])
+
+
+def _unfollowed(tape: Tape, func: Function, args: Any, kwargs: dict[str, Any], why: str, sources: list[Step]) -> Any:
     objects = [item for item in nested_items((args, kwargs, func)) if is_followed(type(item))]
     if is_pure(func, kwargs) and not objects:
         return fall_back(as_written(func), args, kwargs, why)

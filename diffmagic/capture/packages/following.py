@@ -12,6 +12,7 @@ from diffmagic.capture.packages import failures, gates, source
 from diffmagic.capture.packages.journal import Journal
 from diffmagic.capture.packages.runs import as_written, prepare, prepare_function, this_run, with_code
 from diffmagic.capture.packages.search import enters, traced_in
+from diffmagic.capture.packages.watching import watching
 from diffmagic.core.forms import Function
 from diffmagic.core.nests import nested_items, plain
 from diffmagic.core.packages import PLAIN, is_compiled, is_followed
@@ -62,10 +63,14 @@ def enter(func: Function, /, *args: Any, **kwargs: Any) -> Any:
         return failures.unfollowed(tape, func, args, kwargs, "its source can't be found", [])
     try:
         state.package = PLAIN
-        result = as_written(func)(*args, **kwargs) if inside else dispatch(as_written(func), args, kwargs)
+        if inside:
+            return as_written(func)(*args, **kwargs)
+        with watching(tape, failures.name_of(func), given) as keep:
+            result = dispatch(as_written(func), args, kwargs)
     finally:
         state.package = outer
-    for item in () if inside else nested_items(result):
+    for item in nested_items(result):
+        keep(item)
         if is_followed(type(item)):
             prepare(type(item))
     return result

@@ -24,7 +24,7 @@ from diffmagic.capture.packages.journal import Journal
 from diffmagic.capture.packages.runs import as_written, prepare, this_run
 from diffmagic.capture.packages.search import traced_in
 from diffmagic.capture.state.snapshot import Snapshot
-from diffmagic.core.adoption import adopt
+from diffmagic.core.adoption import adopt_held
 from diffmagic.core.nests import ATOMS, Counterpart
 from diffmagic.core.packages import PLAIN, is_compiled, is_followed
 from diffmagic.core.positions import OWN, USER_FILES
@@ -58,7 +58,7 @@ def see(value: Any) -> Any:
             _suspect(value)
     elif is_generator(value) and type(state.package) is Journal:
         state.package.generator(value)
-    return adopt(value)
+    return adopt_held(value)
 
 
 def _suspect(compiled: object) -> None:

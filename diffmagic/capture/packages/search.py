@@ -9,13 +9,13 @@ import numpy as np
 
 from diffmagic.capture.code.rewrite import is_rewritten
 from diffmagic.capture.packages.journal import Holders
-from diffmagic.core import device
 from diffmagic.core.adoption import adopt, bare
 from diffmagic.core.device import MODULES
 from diffmagic.core.nests import ATOMS, Counterpart, nested_items
 from diffmagic.core.op import is_live
 from diffmagic.core.packages import DISPLAYS, is_followed
 from diffmagic.core.positions import USER_FILES, is_user_class
+from diffmagic.core.relocation import memory_of
 from diffmagic.core.tape import Tape
 from diffmagic.core.values import Array, Scalar
 
@@ -86,8 +86,14 @@ def _counts(tape: Tape, item: Any, passive: bool) -> bool:
     if tape.escapes.marked.get(id(item), (None, None))[1] is not None:
         return True
     if kind in MODULES or issubclass(kind, np.ndarray):
-        memory = tape.workspace.owners.get(id(device.owner(bare(item))))
-        return memory is not None and (passive or tape.is_live(memory.row))
+        memory = memory_of(tape, bare(item))
+        if memory is not None and (passive or tape.is_live(memory.row)):
+            return True
+        # If the run has a copy on the other side, plain code would read and write the wrong entries.
+        relocation = tape.policy.relocation
+        if relocation is None or not relocation.has_copied(bare(item)):
+            return False
+        return passive or kind in MODULES or bool(relocation.has_written(bare(item)))
     return _is_tracer(item) or (not is_followed(kind) and is_user_class(kind))
 
 
@@ -101,7 +107,7 @@ def traced_in(tape: Tape, root: object) -> list[Any]:
     for item in inside(root, {}):
         if type(item) is Array or type(item) is Scalar:
             found.append(item)
-        elif type(entries := bare(item)) in MODULES and id(device.owner(entries)) in tape.workspace.owners:
+        elif type(entries := bare(item)) in MODULES and memory_of(tape, entries) is not None:
             found.append(adopt(entries))
     return found
 

@@ -14,7 +14,9 @@ from diffmagic.core.graph import operands
 from diffmagic.core.guards import Guard
 from diffmagic.core.leaves import argument, resident
 from diffmagic.core.nests import plain
-from diffmagic.core.tape import Step, Tape
+from diffmagic.core.packages import is_array_subclass
+from diffmagic.core.relocation import require_host
+from diffmagic.core.tape import Step, Tape, open_tape
 from diffmagic.core.values import UNREAD, Array, is_array, view
 from diffmagic.model import tree
 from diffmagic.model.findings import DiffmagicError
@@ -60,6 +62,8 @@ def _inside(leaf: Leaf, swap: Swap, tentative: bool) -> _Installed:
         step, entries = argument(leaf.name, leaf.value)
         trace(leaf.labelled, entries)
         return _Installed(step, None)
+    for kind in filter(is_array_subclass, map(type, layers(leaf.labelled))):
+        require_host(open_tape(), kind)
     swap.reach(leaf.labelled)
     if is_array(leaf.value):
         guard = resident(leaf.name, leaf.value, tentative)
@@ -110,7 +114,8 @@ def rebound(parameters: Parameters, installed: dict[Leaf, _Installed]) -> list[L
         if leaf.labelled is not None:
             now = entries_of(now)
             if is_array(leaf.value):
-                return is_array(plain(now)) and (not leaf.value.size or device.overlap(plain(now), leaf.value))
+                homes = leaf.value, getattr(installed[leaf].guard, "array", leaf.value)  # `--device` makes a copy
+                return is_array(plain(now)) and any(not x.size or device.overlap(plain(now), x) for x in homes)
         if not is_array(leaf.value):
             return now is installed[leaf].traced
         return plain(now) is leaf.value or (type(now) is Array and _shows(now, installed[leaf].guard))

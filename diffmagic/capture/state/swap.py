@@ -19,7 +19,7 @@ from diffmagic.capture.packages.search import Tracers
 from diffmagic.capture.state.parameters import is_container
 from diffmagic.capture.state.snapshot import Snapshot
 from diffmagic.capture.state.walk import Walk, names_in
-from diffmagic.core.adoption import adopt, bare
+from diffmagic.core.adoption import adopt, adopt_held, bare
 from diffmagic.core.forms import Function, Kind
 from diffmagic.core.nests import Counterpart, plain
 from diffmagic.core.op import asarray, is_live
@@ -127,7 +127,7 @@ class Swap(Walk):
     def as_array(self, value: Any) -> Any:
         """What NumPy would make of a package's object, traced."""
         if is_array_subclass(type(value)):
-            return adopt(bare(value))
+            return adopt_held(bare(value))
         if hasattr(type(value), "__array__"):
             return asarray(hooks.call(value.__array__)())
         return asarray(list(value)) if isinstance(value, Sequence) else np.asarray(value)

@@ -9,7 +9,7 @@ from scipy import spatial
 
 from diffmagic.core.nests import plain
 from diffmagic.core.op import Unsupported
-from diffmagic.dispatch.effects import is_tracing, silenced, unfollowed
+from diffmagic.dispatch.effects import is_tracing, silenced, unfollowed, unplaced
 from diffmagic.dispatch.foreign import answering
 from diffmagic.rules.scipy._formulas import checked
 from diffmagic.rules.scipy._interpolants import Interpolant
@@ -97,7 +97,7 @@ class Geometry(Interpolant):
             return super().__getattr__(name)
         value = getattr(self._original, name)
         try:
-            with silenced():
+            with silenced(), unplaced():
                 found = checked(formula(self._original, self._held["_as_built"]), copy.copy(value))
         except (Unsupported, np.linalg.LinAlgError):
             why = f"`.{name}` has no rule for these points and options"
