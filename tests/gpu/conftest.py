@@ -50,7 +50,10 @@ def run_on(kind, function, /, **arguments):
         pytest.skip(_lack(kind))
     if kind not in _pools:
         _pools[kind] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    outcome, detail = _pools[kind].submit(worker.run, kind, function.__module__, function.__name__, arguments).result()
+    job = _pools[kind].submit(worker.run, kind, function.__module__, function.__name__, arguments)
+    outcome, detail = ("failed", f"its process failed: {job.exception()!r}") if job.exception() else job.result()
+    if job.exception() or (kind == "gpu" and outcome == "failed" and "CUDA" in detail):  # such an error is for good
+        _pools.pop(kind).shutdown()
     if outcome == "skipped":
         pytest.skip(detail)
     if outcome == "failed":
