@@ -301,3 +301,34 @@ def NUMBA(numba: Any) -> bool:
     lazy = [jitted, numba.vectorize(kernel), numba.guvectorize("()->()")(kernel)]
     untyped = not has_declared_types(jitted) and not any(map(compilations, lazy))
     return untyped and stencil_kernel(numba.stencil(kernel)) is kernel and hasattr(jitted.typingctx, "resolve_overload")
+
+
+def cupy_states(generator: Any) -> Any:
+    """The device array that holds the state of each of a `Generator`'s threads."""
+    return generator.bit_generator._state
+
+
+def cupy_seeded(generator: Any, seed: Any) -> Any:
+    """That array, as a seed would fill it."""
+    bits = generator.bit_generator
+    return type(bits)(seed, size=bits._size)._state
+
+
+def cupy_globals(replacement: Any = None) -> Any:
+    """The dict with the global `RandomState` of each device that has drawn. Asking CuPy for one would load cuRAND."""
+    module = vars(sys.modules[import_module("cupy.random").get_random_state.__module__])
+    found = module["_random_states"]
+    module["_random_states"] = found if replacement is None else replacement
+    return found
+
+
+@_probe("cupy.random", "keeps the state of a Generator")
+def CUPY_GENERATOR(random: Any) -> bool:
+    generator = random.default_rng(0)
+    states = cupy_states(generator)
+    return bool(states.data.ptr == generator.bit_generator.state() and cupy_seeded(generator, 1).shape == states.shape)
+
+
+@_probe("cupy.random", "keeps its global generator")
+def CUPY_GLOBALS(random: Any) -> bool:
+    return type(cupy_globals()) is dict and {"_random_states", "get"} <= set(random.get_random_state.__code__.co_names)

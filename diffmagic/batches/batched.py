@@ -25,6 +25,7 @@ from diffmagic.run.evaluate import as_result
 from diffmagic.run.objective import Objective
 from diffmagic.run.recording import turn
 from diffmagic.run.repeats import Start
+from diffmagic.run.variation import alike
 from diffmagic.run.workers import Repeated, run_for_real
 
 _ABSENT = object()
@@ -224,7 +225,7 @@ def _survey(objective: Batched, task: tuple[Collection[str], Iterable[tuple[int,
                 return State(), count
             draws()
             a, b = (np.asarray(device.to_host(as_result(each))) for each in (value, loss(first)))
-            return State(True, not np.array_equal(a, b, equal_nan=True)), count
+            return State(True, not alike(a, b)), count
         finally:
             start.rewind()
 

@@ -40,7 +40,7 @@ def named(name: str | None) -> Any:
     except ImportError as error:
         raise DiffmagicError(
             f"--device gpu needs CuPy, which can't be imported ({error}). Install the build for your CUDA version: "
-            "pip install cupy-cuda12x, or cupy-cuda13x."
+            "pip install 'cupy-cuda12x[ctk]', or 'cupy-cuda13x[ctk]'."
         ) from None
     try:
         cupy.zeros(1)

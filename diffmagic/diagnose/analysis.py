@@ -42,6 +42,8 @@ def squared_norms(arrays: list[Any]) -> list[float]:
 def _squared_norm(x: Any) -> Any:
     if isinstance(x, float):
         return float(x) * float(x)
+    if device.module_of(x) is not np:  # `vdot` would load cuBLAS, which the cell may not need
+        return np.square(abs(x) if x.dtype.kind == "c" else x).sum()
     x = x.ravel("K") if type(x) is np.ndarray else x
     if type(x) is np.ndarray and x.dtype.kind == "f" and 8192 < x.size < 2**21:  # waking BLAS's threads takes longer
         return np.einsum("i,i", x, x)

@@ -1,7 +1,8 @@
 """`--device`: sending each library call to the side where the run takes place."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,17 @@ from diffmagic.core.forms import Function, Kind
 from diffmagic.core.indexing import setitem
 from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Op, moved, placed
+from diffmagic.core.positions import USER_FILES, is_user_class
+from diffmagic.core.randomness import Bookmark, is_generator
 from diffmagic.core.tape import open_tape
 from diffmagic.core.values import Array, is_active
-from diffmagic.dispatch.registry import home, name_of
-from diffmagic.dispatch.traits import is_pure
+from diffmagic.dispatch.mirrors import rebound, with_fields
+from diffmagic.dispatch.registry import home, identify, name_of, resolve, wraps_callback
+from diffmagic.dispatch.traits import is_pure, is_repeatable, library, traits
+from diffmagic.model.findings import DiffmagicError
 
 _MAKERS = (np.zeros, np.ones, np.empty, np.full, np.eye, np.identity, np.arange, np.linspace)
+_FAMILIES = ("linalg", "fft", "random")
 Route = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
 
@@ -25,29 +31,86 @@ def call_placed(route: Route, func: Function, args: Sequence[Any], kwargs: dict[
     tape = open_tape()
     args, kwargs = nested_map(placed, (tuple(args), kwargs))
     if tape.policy.device is np:
-        return nested_map(placed, route(_on_numpy(func), args, kwargs))
-    items = list(nested_items((args, kwargs)))
-    if any(func is maker for maker in _MAKERS) and not any(map(is_active, items)):
-        func = getattr(tape.policy.device, func.__name__)
-    if home(func).startswith("scipy.") and not home(func).startswith("scipy.special"):
-        return _on_host(route, func, args, kwargs)  # its rule makes host arrays, whatever the arguments are
-    if device.module_of(*items) is np or home(func).startswith(("numpy", "cupy", "scipy", "math", "builtins", "_op")):
+        return nested_map(placed, route(*_for_numpy(func, args, kwargs)))
+    key, receiver = identify(func)
+    items = [*nested_items((args, kwargs)), receiver]
+    known = home(func).startswith(("numpy", "cupy", "scipy", "math", "builtins", "_op"))
+    if not known and device.module_of(*items) is np:
+        return nested_map(placed, route(func, args, kwargs))
+    calls_back, rule = wraps_callback(func) or any(map(_is_callback, items)), resolve(key)
+    followed = rule is not None and (rule.always or any(map(is_active, items)))
+    if known and not _needs_host(func, items) and (followed or not calls_back):
+        once = calls_back or any(isinstance(item, Iterator) for item in items)
+        rewind = Bookmark(list(filter(is_generator, items)))
+        versions = _versions(items)
         try:
-            return nested_map(placed, route(func, args, kwargs))
-        except (TypeError, NotImplementedError, AttributeError):  # CuPy lacks the function, or these arguments
-            if device.module_of(*items) is np:
+            result = _on_device(route, func, args, kwargs)
+        except (DiffmagicError, MemoryError):
+            raise
+        except Exception:  # CuPy lacks the function or these arguments; if the fault is the caller's, NumPy will say so
+            undone = not once and versions == _versions(items) and tape.workspace.refusal is None
+            if not undone or not (is_repeatable(func) or device.module_of(*items) is not np):
                 raise
-    return _on_host(route, _on_numpy(func), args, kwargs)
+            rewind()
+        else:
+            if not (is_pure(func, kwargs) and not once and any(map(_is_stranded, nested_items(result)))):
+                return nested_map(placed, result)
+    return _on_host(route, *_for_numpy(func, args, kwargs))
+
+
+def _is_callback(item: object) -> bool:
+    if type(item) in (FunctionType, MethodType):
+        return hasattr(item, "__code__") and bool(USER_FILES[item.__code__.co_filename])
+    return is_user_class(type(item)) and callable(item)
+
+
+def _needs_host(func: Function, items: list[Any]) -> bool:
+    """Whether a call mustn't even be tried on the device."""
+    if home(func).startswith("scipy.") and not home(func).startswith("scipy.special"):
+        return True  # its rule makes host arrays, whatever the arguments are
+    if device.module_of(*items) is np or library(func).startswith("cupy"):
+        return False
+    return traits(func).once or func is print  # what it wrote before failing couldn't be taken back
+
+
+def _is_stranded(item: Any) -> bool:
+    """CuPy can allocate some types that aren't numbers, but not compute with them."""
+    return type(item) in device.MODULES and device.module_of(item) is not np and item.dtype.kind not in "fciub"
+
+
+def _versions(items: list[Any]) -> list[int]:
+    return [item._memory.version for item in items if type(item) is Array]
+
+
+def _on_device(route: Route, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    cupy: Any = open_tape().policy.device
+    if any(func is maker for maker in _MAKERS) and not any(map(is_active, nested_items((args, kwargs)))):
+        return route(getattr(cupy, func.__name__), args, kwargs)
+    if isinstance(func, type(np.sum)):  # NumPy hands CuPy the arguments as they are
+        family = home(func).removeprefix("numpy.").partition(".")[0]
+        namesake = vars(getattr(cupy, family) if family in _FAMILIES else cupy).get(name_of(func))
+        if type(namesake) is FunctionType:
+            args, kwargs = rebound(func, namesake, args, kwargs)
+    return with_fields(func, route(func, args, kwargs))
+
+
+def _for_numpy(
+    func: Function, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Any, Sequence[Any], dict[str, Any]]:
+    namesake = _on_numpy(func)
+    if namesake is not func and type(func) is FunctionType:
+        args, kwargs = rebound(func, namesake, args, kwargs)
+    return namesake, args, kwargs
 
 
 def _on_numpy(func: Function) -> Any:
-    library, _, inner = home(func).partition(".")
+    package, _, inner = home(func).partition(".")
     name = name_of(func).removeprefix("cupy_").removeprefix("cupyx_scipy_special_").removeprefix("cupyx_scipy_")
-    if library not in ("cupy", "cupyx"):
+    if package not in ("cupy", "cupyx"):
         return func
     if name == "asnumpy":
         return np.asarray
-    family = next((part for part in ("linalg", "fft", "random") if inner.startswith(part)), None)
+    family = next((part for part in _FAMILIES if inner.startswith(part)), None)
     special = sys.modules.get("scipy.special")
     return getattr(getattr(np, family) if family else np, name, None) or getattr(special, name, func)
 
@@ -75,6 +138,7 @@ def _on_host(route: Route, func: Function, args: Sequence[Any], kwargs: dict[str
         for item, copy in copies:
             if type(item) is Array and not np.array_equal(device.to_host(plain(item)), plain(copy), equal_nan=True):
                 setitem(item, ..., copy)
-    if home(func).startswith(("numpy", "scipy")):
+    result = nested_map(placed, result)
+    if home(func).startswith(("numpy", "scipy")) and device.module_of(*nested_items((args, kwargs, result))) is not np:
         tape.add(Op(name_of(func), func, kind=Kind.HOST), (), (), None, False)
-    return nested_map(placed, result)
+    return result

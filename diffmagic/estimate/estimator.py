@@ -14,7 +14,7 @@ from diffmagic.capture.state.parameters import Parameters
 from diffmagic.capture.state.snapshot import Snapshot
 from diffmagic.core import device
 from diffmagic.core.limits import LIMITS
-from diffmagic.core.randomness import SHARED, Bookmark, reseed
+from diffmagic.core.randomness import SHARED, Bookmark, reseed, substituted
 from diffmagic.model.findings import DiffmagicError, Finding, listed, merged
 from diffmagic.model.results import Details, Gradients, Progress
 from diffmagic.run.evaluate import as_result
@@ -109,9 +109,11 @@ class Estimator(Repeated):
                 # Which libraries a process has imported mustn't change the seeds of the other generators.
                 for i, generator in enumerate(sorted(snapshot.generators, key=lambda each: each in SHARED)):
                     reseed(generator, np.random.SeedSequence(entropy, spawn_key=(index, i)))
+                seed_substitutes(np.random.SeedSequence(entropy, spawn_key=(index,)))
 
             try:
-                yield stream
+                with substituted(snapshot.unreadable) as seed_substitutes:
+                    yield stream
             finally:
                 rewind()
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from diffmagic.core import device
 from diffmagic.core.forms import Kind
-from diffmagic.core.nests import plain
-from diffmagic.core.op import Unsupported, is_live, step_of
+from diffmagic.core.nests import nested_map, plain
+from diffmagic.core.op import Unsupported, is_live, moved, step_of
 from diffmagic.core.tape import Step, Tape, open_tape
 from diffmagic.core.values import is_array
 from diffmagic.diagnose.analysis import Analysis
@@ -63,35 +63,41 @@ class Sampler:
         if step.op.name not in BY_NAME or not (self.forcing or any(p and p.live for p in step.parents)):
             return value
         try:
-            distribution = BY_NAME[step.op.name](value, *arguments)
+            distribution = BY_NAME[step.op.name](device.to_host(value), *nested_map(_beside_outcome, arguments))
         except Unsupported:
             return value
         if number in self.outcomes:
             forced = np.reshape(self.outcomes[number], np.shape(value))
-            value = forced.astype(value.dtype) if is_array(value) else type(value)(forced)
-        outcome = np.array(value)[()]  # a copy, since the cell may write to its own
+            value = device.module_of(value).asarray(forced, value.dtype) if is_array(value) else type(value)(forced)
+        outcome = np.array(device.to_host(value))[()]  # a copy, since the cell may write to its own
         with np.errstate(all="ignore"):
             log_probability = distribution.log_probability(outcome)
         self.discrete[step] = distribution, outcome, step_of(log_probability)
         if self.forcing:
-            if not plain(log_probability) > -np.inf:
+            if not device.number(plain(log_probability)) > -np.inf:
                 raise Impossible(step.spans(), is_live(log_probability))
-            self.log_probability += float(plain(log_probability) + distribution.rest(outcome))
+            self.log_probability += device.number(plain(log_probability)) + float(distribution.rest(outcome))
         return value
 
     def noise(self, step: Step) -> Any:
         number = self.numbers[step] = len(self.numbers)
         value = step.out
-        if step.op.name not in FAMILIES or device.module_of(value) is not np:
+        if step.op.name not in FAMILIES:
             return value
         cdf, _, inverse = FAMILIES[step.op.name]
-        self.quantiles[step] = quantiles = np.array(cdf(value), float)
+        self.quantiles[step] = quantiles = np.array(cdf(device.to_host(value)), float)
         if not self.forcing:
             return value
         for entry in range(quantiles.size):
             low, high = self.intervals.get((number, entry), (0.0, 1.0))
             quantiles.flat[entry] = low + (high - low) * (math.sqrt(2) - 1)  # not at a round threshold
-        return inverse(quantiles).astype(value.dtype) if is_array(value) else type(value)(inverse(quantiles))
+        forced = inverse(quantiles)
+        return device.module_of(value).asarray(forced, value.dtype) if is_array(value) else type(value)(forced)
+
+
+def _beside_outcome(argument: Any) -> Any:
+    """Outcomes are listed and weighed on the host."""
+    return moved(argument, np)
 
 
 @dataclass
@@ -122,7 +128,7 @@ def sample(objective: Objective, sampler: Sampler) -> Sample:
             revisit(run.tape, thresholds.visit)
         thresholds.settle()
         seeds, log_probability = thresholds.score()
-        seeds += [(step, step.like[1].type(1)) for _, _, step in sampler.discrete.values() if step and step.live]
+        seeds += [(step, _one(step)) for _, _, step in sampler.discrete.values() if step and step.live]
         score = {name: np.conj(g) for name, g in analysis.pull_from(seeds).items()}
         edge = _edge(thresholds, analysis) if sampler.forcing else None
         graph.others = [step for step, _ in seeds]
@@ -158,12 +164,20 @@ def sample(objective: Objective, sampler: Sampler) -> Sample:
         )
 
 
+def _one(step: Step) -> Any:
+    _, dtype, module = step.like
+    return dtype.type(1) if module is np else module.ones((), dtype)
+
+
 def _edge(thresholds: Thresholds, analysis: Analysis) -> Step | None:
     for step, cuts in thresholds.cuts.items():
         for _, place, quantile, slope in cuts.each():
             if quantile in (0, 1) and abs(slope) > 1e-9 and cuts.threshold and cuts.threshold.live:
                 seed = np.zeros(*cuts.threshold.like[:2])
                 seed.flat[place] = 1
-                if any(np.any(abs(g) > 1e-9) for g in analysis.pull_from([(cuts.threshold, seed[()])]).values()):
+                if any(
+                    np.any(abs(g) > 1e-9)
+                    for g in analysis.pull_from([(cuts.threshold, cuts.threshold.like[2].asarray(seed)[()])]).values()
+                ):
                     return step
     return None

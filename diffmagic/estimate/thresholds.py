@@ -13,7 +13,9 @@ import numpy as np
 from scipy import special
 
 from diffmagic.core.buffers import Buffer
+from diffmagic.core.device import to_host
 from diffmagic.core.forms import Kind
+from diffmagic.core.nests import nested_map
 from diffmagic.core.op import COPY, READ
 from diffmagic.core.tape import Step
 from diffmagic.dispatch.formulas import CAST
@@ -89,7 +91,7 @@ class Thresholds:
         if len(step.args) != 2 or not (step.op.forward in _SIDES or step.op.name in _SEARCHES):
             return False
         parent, threshold = step.parents[1 - side], step.args[1 - side]
-        threshold = np.asarray(parent.out if threshold is None and parent else threshold, float)[()]
+        threshold = np.asarray(to_host(parent.out if threshold is None and parent else threshold), float)[()]
         entries, scale, shift = image.entries, image.scale, image.shift
         if step.op.name in _SEARCHES:
             entries, scale, shift = (np.asarray(part)[..., None] for part in (entries, scale, shift))
@@ -133,12 +135,12 @@ class Thresholds:
         bounding = np.bincount(places, minlength=room)
         seeds = []
         for step, first in first_place.items():
-            shape, dtype, _ = step.like
+            shape, dtype, module = step.like
             span = slice(first, first + math.prod(shape))
             if not shape and bounding[first]:
-                seeds.append((step, dtype.type(pulled[first])))
+                seeds.append((step, module.asarray(pulled[first], dtype)[()]))
             elif shape and bounding[span].any():
-                seeds.append((step, pulled[span].reshape(shape).astype(dtype)))
+                seeds.append((step, module.array(pulled[span].reshape(shape), dtype)))
         return seeds, log_probability
 
 
@@ -162,15 +164,15 @@ def _transformed(step: Step, side: int, image: Image) -> Image | None:
         memory: Any = step.parents[0]
 
         def read(part: Any) -> Any:
-            found = Buffer(np.broadcast_to(part, memory.like[0]) * 1.0).at(path, memory.like)[0]
-            return found if key is None else found[key]
+            found = Buffer(np.broadcast_to(part, memory.like[0]) * 1.0).at(path, (*memory.like[:2], np))[0]
+            return found if key is None else found[nested_map(to_host, key)]
 
         return Image(
             image.noise, read(image.entries).astype(int), read(image.scale), read(image.shift), image.logarithm
         )
     if step.op is CAST or step.op is COPY:
         return image
-    name, other = step.op.name, step.args[1 - side] if len(step.args) == 2 else None
+    name, other = step.op.name, to_host(step.args[1 - side]) if len(step.args) == 2 else None
     if image.logarithm:
         return None
     if name == "log":

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.batches import Batched
-from diffmagic.capture.state.snapshot import Snapshot
 from diffmagic.core import device
-from diffmagic.core.randomness import Bookmark
 from diffmagic.estimate import Smooth
 from diffmagic.estimate.estimator import Estimator
 from diffmagic.fitting import errors, flat, verdicts
@@ -18,27 +16,10 @@ from diffmagic.fitting.problem import Problem
 from diffmagic.fitting.residuals import ROBUST
 from diffmagic.model.findings import DiffmagicError, Finding
 from diffmagic.run.flattening import Flattening
-from diffmagic.run.objective import Objective
+from diffmagic.run.variation import one_value
 
-_REPEATS, _MOST_PLATEAUS = 50, 10
+_MOST_PLATEAUS = 10
 _FEWEST_RUNS, _MOST_RUNS = 16, 1000  # for the mean of a random loss
-
-
-def one_value(objective: Objective) -> np.ndarray:
-    return np.asarray(device.to_host(objective.one_value()), float)
-
-
-def varies(objective: Objective, first: np.ndarray) -> bool:
-    """Whether the loss is random. Two runs of a cell that draws may agree by chance, so that gets more."""
-    reached = Snapshot()
-    objective.cell.walk(reached)
-    before = Bookmark(reached.generators)
-    for _ in range(_REPEATS):
-        if not np.array_equal(first, one_value(objective), equal_nan=True):
-            return True
-        if not before.differs(Bookmark(reached.generators)):
-            break
-    return False
 
 
 class Assessment:

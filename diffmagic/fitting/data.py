@@ -12,13 +12,13 @@ from diffmagic.batches import Batched
 from diffmagic.core import device
 from diffmagic.diagnose.careful import finite
 from diffmagic.diagnose.report import NAN_DATA
-from diffmagic.fitting.assessment import one_value
 from diffmagic.fitting.plan import Plan
 from diffmagic.fitting.residuals import Residuals, blocks, deviations, joined, weights_for
 from diffmagic.model.findings import DiffmagicError
 from diffmagic.model.labels import aligned, is_table, is_wrapper, labels_of
 from diffmagic.run.flattening import Flattening
 from diffmagic.run.objective import Objective
+from diffmagic.run.variation import one_value
 
 
 @dataclass

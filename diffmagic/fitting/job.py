@@ -15,7 +15,7 @@ from diffmagic.estimate import Smooth
 from diffmagic.estimate.estimator import Estimator
 from diffmagic.fitting import errors, methods
 from diffmagic.fitting.aliases import other_names
-from diffmagic.fitting.assessment import Assessment, one_value, varies
+from diffmagic.fitting.assessment import Assessment
 from diffmagic.fitting.constrained import Constrained
 from diffmagic.fitting.constraints import Constraints
 from diffmagic.fitting.data import look_at
@@ -32,6 +32,7 @@ from diffmagic.model.findings import DiffmagicError, Finding, listed
 from diffmagic.model.results import Fit
 from diffmagic.run.objective import Objective
 from diffmagic.run.repeats import silenced
+from diffmagic.run.variation import one_value, varies
 from diffmagic.run.workers import Meter, Repeated, run_for_real
 
 _ADAM_STEPS, _ESTIMATED_STEPS = 1000, 200

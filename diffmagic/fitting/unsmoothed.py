@@ -8,10 +8,10 @@ import numpy as np
 
 from diffmagic.estimate import Smooth
 from diffmagic.fitting import methods
-from diffmagic.fitting.assessment import one_value, varies
 from diffmagic.fitting.problem import Problem
 from diffmagic.model.findings import listed
 from diffmagic.run.objective import Objective
+from diffmagic.run.variation import one_value, varies
 
 _ROUNDS, _MOST_SEARCHED = 4, 20
 

@@ -7,6 +7,7 @@ import numpy as np
 from diffmagic.capture.state.assign import Assignment
 from diffmagic.core import device
 from diffmagic.core.forms import Value
+from diffmagic.core.randomness import Tally
 from diffmagic.model.findings import Finding, listed
 from diffmagic.model.results import Gradients
 from diffmagic.run.flattening import Flattening
@@ -22,7 +23,7 @@ _EXPLAINED = ("escaped", "nonfinite", "upstream", "jump", "chaotic")  # finite d
 def checked(objective: Objective, as_jacobian: bool) -> Gradients:
     """The gradients of a real run, with a finding for each that finite differences don't confirm."""
     with objective.exclusive():
-        start = Start(objective.cell)
+        start, draws = Start(objective.cell), Tally.on_device
         objective.checking = True
         gradients = objective.gradients(real=True, as_jacobian=as_jacobian)
         if start.snapshot.iterators:
@@ -32,9 +33,16 @@ def checked(objective: Objective, as_jacobian: bool) -> Gradients:
                 )
             ]
         else:
+            drew, uses = Tally.on_device > draws, Tally.substituted
             with start.revisited():
-                findings = _Check(objective, start, gradients).findings()
-                findings += _on_host(objective, start, gradients, as_jacobian)
+                check = _Check(objective, start, gradients)
+                again = check.loss({})
+                if Tally.substituted > uses:  # the real run's numbers can't be drawn again, so check at others
+                    check, drew = _Check(objective, start, objective.gradients(as_jacobian=as_jacobian)), True
+                    check.gradients._details.checked = gradients._details.checked
+                    start.rewind()
+                findings = check.findings(again)
+                findings += [] if drew else _on_host(objective, start, gradients, as_jacobian)
     return gradients._with(findings)
 
 
@@ -61,8 +69,8 @@ class _Check:
             assignment.undo()
             self.start.rewind()
 
-    def findings(self) -> list[Finding]:
-        again = self.loss({})
+    def findings(self, again: np.ndarray) -> list[Finding]:
+        """`again` is the loss of a second run."""
         if again.shape != self.value.shape or not np.allclose(again, self.value, self.eps**0.6, 0, equal_nan=True):
             why = f"its value was {np.ravel(self.value)[0]:.9g}, and {np.ravel(again)[0]:.9g} in a second run"
             return [_unrepeatable(self.gradients, why)]
@@ -178,5 +186,5 @@ def _on_host(objective: Objective, start: Start, gradients: Gradients, as_jacobi
 
     names = tuple(name for name in gradients if differs(gradients[name], host.get(name)))
     message = f"the gradient for {listed(names)} differs between the GPU and the CPU"
-    hint = "look for a matrix that is singular or not positive definite, or for random draws made on the device"
+    hint = "look for a matrix that is singular or not positive definite"
     return [Finding("mismatch", "warning", names, message, hint)] if names else []

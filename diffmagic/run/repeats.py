@@ -6,9 +6,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from diffmagic.capture.programs import Program
 from diffmagic.capture.state.snapshot import Snapshot
-from diffmagic.core.randomness import Bookmark
+from diffmagic.core.randomness import Bookmark, Reseed, substituted
 from diffmagic.core.threads import muted
 
 # Each gives a context in which the front end shows nothing.
@@ -45,19 +47,26 @@ class Start:
         if earlier is not None:  # the run may have let go of things that it changed
             self.snapshot.reach([*earlier.snapshot.seen.values(), *earlier.snapshot.arrays()])
         self._random = Bookmark(self.snapshot.generators)
+        self._reseed: Reseed | None = None
 
     def rewind(self, draws: bool = True) -> None:
         self.snapshot.restore()
         if draws:
             self._random()
+            if self._reseed is not None:
+                self._reseed(np.random.SeedSequence(0))
 
     @contextlib.contextmanager
     def revisited(self) -> Iterator[None]:
-        """Go back to this state for a silent block, then forward again to the present one."""
+        """Go back to this state for a silent block, then forward again to the present one.
+
+        A generator that can't be rewound gives the block other numbers, which are the same after each `rewind`.
+        """
         present = Start(self._program, self)
         try:
-            with silenced():
+            with silenced(), substituted(self.snapshot.unreadable) as self._reseed:
                 self.rewind()
                 yield
         finally:
+            self._reseed = None
             present.rewind()

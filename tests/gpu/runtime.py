@@ -12,7 +12,9 @@ import sys
 import types
 
 COUNTS = collections.Counter()
+LIBRARIES = collections.Counter()  # the mock's calls into CUDA's libraries, which a machine with only a driver lacks
 _DIRECTIONS = {1: "upload", 2: "download"}
+_TRANSFORMS = {0x2A: "R2C", 0x2C: "C2R", 0x29: "C2C", 0x6A: "D2Z", 0x6C: "Z2D", 0x69: "Z2Z"}
 _blocks = {}
 
 
@@ -71,14 +73,77 @@ def _fill(target, byte, size, *_):
 
 
 class _Idle(types.ModuleType):
-    """A CUDA library whose functions do nothing."""
+    """A CUDA library whose functions do nothing but count their calls."""
 
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
         if name.endswith("Error"):
             return RuntimeError
-        return 0 if name.startswith("CU") else _giving(13000 if "ersion" in name else 1)
+        if name.startswith("CU"):
+            return 0
+
+        def function(*arguments):
+            LIBRARIES[self.__name__] += 1
+            if name.endswith("getrsBatched"):  # it reports to the host
+                ctypes.c_int.from_address(arguments[-2]).value = 0
+            return 13000 if "ersion" in name else 1
+
+        return function
+
+
+class _Plan:
+    """A plan of cuFFT's that makes the output and leaves it as it is."""
+
+    gpus = work_area = None
+
+    def __init__(self, *key, devices=None):
+        self.nx, self.fft_type, self.batch = key[:3]
+        self.shape, self.order, self.last_axis, self.last_size = key[0], None, None, None
+        if len(key) > 3:
+            self.fft_type, self.order, self.last_axis, self.last_size = key[7], *key[9:12]
+
+    def get_output_array(self, a, order="C"):
+        shape, kind = list(a.shape), _TRANSFORMS[self.fft_type]
+        if kind in ("R2C", "D2Z", "C2R", "Z2D"):
+            real = kind in ("R2C", "D2Z")
+            size = self.last_size or (self.nx // 2 + 1 if real else self.nx)
+            shape[-1 if self.last_axis is None else self.last_axis] = size
+        return sys.modules["cupy"].zeros(shape, {"C": "F", "Z": "D", "R": "f", "D": "d"}[kind[-1]], order)
+
+    def fft(self, *_):
+        LIBRARIES["cufft"] += 1
+
+    check_output_array = fft
+
+
+def _cufft():
+    module = types.ModuleType("cupy.cuda.cufft")
+    vars(module).update({f"CUFFT_{kind}": code for code, kind in _TRANSFORMS.items()})
+    vars(module).update(CUFFT_FORWARD=-1, CUFFT_INVERSE=1, Plan1d=_Plan, PlanNd=_Plan, get_current_plan=_giving(None))
+    return module
+
+
+def _solvers(cupy):
+    """`cupyx.cusolver` is linked to cuSOLVER. These are its functions that `cupy.linalg` calls."""
+
+    def made(a, *parts):
+        LIBRARIES["cusolver"] += 1
+        return tuple(cupy.zeros(a.shape[:-2] + part, a.dtype if part[1:] else a.real.dtype) for part in parts)
+
+    def syevj(a, _, vectors):
+        found = made(a, a.shape[-1:], a.shape[-2:])
+        return found if vectors else found[0]
+
+    def svd(a, *options):
+        full, vectors = options[-3:-1]
+        (m, n), k = a.shape[-2:], min(a.shape[-2:])
+        found = made(a, (m, m if full else k), (k,), (n, n if full else k))
+        return found if vectors else found[1]
+
+    module = types.ModuleType("cupyx.cusolver")
+    vars(module).update(check_availability=_giving(True), syevj=syevj, _gesvdj_batched=svd, _gesvd_batched=svd)
+    return module
 
 
 def mock():
@@ -104,7 +169,7 @@ def mock():
     for name, answer in answers.items():
         _replace(driver, name, _giving(answer))
     count_transfers()
-    for name in ("cublas", "cusolver", "curand"):
+    for name in ("cublas", "cusolver", "cusparse", "curand"):
         idle = sys.modules[f"cupy_backends.cuda.libs.{name}"] = _Idle(name)
         setattr(_bindings("libs"), name, idle)
     cupy = importlib.import_module("cupy")
@@ -114,6 +179,9 @@ def mock():
         module.load(b"nothing")
         return module
 
+    cupy.cuda.cufft = sys.modules["cupy.cuda.cufft"] = _cufft()
+    importlib.import_module("cupyx").cusolver = sys.modules["cupyx.cusolver"] = _solvers(cupy)
+    cupy.fft.config.get_plan_cache().set_size(0)
     cupy.cuda.set_allocator(None)  # without the pool, every new array holds zeros
     cupy.cuda.compiler._compile_module_with_cache = uncompiled
     for name in ("sort", "argsort", "lexsort"):

@@ -23,8 +23,6 @@ NEED_VALUES = re.compile(r"cmath")
 @pytest.mark.kinds("standin", "mock", "gpu")
 @pytest.mark.parametrize("family", FAMILIES.split())
 def test_table(cp, family):
-    if (family, worker.kind) == ("numpy.fft", "mock"):
-        pytest.skip("cuFFT has no mock")
     failures, outcomes = [], []
     package, dot, name = family.rpartition(".")
     for expression, scope, options in tester.table_of(

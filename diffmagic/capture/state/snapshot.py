@@ -15,7 +15,7 @@ from diffmagic.core import device
 from diffmagic.core.adoption import ADAPTERS, bare
 from diffmagic.core.interrupts import uninterrupted
 from diffmagic.core.packages import is_array_subclass, is_followed
-from diffmagic.core.randomness import is_generator, shared_generators
+from diffmagic.core.randomness import SUBSTITUTES, is_generator, shared_generators
 from diffmagic.core.values import is_array
 from diffmagic.dispatch.registry import load_families
 from diffmagic.model import tree
@@ -34,6 +34,7 @@ class Snapshot(Walk):
         load_families()
         self._saved: dict[int, tuple[Any, Any]] = {}
         self.generators: list[Any] = shared_generators()
+        self.unreadable: list[Any] = []  # generators that can only be reseeded
         self.iterators: list[Any] = []  # these can't be put back
         self._copy_arrays = arrays
         self._caches: list[Any] = []
@@ -83,6 +84,8 @@ class Snapshot(Walk):
             self.iterators.append(value)
         elif is_generator(value) and all(value is not known for known in self.generators):
             self.generators.append(value)
+        elif type(value) in SUBSTITUTES and value not in self.unreadable:
+            self.unreadable.append(value)
 
     def arrays(self) -> list[Any]:
         return [array for array, _ in self._arrays.values()]

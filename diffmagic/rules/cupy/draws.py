@@ -1,6 +1,6 @@
 """Random draws on the device.
 
-The state of CuPy's generators can't be saved, so a draw can't be made twice. One with a moving argument is made as
+The state of a `RandomState` can't be saved, so a draw can't be made twice. One with a moving argument is made as
 CuPy makes it: standard noise from the same random numbers, and then the formula.
 """
 
@@ -14,10 +14,11 @@ import numpy as np
 from diffmagic.core.indexing import setitem
 from diffmagic.core.nests import nested_map, plain
 from diffmagic.core.op import constant, decide, is_live
+from diffmagic.core.randomness import Tally
 from diffmagic.dispatch.effects import any_active, draw, noise
 from diffmagic.dispatch.registry import implements
 from diffmagic.dispatch.routing import traced
-from diffmagic.rules.numpy.draws import CONTINUOUS, DISCRETE, SHAPED
+from diffmagic.rules.numpy.draws import CONTINUOUS, DISCRETE, SHAPED, seeding
 
 _FORMULAS = CONTINUOUS | {"gamma": ("standard_gamma", {"shape": None, "scale": 1.0}, lambda g, shape, scale: scale * g)}
 _NOT_NEGATIVE = ("exponential", "rayleigh", "weibull", "power")  # CuPy checks their argument
@@ -74,6 +75,7 @@ _OWN: dict[str, Any] = {"choice": _choice, "permutation": _permutation, "shuffle
 def _draw(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`rng` is a generator, or the module `cupy.random`."""
     func = getattr(rng, name)
+    Tally.on_device += 1
     if name in _OWN:
         return _OWN[name](rng, *args, **kwargs)
     if kwargs.get("out") is not None:
@@ -110,3 +112,7 @@ for _cls in (cupy.random.RandomState, cupy.random.Generator):
 for _name, _func in vars(cupy.random).items():
     if inspect.isfunction(_func) and _name[0] != "_" and _name not in _NOT_DRAWS:
         implements(_func, always=True)(functools.partial(_draw, _name, cupy.random))
+seeding(cupy.random.default_rng, False)
+seeding(cupy.random.RandomState, False)
+seeding(cupy.random.RandomState.seed, True)
+seeding(cupy.random.seed, False, is_global=True)

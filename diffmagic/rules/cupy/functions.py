@@ -15,9 +15,9 @@ from diffmagic.core.nests import nested_items, plain
 from diffmagic.core.op import Unsupported
 from diffmagic.core.values import is_active
 from diffmagic.dispatch.formulas import tie
+from diffmagic.dispatch.mirrors import rebound
 from diffmagic.dispatch.registry import implements, method, resolve
 from diffmagic.dispatch.routing import dispatch
-from diffmagic.rules.numpy._arrays import signature
 
 # For each of CuPy's functions, what gives the host's. SciPy's special functions are only imported when one is used.
 _ON_HOST: dict[Any, Callable[[], Any]] = {}
@@ -25,22 +25,12 @@ _ON_HOST: dict[Any, Callable[[], Any]] = {}
 
 def _through(func: Any, on_host: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call `on_host` in place of `func`. Given device arrays, NumPy hands the plain call back to CuPy."""
-    if kwargs and inspect.isfunction(func):
-        args, kwargs = _by_position(func, args, kwargs)
+    if inspect.isfunction(func):
+        args, kwargs = rebound(func, on_host, args, kwargs)
     if module_of(*nested_items((args, kwargs))) is not np:
         return dispatch(on_host, args, kwargs)
     value = func(*plain(args), **plain(kwargs))  # from numbers alone, CuPy still makes a device array
     return tie(dispatch(on_host, args, kwargs), value)
-
-
-def _by_position(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The two libraries name some required arguments differently."""
-    kwargs = dict(kwargs)
-    for parameter in list(signature(func).parameters.values())[len(args) :]:
-        if parameter.default is not parameter.empty or parameter.name not in kwargs:
-            break
-        args += (kwargs.pop(parameter.name),)
-    return args, kwargs
 
 
 def _enter(func: Any, /, *args: Any, **kwargs: Any) -> Any:

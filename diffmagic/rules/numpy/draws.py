@@ -267,7 +267,7 @@ def sample(rng: Any, population: Any, k: int, *, counts: Any = None) -> Any:
     return [population[i] for i in decide(order).tolist()]
 
 
-def _seeding(func: Any, is_method: bool) -> None:
+def seeding(func: Any, is_method: bool, is_global: bool = False) -> None:
     """An estimator has to know when the cell fixes its own random numbers. A generator made without a seed
     takes one from the sample's stream, so that the estimate can be repeated."""
 
@@ -275,7 +275,7 @@ def _seeding(func: Any, is_method: bool) -> None:
     def seed(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = constant(args), constant(kwargs)
         given = [value for value in (*args[is_method:], *kwargs.values()) if value is not None]
-        note_seeding(bool(given) and not is_method and func is not np.random.seed)
+        note_seeding(bool(given) and not is_method and not is_global)
         if sampler() is not None and not given:
             return func(*args[:is_method], int(np.random.randint(2**32, dtype=np.uint32)))
         if sampler() is not None and isinstance(given[0], int | np.integer):
@@ -284,7 +284,8 @@ def _seeding(func: Any, is_method: bool) -> None:
 
 
 _func: Any
-for _func in (np.random.default_rng, np.random.RandomState, np.random.seed, random.Random):
-    _seeding(_func, False)
+for _func in (np.random.default_rng, np.random.RandomState, random.Random):
+    seeding(_func, False)
+seeding(np.random.seed, False, is_global=True)
 for _func in (np.random.RandomState.seed, random.Random.seed):
-    _seeding(_func, True)
+    seeding(_func, True)

@@ -12,6 +12,7 @@ import numpy as np
 
 from diffmagic import compat
 from diffmagic.core.adoption import adopt
+from diffmagic.core.device import module_of, to_host
 from diffmagic.core.nests import nested_map, plain
 from diffmagic.core.op import Unsupported, asarray, constant, decide, fresh
 from diffmagic.core.values import is_array, is_traced
@@ -28,7 +29,7 @@ implements(np.frompyfunc, always=True)(lambda *args, **kwargs: np.frompyfunc(*ar
 def _kept(result: Any, results: list[Any]) -> Any:
     """Note what a call gave, as it is now, and return its plain form for NumPy."""
     results.append(nested_map(lambda item: item.copy() if is_array(plain(item)) else item, result))
-    return plain(results[-1])
+    return nested_map(lambda item: item if module_of(item) is np else to_host(item), plain(results[-1]))
 
 
 def _assembled(results: list[Any], value: Any, arrange: Callable[[Any], Any]) -> Any:
@@ -57,9 +58,13 @@ def vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     for key in looped:
         if any_active(given[key]):
             array = asarray(given[key])
-            entries[key], given[key] = np.ravel(array), np.empty_like(plain(array), np.intp)  # alike in memory order
+            entries[key], given[key] = (
+                np.ravel(array),
+                np.empty_like(to_host(plain(array)), np.intp),
+            )  # alike in memory order
             given[key][...] = np.arange(given[key].size).reshape(given[key].shape)
         given[key] = plain(given[key])
+        given[key] = given[key] if module_of(given[key]) is np else to_host(given[key])
     results: list[Any] = []
 
     def call(function: Any, named: dict[Any, Any]) -> Any:
