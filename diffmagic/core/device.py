@@ -170,6 +170,14 @@ def add_at(array: Any, key: object, values: Any) -> None:
         module.add.at(array, key, values)
 
 
+def contract(a: Any, b: Any, count: int) -> Any:
+    """`tensordot`, where one factor has only the `count` shared axes. CuPy's own would load cuBLAS."""
+    if module_of(a, b) is np:
+        return np.tensordot(a, b, count)
+    kept = np.ndim(a) - count
+    return np.sum(np.reshape(a, np.shape(a) + (1,) * (np.ndim(b) - count)) * b, tuple(range(kept, kept + count)))
+
+
 def fetch_all(arrays: Sequence[Any]) -> list[np.ndarray]:
     """Flat float arrays on the host, with one transfer for all those on the device."""
     remote = [i for i, array in enumerate(arrays) if module_of(array) is not np]

@@ -52,4 +52,5 @@ class Workspace:
     selections: dict[int, int] = field(default_factory=dict)  # for a read or a write by a mask: the mask's row
     selected: set[int] = field(default_factory=set)  # how many entries those took
     traced_sweeps: list[range] = field(default_factory=list)  # the rows that backward sweeps have added
+    callbacks: int = 0  # how often a library has called one of the user's functions, or a rule has taken one up
     refusal: DiffmagicError | None = None  # it ends the run, even if the cell catches it

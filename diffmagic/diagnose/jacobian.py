@@ -94,8 +94,8 @@ def _by_careful_columns(analysis: Analysis) -> dict[str, Any] | None:
             return None
         for name, g in pulled.items():
             block, weighing = columns[name], device.module_of(columns[name]).asarray(device.to_host(seed))
-            gap = abs(np.tensordot(weighing, block, len(shape)) - g)
-            if np.any(gap > np.finfo(dtype).eps ** 0.5 * np.tensordot(weighing, abs(block), len(shape))):
+            gap = abs(device.contract(weighing, block, len(shape)) - g)
+            if np.any(gap > np.finfo(dtype).eps ** 0.5 * device.contract(weighing, abs(block), len(shape))):
                 return None
         if finite(list(pulled.values())):
             continue

@@ -175,9 +175,11 @@ def _hand_over(item: Any) -> Any:
         type(item) in (FunctionType, MethodType)
         and USER_FILES[getattr(item, "__code__", _hand_over.__code__).co_filename]
     ):
+        workspace = open_tape().workspace
 
         @functools.wraps(item)
         def callback(*args: Any, **kwargs: Any) -> Any:
+            workspace.callbacks += 1
             return nested_map(_returned, item(*args, **kwargs))
 
         return callback

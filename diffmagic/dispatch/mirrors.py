@@ -26,11 +26,8 @@ def _parting(func: Function, other: Function) -> int | None:
     """The first position at which two functions have different options."""
     for at, (ours, theirs) in enumerate(zip(_parameters(func).values(), _parameters(other).values(), strict=False)):
         optional = ours.default is not ours.empty and theirs.default is not theirs.empty
-        if (
-            optional
-            and ours.kind is ours.POSITIONAL_OR_KEYWORD
-            and (ours.name, ours.kind) != (theirs.name, theirs.kind)
-        ):
+        differs = ours.name != theirs.name or theirs.kind is theirs.KEYWORD_ONLY
+        if optional and differs and ours.kind is not ours.KEYWORD_ONLY and theirs.kind is not theirs.POSITIONAL_ONLY:
             return at
     return None
 

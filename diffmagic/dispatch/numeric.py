@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from diffmagic.core.device import MODULES, module_of, to_host
+from diffmagic.core.device import MODULES, contract, module_of, to_host
 from diffmagic.core.forms import Function, Value, like
 from diffmagic.core.lifting import lift
 from diffmagic.core.limits import LIMITS
@@ -90,7 +90,7 @@ def numeric_op(name: str, function: Callable[..., Any], pointwise: bool, once: b
                         picked = function if type(g) is not tuple else lambda *x, k=k: function(*x)[k]
                         slopes = numeric_op(name, _slopes(picked, i, unit, pointwise, once, accuracy), pointwise)(*args)
                         part = moved_to(part, module_of(slopes))
-                        change = part * slopes if pointwise else np.tensordot(slopes, part, np.ndim(part))
+                        change = part * slopes if pointwise else contract(slopes, part, np.ndim(part))
                         total = total + np.real(change) / unit
             gradients.append(total)
         return gradients

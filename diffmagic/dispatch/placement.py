@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,12 @@ from diffmagic.core.forms import Function, Kind
 from diffmagic.core.indexing import setitem
 from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Op, moved, placed
-from diffmagic.core.positions import USER_FILES, is_user_class
+from diffmagic.core.positions import is_user_class
 from diffmagic.core.randomness import Bookmark, is_generator
 from diffmagic.core.tape import open_tape
 from diffmagic.core.values import Array, is_active
 from diffmagic.dispatch.mirrors import rebound, with_fields
-from diffmagic.dispatch.registry import home, identify, name_of, resolve, wraps_callback
+from diffmagic.dispatch.registry import home, identify, name_of
 from diffmagic.dispatch.traits import is_pure, is_repeatable, library, traits
 from diffmagic.model.findings import DiffmagicError
 
@@ -32,36 +32,38 @@ def call_placed(route: Route, func: Function, args: Sequence[Any], kwargs: dict[
     args, kwargs = nested_map(placed, (tuple(args), kwargs))
     if tape.policy.device is np:
         return nested_map(placed, route(*_for_numpy(func, args, kwargs)))
-    key, receiver = identify(func)
-    items = [*nested_items((args, kwargs)), receiver]
+    items = [*nested_items((args, kwargs)), identify(func)[1]]
     known = home(func).startswith(("numpy", "cupy", "scipy", "math", "builtins", "_op"))
     if not known and device.module_of(*items) is np:
         return nested_map(placed, route(func, args, kwargs))
-    calls_back, rule = wraps_callback(func) or any(map(_is_callback, items)), resolve(key)
-    followed = rule is not None and (rule.always or any(map(is_active, items)))
-    if known and not _needs_host(func, items) and (followed or not calls_back):
-        once = calls_back or any(isinstance(item, Iterator) for item in items)
-        rewind = Bookmark(list(filter(is_generator, items)))
-        versions = _versions(items)
+    if known and not _needs_host(func, items):
+        rewind, before = Bookmark(list(filter(is_generator, items))), _effects(items)
+
+        def can_repeat() -> bool:
+            harmless = is_repeatable(func) or device.module_of(*items) is not np
+            return harmless and before == _effects(items) and not any(map(_acts_unseen, items))
+
         try:
             result = _on_device(route, func, args, kwargs)
+            if not (any(map(_is_stranded, nested_items(result))) and can_repeat()):
+                return nested_map(placed, result)
         except (DiffmagicError, MemoryError):
             raise
         except Exception:  # CuPy lacks the function or these arguments; if the fault is the caller's, NumPy will say so
-            undone = not once and versions == _versions(items) and tape.workspace.refusal is None
-            if not undone or not (is_repeatable(func) or device.module_of(*items) is not np):
+            if not can_repeat():
                 raise
-            rewind()
-        else:
-            if not (is_pure(func, kwargs) and not once and any(map(_is_stranded, nested_items(result)))):
-                return nested_map(placed, result)
+        rewind()
     return _on_host(route, *_for_numpy(func, args, kwargs))
 
 
-def _is_callback(item: object) -> bool:
-    if type(item) in (FunctionType, MethodType):
-        return hasattr(item, "__code__") and bool(USER_FILES[item.__code__.co_filename])
-    return is_user_class(type(item)) and callable(item)
+def _effects(items: list[Any]) -> list[Any]:
+    """What changes if a call does something that a second try would do again."""
+    workspace = open_tape().workspace
+    return [workspace.callbacks, workspace.refusal, *(item._memory.version for item in items if type(item) is Array)]
+
+
+def _acts_unseen(item: object) -> bool:
+    return isinstance(item, Iterator) or (is_user_class(type(item)) and callable(item))
 
 
 def _needs_host(func: Function, items: list[Any]) -> bool:
@@ -76,10 +78,6 @@ def _needs_host(func: Function, items: list[Any]) -> bool:
 def _is_stranded(item: Any) -> bool:
     """CuPy can allocate some types that aren't numbers, but not compute with them."""
     return type(item) in device.MODULES and device.module_of(item) is not np and item.dtype.kind not in "fciub"
-
-
-def _versions(items: list[Any]) -> list[int]:
-    return [item._memory.version for item in items if type(item) is Array]
 
 
 def _on_device(route: Route, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -254,10 +254,14 @@ def _nest_shape(value: Value, depth: int = 0) -> tuple[int, ...] | None:
 
 
 def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tape = current_tape()
+    callbacks = tape is not None and tape.workspace.callbacks
     try:
         return function(*args, **kwargs)
     except TypeError:
         _require_fit(function, args, kwargs)
+        if tape is not None and tape.workspace.callbacks != callbacks:  # the user's function mustn't run twice
+            raise
         if module_of(*nested_items((args, kwargs))) is not np:  # if the fault is the caller's, CuPy will say so
             raise Unsupported("its rule doesn't cover these arguments on the GPU") from None
         raise

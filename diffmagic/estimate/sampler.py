@@ -175,9 +175,7 @@ def _edge(thresholds: Thresholds, analysis: Analysis) -> Step | None:
             if quantile in (0, 1) and abs(slope) > 1e-9 and cuts.threshold and cuts.threshold.live:
                 seed = np.zeros(*cuts.threshold.like[:2])
                 seed.flat[place] = 1
-                if any(
-                    np.any(abs(g) > 1e-9)
-                    for g in analysis.pull_from([(cuts.threshold, cuts.threshold.like[2].asarray(seed)[()])]).values()
-                ):
+                pulled = analysis.pull_from([(cuts.threshold, cuts.threshold.like[2].asarray(seed)[()])])
+                if any(np.any(abs(g) > 1e-9) for g in pulled.values()):
                     return step
     return None

@@ -16,7 +16,7 @@ from diffmagic.core.buffers import Buffer
 from diffmagic.core.device import to_host
 from diffmagic.core.forms import Kind
 from diffmagic.core.nests import nested_map
-from diffmagic.core.op import COPY, READ
+from diffmagic.core.op import COPY, MOVE, READ
 from diffmagic.core.tape import Step
 from diffmagic.dispatch.formulas import CAST
 
@@ -170,7 +170,7 @@ def _transformed(step: Step, side: int, image: Image) -> Image | None:
         return Image(
             image.noise, read(image.entries).astype(int), read(image.scale), read(image.shift), image.logarithm
         )
-    if step.op is CAST or step.op is COPY:
+    if step.op in (CAST, COPY, MOVE):
         return image
     name, other = step.op.name, to_host(step.args[1 - side]) if len(step.args) == 2 else None
     if image.logarithm:

@@ -12,6 +12,7 @@ from diffmagic.capture.state.parameters import Parameters
 from diffmagic.capture.state.snapshot import Snapshot
 from diffmagic.capture.state.walk import Walk
 from diffmagic.core import limits
+from diffmagic.core.device import contract, module_of
 from diffmagic.core.forms import Value
 from diffmagic.core.nests import plain
 from diffmagic.core.op import asarray, step_of
@@ -156,7 +157,9 @@ class Objective:
                 found["findings"] = analysis.conclude(gradients)
                 found["layout"] = layout = Flattening(run.parameters.values())
                 flat = layout.join(gradients, traced=True)
-                found["value"] = flat if direction is None else flat @ layout.check(direction)
+                if direction is not None:
+                    flat = contract(flat, module_of(flat).asarray(layout.check(direction)), 1)
+                found["value"] = flat
                 found["step"] = step_of(asarray(found["value"]))
 
         with self.run(after=first) as run:

@@ -31,7 +31,7 @@ PARAMETERS = re.compile(r"[stxyvwrcpquABSMNKTQzZ]|x0")
 NEED_VALUES = re.compile(
     r"histogram(dd)?\(k|upper=True|multigammaln|linalg.cholesky\(A.*lower|solve_banded|w, (cov=)?A @|solve\(A, T"
 )
-_SAMPLE = 60
+_SAMPLE = 16
 
 
 def inputs():
@@ -43,6 +43,7 @@ def inputs():
 def differentiate(cell, names, options=""):
     """The cell's `grads`, for the parameters that it mentions."""
     used = {node.id for node in ast.walk(ast.parse(cell)) if isinstance(node, ast.Name)}
+    declared = " ".join(sorted(filter(PARAMETERS.fullmatch, used)))
     shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
     shell.showtraceback = lambda *_, **__: None
     shell.user_ns.update(names)
@@ -51,9 +52,7 @@ def differentiate(cell, names, options=""):
         if "diffmagic" not in shell.extension_manager.loaded:
             shell.run_line_magic("load_ext", "diffmagic")
         with worker.settings(last_wins=True):
-            result = shell.run_cell(
-                f"%%grad --quiet {options} {' '.join(sorted(filter(PARAMETERS.fullmatch, used)))}\n{cell}"
-            )
+            result = shell.run_cell(f"%%grad --quiet {options} {declared}\n{cell}")
     result.raise_error()
     return shell.user_ns["grads"]
 

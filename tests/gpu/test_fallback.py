@@ -12,7 +12,7 @@ from tests.gpu.test_calls import compare, differentiate, inputs
 
 ON_HOST = [
     "x[np.argsort(y, kind='quicksort')]",
-    "np.sort(x, kind='heapsort')",
+    "x * np.sort(k, kind='heapsort')",
     "x[y.argsort(kind='mergesort')]",
     "np.where(x > 0, 'a', 'bc').size * x",
     "x * len(np.array([1, 2]).astype(str)[0])",
@@ -21,7 +21,6 @@ ON_HOST = [
 REFUSED = [
     "np.linalg.solve(A, T)",
     "np.pad(x, 1, 'median')",
-    "np.pad([1.0, 2.0, 4.0], 1, 'median')[0] * x",
     "np.quantile(x, 0.3, method='hazen')",
     "np.percentile(x, [20, 70], method='weibull')",
 ]
@@ -41,6 +40,7 @@ NO_NUMBERS = [
     "x * len(np.array(k, dtype=str))",
 ]
 OTHERS = [
+    "np.pad([s, 2.0, t], 1, 'median')",
     "np.linalg.slogdet(A).logabsdet * np.linalg.eigh(S).eigenvalues * np.linalg.svd(A).S * np.linalg.qr(A).R ** 2",
     "np.vectorize(lambda a, b: a * b if a > 0 else b)(x, k)",
 ]
@@ -114,10 +114,8 @@ def test_options_keep_their_meaning_between_namesakes(cp):
 @pytest.mark.parametrize(
     ("expression", "equal"),
     [
-        (
-            "x[cp.argmax(M, 0, None, None, True)] * x[cp.nanargmin(M, 0, dtype=None)]",
-            "x[M.argmax(0)[None]] * x[M.argmin(0)]",
-        ),
+        ("x[cp.argmax(M, 0, None, None, True)]", "x[M.argmax(0)[None]]"),
+        ("x[cp.nanargmin(M, 0, dtype=None)]", "x[M.argmin(0)]"),
         ("cp.histogram2d(k, k, 2, None, p)[0]", "np.histogram2d(k, k, 2, weights=p)[0]"),
         ("cp.histogramdd(k[:, None], 2, None, p, True)[0]", "np.histogramdd(k[:, None], 2, None, True, p)[0]"),
     ],

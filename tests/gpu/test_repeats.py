@@ -34,7 +34,6 @@ def names():
         ("%%grad --check", "np.sum(np.abs(x * 1j + x) ** 3)"),
         ("%%grad --jacobian", "np.sqrt(np.outer(x, x).ravel() * (x[0] > 0) * np.arange(9))"),
         ("%%grad --jacobian", "np.where(np.arange(6) > 0, np.sqrt(np.tile(x, 2) - 0.3), 0)"),
-        ("%%grad --hessian", "np.sum(np.exp(x) / x.sum())"),
         ("%%grad", "np.sum(np.sqrt(x - 0.2)) + np.sum(x > 0.5)"),
         ("%%grad", "np.sum(np.unwrap(np.cumsum(x), period=x[0] * 9)) + np.sum(np.take(x, np.arange(2)))"),
         ("%%grad --estimator smooth --samples 4", "np.sum(x > 0.5)"),
@@ -48,8 +47,16 @@ def test_no_library_that_the_cell_does_without(cp, magic, cell):
     assert not used
 
 
+def test_hessian_product_needs_no_library(cp):
+    outcome(cp, "%%grad --function f", "np.sum(x**3)", "x = np.arange(1.0, 4.0)")
+    cell = names()["f"]
+    with libraries() as used:
+        np.testing.assert_allclose(cell.hvp(np.ones(3)), [6, 12, 18])
+    assert not used
+
+
 @pytest.mark.kinds("mock")
-@pytest.mark.parametrize("magic", ["%%grad", "%%grad --check", "%%grad --estimator smooth --samples 2"])
+@pytest.mark.parametrize("magic", ["%%grad", "%%grad --check", "%%grad --estimator smooth --samples 4"])
 def test_real_cupy_loads_no_library(cp, magic):
     with libraries() as used:
         outcome(cp, magic, "np.sum(np.sin(x) * x)", "x = np.asarray([1.0, 2.0])")
@@ -83,7 +90,7 @@ def test_seed_repeats_an_estimate(cp, source, estimator):
 @pytest.mark.parametrize("source", SOURCES)
 def test_real_generators_are_put_back(cp, source):
     setup = f"{SETUP}\nbefore = dict(vars(old)), np.random.get_random_state(), rng.bit_generator.state()"
-    for magic in ("%%grad --check", "%%grad --estimator score --samples 2"):
+    for magic in ("%%grad --check", "%%grad --estimator score --samples 4"):
         outcome(cp, magic, f"np.sum(x * {source}.standard_normal(3))", setup)
         assert eval("before == (vars(old), np.random.get_random_state(), rng.bit_generator.state())", names())
 
@@ -119,10 +126,10 @@ def test_estimator_refuses_a_cell_that_seeds(cp, seeding):
 @pytest.mark.parametrize(
     ("cell", "method"),
     [
-        ("np.sum((np.exp(x) - 2) ** 2)", "lbfgs"),
-        ("np.sum(x) - 1.35 + np.zeros(2)", "lsq"),
-        ("np.sum((x - old.standard_normal(3)) ** 2)", "adam"),
-        ("np.sum(x**2) + np.sum(np.random.binomial(1, 0.2, 1))", "adam"),
+        ("np.sum((np.exp(x) - 2) ** 2)", "L-BFGS"),
+        ("np.sum(x) - 1.35 + np.zeros(2)", "least squares"),
+        ("np.sum((x - old.standard_normal(3)) ** 2)", "Adam"),
+        ("np.sum(x**2) + np.sum(np.random.binomial(1, 0.2, 1))", "Adam"),
     ],
 )
 def test_fit_tells_noise_from_the_order_of_additions(cp, cell, method):
@@ -133,4 +140,4 @@ def test_fit_tells_noise_from_the_order_of_additions(cp, cell, method):
 
     with mock.patch.object(cp.ndarray, "sum", unsteady):
         outcome(cp, "%%fit --steps 3", cell)
-    assert names()["fit"].method == method
+    assert method in names()["fit"]._summary

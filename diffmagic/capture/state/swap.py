@@ -133,6 +133,7 @@ class Swap(Walk):
         return asarray(list(value)) if isinstance(value, Sequence) else np.asarray(value)
 
     def callable(self, func: Function) -> Any:
+        open_tape().workspace.callbacks += 1
         return hooks.call(self.reach(func))
 
     @contextlib.contextmanager

@@ -12,9 +12,9 @@ import numpy as np
 
 from diffmagic import compat
 from diffmagic.core.adoption import adopt
-from diffmagic.core.device import module_of, to_host
+from diffmagic.core.device import cupy_loaded, module_of, to_host
 from diffmagic.core.nests import nested_map, plain
-from diffmagic.core.op import Unsupported, asarray, constant, decide, fresh
+from diffmagic.core.op import Unsupported, asarray, constant, decide, fresh, moved
 from diffmagic.core.values import is_array, is_traced
 from diffmagic.dispatch.effects import any_active, require
 from diffmagic.dispatch.registry import implements
@@ -26,10 +26,16 @@ implements(np.vectorize, always=True)(lambda *args, **kwargs: np.vectorize(*args
 implements(np.frompyfunc, always=True)(lambda *args, **kwargs: np.frompyfunc(*args, **kwargs))
 
 
+def _on_host(value: Any) -> Any:
+    """The plain value, for a loop that only NumPy has."""
+    value = plain(value)
+    return nested_map(lambda x: x if module_of(x) is np else to_host(x), value) if cupy_loaded() else value
+
+
 def _kept(result: Any, results: list[Any]) -> Any:
     """Note what a call gave, as it is now, and return its plain form for NumPy."""
     results.append(nested_map(lambda item: item.copy() if is_array(plain(item)) else item, result))
-    return nested_map(lambda item: item if module_of(item) is np else to_host(item), plain(results[-1]))
+    return plain(results[-1])
 
 
 def _assembled(results: list[Any], value: Any, arrange: Callable[[Any], Any]) -> Any:
@@ -41,6 +47,8 @@ def _assembled(results: list[Any], value: Any, arrange: Callable[[Any], Any]) ->
             f"values that depend on a parameter can't be gathered into an array of dtype {value.dtype}; "
             "have the function return numbers, and np.vectorize numeric otypes"
         )
+    if module_of(value) is np:  # NumPy has gathered numbers, some of them from a device
+        results = nested_map(lambda x: moved(x, np), results)
     return converted(arrange(asarray(results)), value)
 
 
@@ -58,13 +66,10 @@ def vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     for key in looped:
         if any_active(given[key]):
             array = asarray(given[key])
-            entries[key], given[key] = (
-                np.ravel(array),
-                np.empty_like(to_host(plain(array)), np.intp),
-            )  # alike in memory order
+            entries[key] = np.ravel(array)
+            given[key] = np.empty_like(_on_host(array), np.intp)  # alike in memory order
             given[key][...] = np.arange(given[key].size).reshape(given[key].shape)
-        given[key] = plain(given[key])
-        given[key] = given[key] if module_of(given[key]) is np else to_host(given[key])
+        given[key] = _on_host(given[key])
     results: list[Any] = []
 
     def call(function: Any, named: dict[Any, Any]) -> Any:
@@ -74,7 +79,7 @@ def vectorized(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         named: dict[Any, Any] = {**dict(enumerate(items)), **keywords}
         for key, flat in entries.items():
             named[key] = flat[named[key]].item() if type(named[key]) is int else flat[named[key]]
-        return _kept(call(function, named), results)
+        return _on_host(_kept(call(function, named), results))
 
     value = call(compat.revectorized(self, each), given)
     order: Any = slice(None)

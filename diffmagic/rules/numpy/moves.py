@@ -166,7 +166,7 @@ moves(np.select, None, "choicelist", "default")
 def take(a: Any, indices: Any, axis: Any = None, out: None = None, mode: str = "raise") -> Any:
     """As an index, which costs in proportion to what is taken."""
     if not (_is_host_array(a) and mode == "raise" and (axis is not None or a.ndim == 1 or a.flags.c_contiguous)):
-        return move(np.take, (a, indices, axis), {"mode": mode}, ["a"])
+        return move(np.take, (a, indices, axis), {} if mode == "raise" else {"mode": mode}, ["a"])  # CuPy has none
     indices, axis = constant(indices), constant(axis)
     value, a = np.take(plain(a), indices, axis), np.reshape(a, -1) if axis is None else a
     return tie(a[(slice(None),) * ((axis or 0) % a.ndim) + (np.asarray(indices, np.intp),)], value)
@@ -298,6 +298,7 @@ def _pad_by_formula(array: Any, pad_width: Any, mode: Any, **kwargs: Any) -> Any
 
 @implements(np.sort)
 def sort(a: Any, axis: Any = -1, kind: Any = None, order: None = None, *, stable: Any = None, **direction: Any) -> Any:
+    np.sort((), kind=kind, stable=stable)  # NumPy checks these
     a = asarray(a) if axis is not None else np.ravel(asarray(a))
     axis = -1 if axis is None else axis
     return np.take_along_axis(a, np.argsort(a, axis, kind=None if direction else "stable", **direction), axis)

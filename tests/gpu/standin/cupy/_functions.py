@@ -19,7 +19,7 @@ _MAKERS = _names("""
     arange bartlett blackman diag_indices empty eye fftfreq full hamming hanning identity indices kaiser ones rfftfreq
     tri tril_indices triu_indices zeros
 """)
-_JOINERS = _names("column_stack concat concatenate lexsort ravel_multi_index select stack")
+_JOINERS = _names("column_stack concat concatenate histogramdd lexsort ravel_multi_index select stack")
 # Further arguments that must be device arrays; scalars pass for those in the second set.
 _ARRAYS = _names("a arr arr2 ar2 b choices condition dst fp indices out sorter weights xp y")
 _ARRAYS_OR_SCALARS = _names("a_max a_min choicelist mask max min src v val values vals x where")
