@@ -162,9 +162,10 @@ def _transformed(step: Step, side: int, image: Image) -> Image | None:
     if step.op is READ:
         path, key = step.args
         memory: Any = step.parents[0]
+        shape, dtype, _ = memory.like
 
         def read(part: Any) -> Any:
-            found = Buffer(np.broadcast_to(part, memory.like[0]) * 1.0).at(path, (*memory.like[:2], np))[0]
+            found = Buffer(np.broadcast_to(part, shape) * 1.0).at(path, (shape, dtype, np))[0]
             return found if key is None else found[nested_map(to_host, key)]
 
         return Image(

@@ -124,7 +124,8 @@ def forwarding(name, signature, host, module):
         kwargs = {key: call.argument(key, value) for key, value in kwargs.items() if key not in _NOT_NUMPYS}
         if name in _DOWNLOADING or (module == "cupy.linalg" and machine.linalg == "raise"):
             machine.transfer("download")
-        if name in _LIBRARY_CALLS or (module == "cupy.linalg" and name != "norm"):
+        spectral = name == "norm" and np.ndim(args[0]) > 1 and kwargs.get("ord") in ("nuc", 2, -2)
+        if name in _LIBRARY_CALLS or spectral or (module == "cupy.linalg" and name != "norm"):
             machine.library_call()
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)
