@@ -76,7 +76,10 @@ def run(source):
     return done.stdout
 
 
-@pytest.mark.parametrize("name", PROBES)
+ON_DEVICE = {"CUPY_GENERATOR", "CUPY_GLOBALS"}  # tests/gpu has these
+
+
+@pytest.mark.parametrize("name", [name for name in PROBES if name not in ON_DEVICE])
 def test_the_probe_holds(name):
     if name in ("RIGID", "ROTATIONS"):
         pytest.importorskip("scipy", "1.17")
@@ -91,7 +94,7 @@ def test_a_part_of_scipy_that_is_unknown_is_not_followed():
 
 def test_each_probe_is_made_to_fail():
     elsewhere = {"BYTECODE", "CLASSES", "NUMBA", "NUMBA_DRAWS", "TABLES"}
-    assert {name for name, *_ in USES + FALLBACKS} | elsewhere | FOLLOWING == set(PROBES)
+    assert {name for name, *_ in USES + FALLBACKS} | elsewhere | ON_DEVICE | FOLLOWING == set(PROBES)
 
 
 def before_and_after(name, use, monkeypatch):

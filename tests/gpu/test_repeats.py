@@ -8,6 +8,7 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
 import diffmagic
+from diffmagic import compat
 from diffmagic.core.device import to_host
 from tests.gpu.test_calls import libraries
 from tests.gpu.test_cases import run
@@ -93,6 +94,20 @@ def test_real_generators_are_put_back(cp, source):
     for magic in ("%%grad --check", "%%grad --estimator score --samples 4"):
         outcome(cp, magic, f"np.sum(x * {source}.standard_normal(3))", setup)
         assert eval("before == (vars(old), np.random.get_random_state(), rng.bit_generator.state())", names())
+
+
+@pytest.mark.kinds("standin", "mock", "gpu")
+def test_probes_hold(cp):
+    assert compat.CUPY_GENERATOR.holds
+    assert compat.CUPY_GLOBALS.holds
+
+
+def test_unknown_generator_is_reported(cp):
+    cell = "np.sum(x * rng.standard_normal(3))"
+    with mock.patch.dict(vars(compat.CUPY_GENERATOR), holds=False):
+        assert "isn't repeatable" in outcome(cp, "%%grad --check", cell).findings[0].message
+        with pytest.raises(diffmagic.DiffmagicError, match="state of a Generator"):
+            outcome(cp, "%%grad --estimator score --samples 4", cell)
 
 
 @pytest.mark.parametrize("moved", [False, True])

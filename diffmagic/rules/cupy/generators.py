@@ -63,7 +63,7 @@ class _Globals(dict[int, Any]):
         super().__setitem__(number, generator)  # the cell has set one of its own
         self._seeded.add(number)
 
-    def get(self, number: int, _: Any = None) -> Any:  # type: ignore[override]
+    def get(self, number: int, _: Any = None) -> Any:
         Tally.substituted += 1
         if number not in self._seeded:
             self[number] = self._own(number)
