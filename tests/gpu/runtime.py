@@ -11,6 +11,8 @@ import os
 import sys
 import types
 
+from diffmagic.core.tape import using
+
 COUNTS = collections.Counter()
 LIBRARIES = collections.Counter()  # the mock's calls into CUDA's libraries, which a machine with only a driver lacks
 _DIRECTIONS = {1: "upload", 2: "download"}
@@ -109,7 +111,8 @@ class _Plan:
             real = kind in ("R2C", "D2Z")
             size = self.last_size or (self.nx // 2 + 1 if real else self.nx)
             shape[-1 if self.last_axis is None else self.last_axis] = size
-        return sys.modules["cupy"].zeros(shape, {"C": "F", "Z": "D", "R": "f", "D": "d"}[kind[-1]], order)
+        with using(None):  # a run takes this file for the user's, and would trace the array
+            return sys.modules["cupy"].zeros(shape, {"C": "F", "Z": "D", "R": "f", "D": "d"}[kind[-1]], order)
 
     def fft(self, *_):
         LIBRARIES["cufft"] += 1
