@@ -40,7 +40,7 @@ def named(name: str | None) -> Any:
     except ImportError as error:
         raise DiffmagicError(
             f"--device gpu needs CuPy, which can't be imported ({error}). Install the build for your CUDA version: "
-            "pip install cupy-cuda12x, or cupy-cuda13x."
+            "pip install 'cupy-cuda12x[ctk]', or 'cupy-cuda13x[ctk]'."
         ) from None
     try:
         cupy.zeros(1)
@@ -168,6 +168,14 @@ def add_at(array: Any, key: object, values: Any) -> None:
         np.add.at(array.reshape(-1), entries.ravel(), np.broadcast_to(values, entries.shape).ravel())
     else:
         module.add.at(array, key, values)
+
+
+def contract(a: Any, b: Any, count: int) -> Any:
+    """`tensordot`, where one factor has only the `count` shared axes. CuPy's own would load cuBLAS."""
+    if module_of(a, b) is np:
+        return np.tensordot(a, b, count)
+    kept = np.ndim(a) - count
+    return np.sum(np.reshape(a, np.shape(a) + (1,) * (np.ndim(b) - count)) * b, tuple(range(kept, kept + count)))
 
 
 def fetch_all(arrays: Sequence[Any]) -> list[np.ndarray]:

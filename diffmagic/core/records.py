@@ -55,4 +55,5 @@ class Workspace:
     traced_sweeps: list[range] = field(default_factory=list)  # the rows that backward sweeps have added
     formulas: Checks = field(default_factory=Checks)  # on a device: whether each gave the library's value
     bounds: Checks = field(default_factory=Checks)  # for a NumPy cell on a GPU: whether indices were in range
+    callbacks: int = 0  # how often a library has called one of the user's functions, or a rule has taken one up
     refusal: DiffmagicError | None = None  # it ends the run, even if the cell catches it
