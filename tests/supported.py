@@ -36,8 +36,8 @@ There are rules as well for:
 
 SciPy's own Python is followed, as [an installed package's](packages.md) is, for:
 
-- `scipy.signal`: filter design, windows, conversions, frequency responses, `filtfilt`, resampling, spectra, and linear
-  systems with `step`, `impulse` and `lsim`;
+- `scipy.signal`: filter design, windows, conversions, frequency responses, `filtfilt`, `savgol_filter`, `detrend`,
+  `hilbert`, resampling, spectra, and linear systems with `step`, `impulse` and `lsim`;
 - `RBFInterpolator`;
 - `Rotation`, `Slerp` and `RigidTransform`, from SciPy 1.17 on;
 - the tests and summaries of `scipy.stats`, such as `f_oneway` and `wasserstein_distance`.

@@ -19,6 +19,7 @@ from diffmagic.core.graph import demote
 from diffmagic.core.nests import plain
 from diffmagic.core.positions import PACKAGE
 from diffmagic.core.tape import current_tape
+from diffmagic.core.values import is_array
 from diffmagic.diagnose.jacobian import require_room
 from diffmagic.model.findings import ABSENCES, Finding, merged, warn
 from diffmagic.model.labels import labels_at
@@ -140,12 +141,17 @@ class _Compiled:
         require_llvm()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        if current_tape() is None and not self.several:  # inside another gradient, the steps belong on its tape
+        # Inside another gradient, the steps belong on its tape. Labelled arrays can't be replayed.
+        if current_tape() is None and not self.several and not self._has_labels(args):
             try:
                 return self._replayed(args, kwargs)
             except _Several:
                 self.several = True
         return _differentiate(self.f, self.argnum, args, kwargs, self.as_jacobian)
+
+    def _has_labels(self, args: tuple[Any, ...]) -> bool:
+        bare = all(is_array(arg) or isinstance(arg, float) for arg in args)
+        return not bare and any(leaf.labelled is not None for leaf in Inputs(self.f, self.argnum, args).leaves)
 
     def _replayed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         inputs, names = Inputs(self.f, self.argnum, args), argument_names(self.f, range(len(args)), args)

@@ -1,5 +1,6 @@
 """Which installed code is followed, once a traced value enters it."""
 
+import functools
 import sys
 from collections.abc import Iterable
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -37,7 +38,7 @@ class _Followed(dict[object, bool]):
     """Whether the module of this name is followed."""
 
     declared: tuple[str, ...] = ()  # parts of the packages that are otherwise never followed
-    left_alone: tuple[str, ...] = ()
+    left_alone: tuple[str, ...] = _FILES
 
     def __missing__(self, name: object) -> bool:
         module = sys.modules.get(name) if type(name) is str else None
@@ -47,7 +48,7 @@ class _Followed(dict[object, bool]):
         package = name.partition(".")[0]
         usual = not (package in _NEVER or package in sys.stdlib_module_names)
         installed = isinstance(file, str) and not USER_FILES[file]
-        self[name] = installed and (usual or _is_in(name, self.declared)) and not _is_in(name, (*self.left_alone, *_FILES))
+        self[name] = installed and (usual or _is_in(name, self.declared)) and not _is_in(name, self.left_alone)
         return self[name]
 
     def declare(self, modules: tuple[str, ...]) -> None:
@@ -55,7 +56,8 @@ class _Followed(dict[object, bool]):
         self.clear()
 
     def leave_alone(self, modules: Iterable[str]) -> None:
-        self.left_alone = tuple(modules)
+        self.left_alone = (*modules, *_FILES)
+        is_compiled.cache_clear()
         self.clear()
 
 
@@ -71,6 +73,7 @@ def is_followed(kind: type) -> bool:
     return FOLLOWED[kind.__module__]
 
 
+@functools.lru_cache(1024)
 def is_compiled(kind: type) -> bool:
     """Whether a class of a followed package, or a base of it, is written in a compiled language."""
     modules = (sys.modules[base.__module__] for base in kind.__mro__ if is_followed(base))

@@ -80,7 +80,7 @@ def call_foreign(
     arrays += others
     if library in STORES:  # whatever is read from one may be what the run has saved in it
         sources = saved(tape, library, sources)
-    watched = []
+    watched, unpinned = [], {array._memory for array in arrays} - tape.workspace.pinned
     if not pure:
         for array in arrays:
             expose(array)
@@ -88,6 +88,7 @@ def call_foreign(
             if device.writeable(array._value) and (sources or memory.used or tape.workspace.backups is not None):
                 watched.append((array, array._value.copy()))
     given, keywords = nested_map(_hand_over, (tuple(args), kwargs))
+    counts = {memory: sys.getrefcount(memory.root) for memory in unpinned}
     outer, package, state.leaks = state.leaks, state.package, []
     try:
         state.package = PLAIN if display else package
@@ -98,6 +99,8 @@ def call_foreign(
         sources += leaks
         _mirror_lists(args, given)
         changed = [log_change(tape, array, before, name_of(func), sources) for array, before in watched]
+    if type(result) is bool and not any(changed):  # a test of an array's type has no reason to keep it
+        tape.workspace.pinned -= {memory for memory, count in counts.items() if sys.getrefcount(memory.root) == count}
     if not (any(changed) or leaks or also or why) and _computes(func, items, result):
         with contextlib.suppress(Unsupported):
             return call_numeric(func, args, kwargs, result)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import MemberDescriptorType, SimpleNamespace
@@ -26,14 +27,18 @@ def slots(holder: Any) -> list[tuple[Key, Any]]:
     attributes = own_dict(holder)
     if attributes is not holder:
         found += [(Attr(name), value) for name, value in attributes.items()]
-    for cls in kind.__mro__:
-        for name, member in vars(cls).items() if "__slots__" in vars(cls) else ():
-            if type(member) is MemberDescriptorType:
-                try:
-                    found.append((Attr(name), member.__get__(holder)))
-                except AttributeError:
-                    continue
+    for key, member in _members(kind):
+        try:
+            found.append((key, member.__get__(holder)))
+        except AttributeError:
+            continue
     return found
+
+
+@functools.lru_cache(256)
+def _members(kind: type) -> list[tuple[Attr, Any]]:
+    slotted = [vars(cls) for cls in kind.__mro__ if "__slots__" in vars(cls)]
+    return [(Attr(name), each) for own in slotted for name, each in own.items() if type(each) is MemberDescriptorType]
 
 
 def own_dict(holder: Any) -> dict[str, Any]:

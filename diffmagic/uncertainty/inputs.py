@@ -180,7 +180,7 @@ def _passed_over(parameters: Parameters, named: Sequence[Path]) -> list[Finding]
         return []
     message = f"the error leaves out {listed(list(dict.fromkeys(names)))}"
     label = "a container's whole-number attributes, its pandas tables and its arrays of unknown types count as exact"
-    hint = f"name a whole number or a table, as in {names[0]}=SIGMA (0 if it is exact); store anything else as a plain array"
+    hint = f"name a whole number or a table, as in {names[0]}=SIGMA (0 if it is exact); make the rest plain arrays"
     return [Finding("skipped", "warning", (), message, hint, label)]
 
 

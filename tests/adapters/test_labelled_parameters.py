@@ -107,7 +107,7 @@ def test_a_dataset_and_containers(nb):
     model.v, model.parts = 2 * U.s, {'q': [1, 2] * A.m, 'm': np.ma.array([1.0, 2.0], mask=[0, 1])}
     """
     loss = "float((ds.a * ds.b * ds.n).sum()) + model.v.m * model.parts['q'].value.sum() * model.parts['m'].sum()"
-    grads = nb.grad(SETUP + setup, "ds model --check", loss)
+    grads = nb.grad(SETUP + setup, "ds model model.parts['m'] --check", loss)
     assert kinds(grads) == []
     xr.testing.assert_allclose(grads["ds"], xr.Dataset({"a": nb["da"] * 0 + 6, "b": 18.0}))
     same(grads["ds.a"], grads["ds['a']"])
@@ -115,6 +115,14 @@ def test_a_dataset_and_containers(nb):
     same(grads["model"].parts["q"], [2, 2] / units.m)
     same(grads["model"].parts["m"], np.ma.array([6.0, 0], mask=[0, 1]))
     assert list(nb.grad("", "ds.b", loss)) == ["ds['b']"]
+
+
+@pytest.mark.parametrize("data", ["np.ma.array([1.0, 9, 3], mask=[0, 1, 0])", "xr.DataArray([1.0, 2, 3])"])
+def test_data_in_a_declared_container_stay_data(nb, data):
+    nb.run(SETUP)
+    nb.run(f"model = dict(k=0.5, data={data})")
+    nb.run("%%fit model\nmodel['k'] - model['data']")
+    assert (nb["model"]["k"], nb["model"]["data"][0]) == (pytest.approx(2), 1)
 
 
 @WITH_UNITS

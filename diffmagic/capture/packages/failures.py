@@ -67,7 +67,7 @@ def again(tape: Tape, func: Function, args: Any, kwargs: dict[str, Any], error: 
     stored = journal.stored()
     journal.take_back()
     try:
-        return unfollowed(tape, func, args, kwargs, why, sources)
+        return on_plain_values(tape, func, args, kwargs, why, sources)
     finally:
         if stored:  # the plain call has stored constants in their place
             assume_used(tape, escape(tape, name_of(func), stored, why=why))
@@ -84,16 +84,18 @@ def name_of(func: Function) -> str:
     return str(getattr(func, "__qualname__", type(func).__name__))
 
 
-def unfollowed(tape: Tape, func: Function, args: Any, kwargs: dict[str, Any], why: str, sources: list[Step]) -> Any:
+def on_plain_values(
+    tape: Tape, func: Function, args: Any, kwargs: dict[str, Any], why: str, sources: list[Step]
+) -> Any:
     """The call on plain values, also inside its arguments. What it does with them can't be watched."""
     if not is_sent_to_gpu():
-        return _unfollowed(tape, func, args, kwargs, why, sources)
+        return _unwrapped(tape, func, args, kwargs, why, sources)
     with on_host(name_of(func), args, kwargs, func) as values:
-        values.append(_unfollowed(tape, func, values[0], values[1], why, sources))
+        values.append(_unwrapped(tape, func, values[0], values[1], why, sources))
     return nested_map(placed, values[-1])
 
 
-def _unfollowed(tape: Tape, func: Function, args: Any, kwargs: dict[str, Any], why: str, sources: list[Step]) -> Any:
+def _unwrapped(tape: Tape, func: Function, args: Any, kwargs: dict[str, Any], why: str, sources: list[Step]) -> Any:
     objects = [item for item in nested_items((args, kwargs, func)) if is_followed(type(item))]
     if is_pure(func, kwargs) and not objects:
         return fall_back(as_written(func), args, kwargs, why)

@@ -60,7 +60,7 @@ def enter(func: Function, /, *args: Any, **kwargs: Any) -> Any:
             if inside:
                 outer.closure(func)
             return followed(*args, **kwargs) if inside else _outermost(tape, func, followed, args, kwargs)
-        return failures.unfollowed(tape, func, args, kwargs, "its source can't be found", [])
+        return failures.on_plain_values(tape, func, args, kwargs, "its source can't be found", [])
     try:
         state.package = PLAIN
         if inside:

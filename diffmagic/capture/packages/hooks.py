@@ -50,13 +50,14 @@ _CONVERTERS = ("__array__", "__complex__", "__float__", "__index__", "__int__")
 def see(value: Any) -> Any:
     """A value that followed code is about to use."""
     kind = type(value)
-    if kind in _SETTLED or current_tape() is None:
+    if kind in _SETTLED or issubclass(kind, type) or current_tape() is None:
         return value
     if is_followed(kind):
         prepare(kind)
         if this_run().written and is_compiled(kind):
             _suspect(value)
-    elif is_generator(value) and type(state.package) is Journal:
+        return value
+    if is_generator(value) and type(state.package) is Journal:
         state.package.generator(value)
     return adopt_held(value)
 

@@ -68,7 +68,7 @@ class Parameters:
 
     With `automatic`, nothing was declared: only floats count, and what can't be a parameter is passed over.
     With `separate`, an array that appears twice is two leaves.
-    A Series or a DataFrame is mostly data, so it is a leaf only if its own path is declared. Other labelled
+    A Series, a DataFrame, a DataArray or a masked array is mostly data, so it is a leaf only if its path is declared. Other labelled
     arrays count inside a declared container too, and quantities wherever a float does.
     """
 
@@ -175,6 +175,10 @@ class Parameters:
         if self.automatic and (units_of(value).unit is None or hasattr(value, "dims")):
             return None
         name, kind, named = paths.spell(path), number_kind(entries_of(value)), named and not self.automatic
+        is_data = hasattr(value, "dims") or isinstance(value, np.ma.MaskedArray)
+        if is_data and not (named or self._separate or is_dataset(holder) or id(value) in self._nodes):
+            self.skipped[name] = f"a {type(value).__name__}; name it to include it"
+            return None
         why = kind_of(value).obstacle(value) if kind and not self._separate else None  # type: ignore[union-attr]
         if kind is None:
             why = "its entries are not numbers in a NumPy array. Convert them with .astype(float), or .load() them"
