@@ -211,7 +211,7 @@ class Op:
         reads = self._reads[0 if self.joint is not None else 1]
         if self.joint is not None:
             return reads | -2 if reads & 2 else reads & 1  # it has the arguments as one
-        for i in range(step.count):
+        for i in range(min(step.count, len(self.rules))):  # text has parents, but no rules
             if step.tape.is_live(step.parent(i)):
                 reads |= self._reads[2 + i]
         return reads

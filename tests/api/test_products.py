@@ -175,3 +175,11 @@ def test_a_jacobian_takes_the_fewer_sweeps(results, entries, sweeps):
         found = jacobian(lambda x: np.sin(matrix @ x))(x)
     assert (forward.call_count, backward.call_count) == sweeps
     np.testing.assert_allclose(found, np.cos(matrix @ x)[:, None] * matrix, atol=1e-12)
+
+
+def test_a_pullback_of_a_function_that_makes_text():
+    def noisy(x):
+        print(f"{x[0] * x[1]:.2f}", x)
+        return x * x
+
+    assert list(vjp(noisy, np.array([1.0, 2.0]))[1](np.ones(2))) == [2, 4]

@@ -68,8 +68,8 @@ class Parameters:
 
     With `automatic`, nothing was declared: only floats count, and what can't be a parameter is passed over.
     With `separate`, an array that appears twice is two leaves.
-    A Series, a DataFrame, a DataArray or a masked array is mostly data, so it is a leaf only if its path is declared. Other labelled
-    arrays count inside a declared container too, and quantities wherever a float does.
+    A Series, a DataFrame, a DataArray or a masked array is mostly data, so it is a leaf only if its path is declared.
+    A quantity counts wherever a float does.
     """
 
     def __init__(
