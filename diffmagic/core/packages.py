@@ -4,6 +4,7 @@ import functools
 import sys
 from collections.abc import Iterable
 from importlib.machinery import EXTENSION_SUFFIXES
+from typing import Any
 
 import numpy as np
 
@@ -73,11 +74,13 @@ def is_followed(kind: type) -> bool:
     return FOLLOWED[kind.__module__]
 
 
-@functools.lru_cache(1024)
-def is_compiled(kind: type) -> bool:
+def _is_compiled(kind: type) -> bool:
     """Whether a class of a followed package, or a base of it, is written in a compiled language."""
     modules = (sys.modules[base.__module__] for base in kind.__mro__ if is_followed(base))
     return any(str(module.__file__).endswith(tuple(EXTENSION_SUFFIXES)) for module in modules)
+
+
+is_compiled: Any = functools.lru_cache(1024)(_is_compiled)
 
 
 def is_array_subclass(kind: type) -> bool:

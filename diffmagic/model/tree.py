@@ -16,7 +16,7 @@ SEQUENCES = (list, tuple, deque)
 
 def slots(holder: Any) -> list[tuple[Key, Any]]:
     """The items and the attributes that a container or an object stores. No user code runs."""
-    kind = type(holder)
+    kind: Any = type(holder)
     found: list[tuple[Key, Any]] = []
     if issubclass(kind, dict):
         found += zip(list(dict.keys(holder)), list(dict.values(holder)), strict=False)  # a collection may change it
