@@ -1,6 +1,7 @@
 """Tiny budgets, under which a short run drops its values and computes them again as a long one does."""
 
 import contextlib
+import gc
 import tracemalloc
 from unittest import mock
 
@@ -28,8 +29,10 @@ def recomputing(budget=1, keep_below=2):
 
 def with_peak(function):
     """Its result, and the most bytes that it held."""
+    gc.freeze()  # or a long run's list of all objects would grow with what other tests have imported
     tracemalloc.start()
     try:
         return function(), tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+        gc.unfreeze()
