@@ -192,7 +192,7 @@ def AUTOGRAD_ARRAY(anp: Any) -> bool:
 
 def portable_solve() -> Any:
     """SciPy's stand-in for `np.linalg.solve`, which calls NumPy's private functions."""
-    return import_module("scipy._lib.array_api_compat.numpy.linalg").solve
+    return import_module("scipy._lib._array_api").array_namespace(np.zeros(1)).linalg.solve
 
 
 PORTABLE = Probe("scipy", "solves a linear system", lambda _: portable_solve()([[2.0]], [4.0]) == 2)

@@ -27,6 +27,7 @@ from diffmagic.diagnose.analysis import Analysis
 from diffmagic.diagnose.graph import Graph
 from diffmagic.dispatch.routing import dispatch
 from diffmagic.dispatch.whole import note_obstacle
+from diffmagic.model import tree
 from diffmagic.model.findings import DiffmagicError, Finding, MutationError
 from diffmagic.model.labels import (
     PLAIN,
@@ -78,8 +79,10 @@ def dressed(name: str, value: Any, relabel: Relabel | None = None) -> Any:
         return labelled(name, value, relabel)
     labels = name.labels if relabel is None else relabel(name.labels)
     if type(value) is Array or type(labels) is not Pint or labels.inner is not PLAIN:  # the tape knows it by its memory
-        value = expose(dispatch(np.asarray, (value,), {}))
-    made = labels.on(value)
+        made = labels.on(expose(dispatch(np.asarray, (value,), {})))
+    else:  # the package's constructor may not take a tracer
+        made = labels.on(number := plain(value))
+        tree.put(made, next(key for key, item in tree.slots(made) if item is number), value)
     return open_tape().workspace.capture.reach(made)
 
 

@@ -152,7 +152,7 @@ def remembered(x):
         "pkg.simple(w) + pkg.simple([w[2], 1, w[0]], shift=w)",
         "pkg.up(w[0]) * pkg.down(w[1])",
         "pkg.generic(w[0]) + pkg.cached(w[1]) + pkg.decorated(w[2])",
-        "sum(pkg.terms(w))",
+        "np.sum(list(pkg.terms(w)))",
         "f = pkg.closure(w[0])\nf(w[1]) + f(w[2])",
         "pkg.Point(w[1]).size + w[0]",
         "float(w * pkg.Vector([1, 2, 3]) * w[0]) + pkg.Longer(w)[1] + np.sum(np.sin(pkg.Vector(w)))",

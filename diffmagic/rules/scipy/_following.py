@@ -12,7 +12,15 @@ from diffmagic.dispatch.registry import F, amend, defines, follows
 from diffmagic.dispatch.routing import callback
 from diffmagic.dispatch.whole import note_obstacle
 
-_HELPERS = ("_array_api", "_array_api_override", "array_api_compat", "array_api_extra", "deprecation")
+_HOMES = ("_lib", "_external")
+_HELPERS = (
+    "_array_api_compat_vendor",
+    "_array_api",
+    "_array_api_override",
+    "array_api_compat",
+    "array_api_extra",
+    "deprecation",
+)
 
 if PORTABLE.holds and portable_solve() is not np.linalg.solve:
     defines(portable_solve())(lambda x1, x2: np.linalg.solve(x1, x2))
@@ -20,7 +28,7 @@ if PORTABLE.holds and portable_solve() is not np.linalg.solve:
 
 def follows_scipy(*modules: str) -> None:
     """Follow these modules of SciPy, and the helpers through which they check arguments and call NumPy."""
-    follows(*(f"scipy.{name}" for name in modules), *(f"scipy._lib.{name}" for name in _HELPERS))
+    follows(*(f"scipy.{name}" for name in modules), *(f"scipy.{at}.{name}" for at in _HOMES for name in _HELPERS))
 
 
 def followed(function: Any) -> Callable[..., Any]:
