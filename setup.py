@@ -36,7 +36,8 @@ class BuildAllOrNone(build_ext):
 
     def build_extension(self, extension):
         if self.compiler.compiler_type != "msvc":
-            extension.extra_compile_args = ["-O2", "-g0", "-ffp-contract=off"]  # values must round as Python's do
+            level = [] if "-O0" in os.environ.get("CFLAGS", "").split() else ["-O2"]  # without it, builds are quick
+            extension.extra_compile_args = [*level, "-g0", "-ffp-contract=off"]  # values must round as Python's do
         super().build_extension(extension)
 
 
