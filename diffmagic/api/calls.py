@@ -29,19 +29,8 @@ from diffmagic.dispatch.routing import dispatch
 from diffmagic.dispatch.whole import note_obstacle
 from diffmagic.model import tree
 from diffmagic.model.findings import DiffmagicError, Finding, MutationError
-from diffmagic.model.labels import (
-    PLAIN,
-    Labelled,
-    Labels,
-    Pint,
-    Relabel,
-    as_change,
-    as_slope,
-    is_dataset,
-    is_wrapper,
-    labelled,
-    labels_at,
-)
+from diffmagic.model.labelled import Labelled, Relabel, as_change, as_slope, labelled, labels_at
+from diffmagic.model.labels import PLAIN, Labels, Pint, is_dataset, is_wrapper
 from diffmagic.run.evaluate import as_result, finished, is_spare, require_scalar
 from diffmagic.run.recording import recording, turn
 

@@ -12,7 +12,8 @@ from diffmagic.core import device
 from diffmagic.core.values import is_array
 from diffmagic.model import paths, tree
 from diffmagic.model.findings import DiffmagicError, Finding, listed, warn
-from diffmagic.model.labels import aligned, labels_at
+from diffmagic.model.labelled import labels_at
+from diffmagic.model.labels import aligned
 from diffmagic.model.results import Gradients, noted
 from diffmagic.run.flattening import Flattening
 from diffmagic.run.objective import Objective

@@ -25,7 +25,8 @@ from diffmagic.diagnose.spectra import Spectra
 from diffmagic.dispatch.bridge import boxes
 from diffmagic.model import paths, tree
 from diffmagic.model.findings import DiffmagicError, Finding, warn
-from diffmagic.model.labels import aligned, is_wrapper, labels_at
+from diffmagic.model.labelled import labels_at
+from diffmagic.model.labels import aligned, is_wrapper
 from diffmagic.run.evaluate import pull_all
 from diffmagic.run.recording import turn
 

@@ -22,7 +22,7 @@ from diffmagic.core.tape import current_tape
 from diffmagic.core.values import is_array
 from diffmagic.diagnose.jacobian import require_room
 from diffmagic.model.findings import ABSENCES, Finding, merged, warn
-from diffmagic.model.labels import labels_at
+from diffmagic.model.labelled import labels_at
 from diffmagic.model.results import Gradients
 from diffmagic.run.evaluate import finished, gradients_of, pull_all, traced_run
 from diffmagic.run.recording import turn

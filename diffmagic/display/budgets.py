@@ -17,7 +17,7 @@ from diffmagic.display.describe import (
 )
 from diffmagic.display.parts import Part, Table, Text
 from diffmagic.display.summary import number, shortened, summaries, unit_text
-from diffmagic.model.labels import labels_at
+from diffmagic.model.labelled import labels_at
 from diffmagic.model.uncertainty import Budget, Uncertainty
 
 _FEW_ENTRIES = 12  # an array up to this size gets a row for each entry

@@ -14,7 +14,8 @@ from diffmagic.display.blocks import outline
 from diffmagic.display.parts import Part, Picture, Table, Text
 from diffmagic.display.summary import number, shape_of, shortened, summaries, unit_text
 from diffmagic.model.findings import Finding, listed
-from diffmagic.model.labels import PLAIN, Labels, labels_at
+from diffmagic.model.labelled import labels_at
+from diffmagic.model.labels import PLAIN, Labels
 from diffmagic.model.results import Fit, Gradients, Listing, Probe, Progress, Remarks
 
 _MOST_FINDINGS = 12

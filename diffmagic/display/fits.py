@@ -21,7 +21,7 @@ from diffmagic.display.describe import (
 )
 from diffmagic.display.parts import Part, Table, Text
 from diffmagic.display.summary import number, summaries
-from diffmagic.model.labels import labels_at
+from diffmagic.model.labelled import labels_at
 from diffmagic.model.results import Fit, tabulate
 from diffmagic.run.flattening import entry_name
 

@@ -15,7 +15,7 @@ from diffmagic.fitting.plan import Plan
 from diffmagic.fitting.problem import Problem, held
 from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError, listed
-from diffmagic.model.labels import labelled
+from diffmagic.model.labelled import labelled
 from diffmagic.run.repeats import silenced
 
 _DOUBLINGS = 16

@@ -16,7 +16,7 @@ from diffmagic.fitting.plan import Plan
 from diffmagic.fitting.problem import Problem
 from diffmagic.fitting.profiles import Profiles
 from diffmagic.model.findings import Finding, merged
-from diffmagic.model.labels import as_change
+from diffmagic.model.labelled import as_change
 from diffmagic.model.results import ByPath, Fit
 
 _NAMES = {"lsq": "least squares", "lbfgs": "L-BFGS", "adam": "Adam", "constrained": "constrained search"}

@@ -8,7 +8,8 @@ from typing import Any
 
 from diffmagic.model import paths, stored
 from diffmagic.model.findings import DiffmagicError, Finding, listed
-from diffmagic.model.labels import Labelled, Labels, Relabel, as_slope, labelled
+from diffmagic.model.labelled import Labelled, Relabel, as_slope, labelled
+from diffmagic.model.labels import Labels
 from diffmagic.model.tree import Tree
 
 

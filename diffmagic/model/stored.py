@@ -6,7 +6,8 @@ from typing import Any
 
 from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError, Finding, Span
-from diffmagic.model.labels import Labelled, entries_of, kind_of
+from diffmagic.model.labelled import Labelled
+from diffmagic.model.labels import entries_of, kind_of
 from diffmagic.model.tree import Tree, hashable
 
 VERSION = 1

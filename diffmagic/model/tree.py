@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
-from diffmagic.model.labels import is_dataset, labelled
+from diffmagic.model.labelled import labelled
+from diffmagic.model.labels import is_dataset
 from diffmagic.model.paths import Attr, Key, Path
 
 SEQUENCES = (list, tuple, deque)

@@ -9,7 +9,8 @@ from diffmagic.capture.state.parameters import Parameters
 from diffmagic.core import device
 from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError, listed
-from diffmagic.model.labels import PLAIN, aligned, labels_at
+from diffmagic.model.labelled import labels_at
+from diffmagic.model.labels import PLAIN, aligned
 from diffmagic.model.paths import Path
 from diffmagic.run.flattening import Flattening
 

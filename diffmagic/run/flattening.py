@@ -14,7 +14,7 @@ from diffmagic.core.forms import Value, like
 from diffmagic.core.nests import plain
 from diffmagic.core.values import is_array
 from diffmagic.model.findings import DiffmagicError
-from diffmagic.model.labels import labels_at
+from diffmagic.model.labelled import labels_at
 from diffmagic.model.results import ByPath
 
 

@@ -11,7 +11,8 @@ from diffmagic.core.values import copied
 from diffmagic.dispatch.routing import dispatch
 from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError
-from diffmagic.model.labels import Labels, as_slope, is_dataset, labelled, units_of
+from diffmagic.model.labelled import as_slope, labelled
+from diffmagic.model.labels import Labels, is_dataset, units_of
 from diffmagic.model.results import Gradients
 from diffmagic.run.evaluate import as_result
 from diffmagic.run.objective import Objective

@@ -11,7 +11,8 @@ from diffmagic.core import device
 from diffmagic.core.values import is_array
 from diffmagic.model import paths, tree
 from diffmagic.model.findings import DiffmagicError, Finding, listed
-from diffmagic.model.labels import PLAIN, Table, aligned, is_dataset, labels_at
+from diffmagic.model.labelled import labels_at
+from diffmagic.model.labels import PLAIN, Table, aligned, is_dataset
 from diffmagic.model.paths import Path
 from diffmagic.model.results import Fit
 from diffmagic.model.tree import Tree

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.model.findings import DiffmagicError
-from diffmagic.model.labels import as_change, as_slope
+from diffmagic.model.labelled import as_change, as_slope
 from diffmagic.model.results import Gradients
 from diffmagic.model.uncertainty import Uncertainty
 from diffmagic.run.objective import Objective

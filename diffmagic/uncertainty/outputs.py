@@ -11,7 +11,8 @@ from diffmagic.core.nests import plain
 from diffmagic.dispatch.routing import dispatch
 from diffmagic.model import paths
 from diffmagic.model.findings import DiffmagicError
-from diffmagic.model.labels import Relabel, is_table, labels_of
+from diffmagic.model.labelled import Relabel
+from diffmagic.model.labels import is_table, labels_of
 from diffmagic.model.uncertainty import Output
 from diffmagic.run.evaluate import as_result
 

@@ -15,7 +15,8 @@ from diffmagic.core.interrupts import uninterrupted
 from diffmagic.core.values import is_array
 from diffmagic.model import tree
 from diffmagic.model.findings import DiffmagicError
-from diffmagic.model.labels import Dimensions, Masked, Table, is_table, labelled, labels_at
+from diffmagic.model.labelled import labelled, labels_at
+from diffmagic.model.labels import Dimensions, Masked, Table, is_table
 
 
 class Assignment:

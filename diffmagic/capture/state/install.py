@@ -20,7 +20,8 @@ from diffmagic.core.tape import Step, Tape, open_tape
 from diffmagic.core.values import UNREAD, Array, is_array, view
 from diffmagic.model import tree
 from diffmagic.model.findings import DiffmagicError
-from diffmagic.model.labels import Table, entries_of, labels_at, layers
+from diffmagic.model.labelled import labels_at
+from diffmagic.model.labels import Table, entries_of, layers
 from diffmagic.model.paths import Path
 
 

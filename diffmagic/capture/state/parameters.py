@@ -20,7 +20,8 @@ from diffmagic.core.positions import is_user_class
 from diffmagic.core.values import is_array, is_traced
 from diffmagic.model import paths, tree
 from diffmagic.model.findings import DiffmagicError
-from diffmagic.model.labels import Labelled, entries_of, is_dataset, is_table, is_wrapper, kind_of, units_of
+from diffmagic.model.labelled import Labelled
+from diffmagic.model.labels import entries_of, is_dataset, is_table, is_wrapper, kind_of, units_of
 from diffmagic.model.paths import Attr, Path
 from diffmagic.model.tree import Tree
 
