@@ -52,6 +52,10 @@ class Series(Counterpart):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.asarray(self.coef, dtype)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Series":
+        domain, window = (end.copy() for end in self._ends)
+        return Series(self._plain(), self._terms.copy(), domain, window, shared=True)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)

@@ -5,12 +5,13 @@ import dis
 import functools
 import linecache
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, Protocol
 
 from diffmagic.capture.code.recompile import nested
 from diffmagic.capture.code.rewrite import compiled, deep
+from diffmagic.capture.state.snapshot import Snapshot
 from diffmagic.capture.state.walk import Walk, names_in
 from diffmagic.core import gpus
 from diffmagic.core.forms import Function
@@ -74,22 +75,27 @@ class Cell:
         """The names that the cell assigns before it can have read them, so that their old values don't matter."""
         read: set[str] = set()
         assigned = set()
-        for statement in self.statements():
-            simple = isinstance(statement, ast.Assign)
+        for statement in _opened(self.statements()):
+            simple = isinstance(statement, ast.Assign | ast.withitem)
             names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
             read |= {node.id for node in names if not simple or isinstance(node.ctx, ast.Load)}
             assigned |= {node.id for node in names if simple and isinstance(node.ctx, ast.Store)} - read
         return assigned
 
     def statements(self) -> list[ast.stmt]:
-        return ast.parse(self.source).body
+        with deep():
+            return ast.parse(self.source).body
 
     def maker(self) -> Callable[..., "Cell"]:
         """What makes this kind of cell in another process."""
         return Cell
 
     def walk(self, walk: Walk) -> None:
-        walk.reach_names(self.namespace, self.names)
+        if isinstance(walk, Snapshot):
+            walk.reach_names(self.namespace, tuple(name for name in self.names if name not in self.outputs))
+            walk.reach_replaced(self.namespace, self.names)
+        else:
+            walk.reach_names(self.namespace, self.names)
 
     def run(self, traced: bool) -> Any:
         body, result = self._traced if traced else self._plain
@@ -134,6 +140,13 @@ class _Codes(Walk):
     def function(self, function: Function) -> None:
         if function.__globals__ is self._namespace:
             self.found.append(function.__code__)
+
+
+def _opened(statements: list[ast.stmt]) -> Iterator[ast.AST]:
+    """A `with` binds its names before its body runs. The body may stop early, so it is taken as a whole."""
+    for statement in statements:
+        yield from statement.items if isinstance(statement, ast.With) else ()
+        yield statement
 
 
 def _result_of(statements: list[ast.stmt]) -> ast.expr:

@@ -127,13 +127,14 @@ def span_at(file: str, function: str | None, first: int, last: int | None, start
 
 
 def spans(context: Context | None, offset: int) -> tuple[Span, ...]:
-    """The user's lines among a position and the calls that led to it, innermost first."""
+    """The user's lines among a position and the calls that led to it, innermost first. Lines with a source win."""
     chain: dict[tuple[CodeType, int], None] = {}
     while context is not None:
         if USER_FILES[context.code.co_filename]:
             chain[context.code, offset] = None
         offset, context = context.caller_offset, context.caller
     places = list(chain)
+    places = [place for place in places if linecache.getlines(place[0].co_filename)] or places
     if len(places) > _MOST_CALLERS + 1:
         places[_MOST_CALLERS:-1] = []
     found: dict[tuple[str, int], Span] = {}

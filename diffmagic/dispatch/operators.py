@@ -71,6 +71,9 @@ class Operator:
             if type(mine) is Scalar and func is operator.mul and isinstance(mine._value, np.integer):
                 return other * decide(mine)
             return dispatch(self.ufunc, (a, b), {})
+        defers = isinstance(other, Counterpart) and not hasattr(kind, self.reflected)
+        if defers and hasattr(mine._value, "dtype") and hasattr(type(other._plain()), "__array__"):
+            return self.apply(mine, asarray(other))
         answers = isinstance(other, Counterpart | Box) or (is_user_class(kind) and hasattr(kind, self.reflected))
         if answers and not self.swapped:
             return NotImplemented

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
@@ -11,13 +11,14 @@ import numpy as np
 
 from diffmagic.core.adoption import adopt
 from diffmagic.core.device import MODULES, module_of, to_host
-from diffmagic.core.forms import SCALAR_LIKES, Function, Key, Kind, Value
-from diffmagic.core.indexing import getitem, log_overwrite, setitem
-from diffmagic.core.nests import Counterpart, plain
+from diffmagic.core.forms import SCALAR_LIKES, Function, Kind, Value
+from diffmagic.core.indexing import log_overwrite, setitem
+from diffmagic.core.nests import plain
 from diffmagic.core.op import COPY, Op, decide
 from diffmagic.core.tape import current_tape
 from diffmagic.core.values import GENERAL, STALE, Array, Scalar, is_traced
 from diffmagic.dispatch.escapes import as_text, leak, overhear
+from diffmagic.dispatch.flatiter import Flat
 from diffmagic.dispatch.operators import Entries, Operator, array_ufunc, assign, subscript
 from diffmagic.dispatch.registry import method, words
 from diffmagic.dispatch.routing import dispatch
@@ -80,6 +81,11 @@ class Bound:
     def __init__(self, func: Function, value: Value) -> None:
         self.func, self.value = func, value
 
+    def __deepcopy__(self, memo: object = None) -> "Bound":
+        return self
+
+    __copy__ = __deepcopy__
+
     def __getattr__(self, name: str) -> Any:
         return self.value if name == "__self__" else getattr(getattr(self.value._value, self.func.__name__), name)
 
@@ -136,48 +142,6 @@ def _transposed(name: str) -> property:
 
 
 _TRANSPOSES = {"T": np.transpose, "mT": np.matrix_transpose}
-
-
-class Flat(Counterpart):
-    """`array.flat`."""
-
-    def __init__(self, array: Value) -> None:
-        self._source = array
-
-    def _plain(self) -> Any:
-        return self._source._value.flat
-
-    def _parts(self) -> Any:
-        return self._source
-
-    def _array(self) -> Any:
-        return self._source.flatten()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.asarray(self._array(), dtype)
-
-    def _index(self, key: Key) -> Any:
-        size, module = len(self), module_of(self._source)
-        single = isinstance(key, int | np.integer)
-        flat = range(size)[key] if single else module.arange(size)[decide(key) if type(key) is not list else key]
-        return (np if single else module).unravel_index(flat, self._source.shape)
-
-    def __len__(self) -> int:
-        return int(self._source._value.size)
-
-    def __getitem__(self, key: Key) -> Any:
-        return getitem(self._source, self._index(key))
-
-    def __setitem__(self, key: Key, value: Value) -> None:
-        index = self._index(key)
-        setitem(
-            self._source,
-            index,
-            dispatch(np.resize, (value, np.shape(index[0])), {}) if np.ndim(plain(value)) else value,
-        )
-
-    def __iter__(self) -> Iterator[Any]:
-        return (getitem(self._source, index) for index in np.ndindex(self._source.shape))
 
 
 _BOTH: dict[str, Any] = {

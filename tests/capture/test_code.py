@@ -16,6 +16,8 @@ from tests.notebook import kinds
 
 SETUP = """
 import copy, functools, json, logging, numbers, operator, pickle, threading
+from scipy import sparse
+from scipy.integrate import solve_ivp
 a, w = 1.5, np.array([0.5, 2.0])
 class Base:
     def area(self):
@@ -53,6 +55,15 @@ exec("def sourceless(x):\\n    out = np.zeros(2)\\n    out[0] = math.sin(x)\\n  
         "logging.getLogger().debug('%f', a)\ntext = json.dumps({'a': a})\ncopy.copy(w)[0] * copy.deepcopy([a])[0]",
         "x = a\nx += 1\nv = w * 1\nv.shape = (2, 1)\nv.flat[1] = x\nfloat(v.sum())",
         "eval('w[0]') * a",
+        "r = solve_ivp(lambda t, y: -a * y, (0, 1), w, dense_output=True, rtol=1e-10, atol=1e-12)\n"
+        "copy.deepcopy(r.sol)(0.5).sum()",
+        "m = sparse.csr_array(np.diag(w))\nprint(*[row.format for row in m])\nsum(a * row.sum() for row in m)",
+        "m = copy.deepcopy(sparse.csr_matrix(np.diag(w)).todense())\na * m.A[0, 0] * (7 not in m)",
+        "a * np.sum(w * (w.flat > 1)) + any(w.flat == 3) + np.sum(w * w.flat) + w.flat @ w + w.flat.copy()[0]",
+        "it = np.outer(w, [1, a]).T.flat\nfirst = next(it)\nprint(it.index, it.coords)\nfirst * sum(it) + it[1] * next(it)",
+        "pairs = np.broadcast(w, a)\nx, y = next(pairs)\nx * y + sum(x / y for x, y in pairs) * pairs.index",
+        "v = w * 1\nline = np.poly1d(v)\nkept = copy.deepcopy(line)\nv[0] = a\nkept(2.0) * line(3.0) + line @ w",
+        "copy.deepcopy(np.polynomial.Legendre(w, [0, a]))(0.3) + copy.copy(w.sum)()",
     ],
 )
 def test_same_as_plain(nb, body):
@@ -223,3 +234,11 @@ def test_subclasses_of_numbers(nb):
     nb.run("import enum\nclass Gain(float): pass\nLevel = enum.IntEnum('Level', 'low high')\nw, a = np.ones(2), 2.0")
     grads = nb.run("%%grad w a\n(w * Gain(3) + Level.high * w).sum() + a * Level.high + Gain(4) / a")
     assert (grads["w"].tolist(), grads["a"], kinds(grads)) == ([5, 5], 1, [])
+
+
+@pytest.mark.parametrize(("read", "checked"), [("items", True), ("alias", False)])
+def test_an_iterator_that_the_cell_replaces_is_no_obstacle_to_a_check(nb, read, checked):
+    nb.run("a = 1.5\nalias = items = iter([1, 2, 3])")
+    grads = nb.run(f"%%grad a --check\nitems = iter([1])\na * next({read})")
+    assert (grads["a"], kinds(grads)) == (1, [] if checked else ["mismatch"])
+    assert next(nb["alias"]) == (1 if checked else 2)

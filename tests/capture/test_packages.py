@@ -261,6 +261,16 @@ def test_a_finding_names_both_lines(nb, install, body, kind):
     assert "pkg/__init__.py, line 4" in str(finding)
 
 
+def test_a_finding_skips_a_wrapper_that_exec_made(nb, install):
+    install("""
+        def inner(x):
+            return 0.0 if x == 0.5 else x * x - 0.25
+        exec(compile("def f(x):\\n    return inner(x)", "<generated> 1", "exec"))
+    """)
+    (finding,) = nb.grad("k = 0.5", "k", "y = pkg.f(k)\ny + k").findings
+    assert (finding.kind, finding.source) == ("kink", "y = pkg.f(k)")
+
+
 def test_source_that_has_changed_is_not_used(nb, install, tmp_path):
     install("def f(x):\n    return x + 2.0")
     (tmp_path / "site-packages" / "pkg" / "__init__.py").write_text("\ndef f(x):\n    return x * 2.0\n")

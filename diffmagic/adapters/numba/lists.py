@@ -39,6 +39,9 @@ class TypedList(Proxy, MutableSequence[Value]):
     def __eq__(self, other: object) -> bool:
         return self.items == (other.items if type(other) is TypedList else other)
 
+    def __str__(self) -> str:
+        return f"[{', '.join(map(str, self.items))}]"
+
     def __getitem__(self, key: Any) -> Any:
         return TypedList(self._original[key], self.items[key]) if type(key) is slice else self.items[key]
 

@@ -85,6 +85,7 @@ _SHARED: dict[str, Any] = {
     "__getattr__": lambda self, name: getattr(PAIRS[id(self)].real, name),
     "__dir__": lambda self: dir(PAIRS[id(self)].real),
     "__len__": lambda self: len(PAIRS[id(self)].real),
+    "__bool__": lambda self: bool(PAIRS[id(self)].real),
     "__repr__": _showing(repr),
     "__str__": _showing(str),
     "__format__": _showing(format),
@@ -97,7 +98,6 @@ _BEHAVIOUR: dict[str, Any] = {
     "__pandas_priority__": 5000,
     "__setattr__": _set_attribute,
     "__contains__": lambda self, key: key in PAIRS[id(self)].real,
-    "__bool__": lambda self: bool(PAIRS[id(self)].real),
     "__array__": lambda self, dtype=None, copy=None: np.array(
         _leaked(self, "a conversion to an array"), dtype, copy=copy
     ),

@@ -230,7 +230,7 @@ class Sparse(Proxy):
 
     def __iter__(self) -> Any:
         rows = self.tocsr()
-        return (rows[i] for i in range(self._original.shape[0]))
+        return (rows[i].asformat(row.format) if sparse.issparse(row) else rows[i] for i, row in enumerate(plain(rows)))
 
     def __copy__(self) -> Any:
         return self.copy()
@@ -249,6 +249,7 @@ class Dense(Counterpart):
     """The `np.matrix` that a sparse matrix gives for sums and the like. It is followed as far as the array in it."""
 
     __class__ = property(lambda self: np.matrix)
+    __hash__ = None  # type: ignore[assignment]
     __array_priority__ = 10.0
 
     def __init__(self, array: Any) -> None:
@@ -265,6 +266,14 @@ class Dense(Counterpart):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(self.A, dtype, copy=copy)
+
+    def __deepcopy__(self, memo: Any = None) -> "Dense":
+        return Dense(self.A.copy())
+
+    __copy__ = __deepcopy__
+
+    def __contains__(self, item: Any) -> bool:
+        return item in self.A
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._plain(), name)

@@ -18,11 +18,16 @@ _MOST_CACHED = 2048
 _cache: dict[int, tuple[CodeType, list[str], CodeType | None]] = {}
 
 
+def source_lines(code: CodeType, namespace: dict[str, Any]) -> list[str]:
+    """Code that `exec` made may have a module's variables, but that module's loader doesn't have its source."""
+    return linecache.getlines(code.co_filename, None if code.co_filename.startswith("<") else namespace)
+
+
 def recompiled(code: CodeType, namespace: dict[str, Any]) -> CodeType | None:
     """The rewritten form of `code`, or None if no source compiles to the same instructions."""
-    earlier = linecache.getlines(code.co_filename, namespace)
+    earlier = source_lines(code, namespace)
     linecache.checkcache(code.co_filename)  # the file may have been edited
-    lines = linecache.getlines(code.co_filename, namespace)
+    lines = source_lines(code, namespace)
     _, searched, found = _cache.get(id(code), (code, None, None))
     if searched != lines:
         if len(_cache) >= _MOST_CACHED:

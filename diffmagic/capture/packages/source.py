@@ -10,14 +10,13 @@ import copy
 import dis
 import importlib
 import itertools
-import linecache
 import sys
 import warnings
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from diffmagic.capture.code.recompile import nested
+from diffmagic.capture.code.recompile import nested, source_lines
 from diffmagic.capture.code.rewrite import Rewriter, deep, hook, link
 from diffmagic.core.positions import TRACED_FILES
 
@@ -86,7 +85,7 @@ def rewritten(code: CodeType, namespace: dict[str, Any]) -> CodeType | None:
     if id(code) not in _cache:
         TRACED_FILES.add(code.co_filename)
         with deep(), warnings.catch_warnings(action="ignore"):
-            _cache[id(code)] = code, next(_candidates(code, linecache.getlines(code.co_filename, namespace)), None)
+            _cache[id(code)] = code, next(_candidates(code, source_lines(code, namespace)), None)
     return _cache[id(code)][1]
 
 

@@ -87,6 +87,12 @@ class Snapshot(Walk):
         elif type(value) in SUBSTITUTES and value not in self.unreadable:
             self.unreadable.append(value)
 
+    def reach_replaced(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
+        """Also remember values that the code replaces unread. An iterator among them can't be used up."""
+        count = len(self.iterators)
+        self.reach_names(namespace, names)
+        del self.iterators[count:]
+
     def arrays(self) -> list[Any]:
         return [array for array, _ in self._arrays.values()]
 

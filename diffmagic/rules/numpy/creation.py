@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from diffmagic.core import device
-from diffmagic.core.adoption import Proxy, bare, same_entries
+from diffmagic.core.adoption import bare, same_entries
 from diffmagic.core.forms import Kind
 from diffmagic.core.indexing import getitem
 from diffmagic.core.machine import has_form
@@ -106,31 +106,6 @@ def fromiter(iter: Any, dtype: Any, count: int = -1) -> Any:
     items = [value for value, _ in zip(iter, range(count), strict=False)] if count >= 0 else list(iter)
     result = np.fromiter(plain(items), dtype, count)
     return converted(items, result) if any(map(is_active, nested_items(items))) else fresh(result)
-
-
-@implements(np.ndenumerate, replayable=True)
-def ndenumerate(arr: Any) -> Any:
-    arr = asarray(arr)
-    return ((index, arr[index]) for index in np.ndindex(arr.shape))
-
-
-@implements(np.broadcast)
-class Broadcast(Proxy):
-    """Mostly it is only asked for its shape."""
-
-    def __init__(self, *operands: Any) -> None:
-        self._operands, self._original = list(map(asarray, operands)), np.broadcast(*plain(operands))
-
-    def _parts(self) -> Any:
-        return self._operands
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "iters":
-            return tuple(iter(np.broadcast_to(each, self._original.shape).flat) for each in self._operands)
-        return getattr(self._original, name)
-
-    def __iter__(self) -> Any:
-        return zip(*self.iters, strict=True)
 
 
 @implements(np.full, replayable=True)

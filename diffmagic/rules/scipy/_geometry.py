@@ -1,4 +1,4 @@
-"""The counterpart of SciPy's trees, hulls and triangulations: objects that are made from a set of points."""
+"""The counterpart of SciPy's trees, hulls, triangulations and diagrams: objects that are made from a set of points."""
 
 import copy
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from diffmagic.dispatch.effects import is_tracing, silenced, unfollowed, unplace
 from diffmagic.dispatch.foreign import answering
 from diffmagic.rules.scipy._formulas import checked
 from diffmagic.rules.scipy._interpolants import Interpolant
-from diffmagic.rules.scipy._simplices import affine_maps, facet_vectors
+from diffmagic.rules.scipy._simplices import affine_maps, circumcentres, facet_vectors
 from diffmagic.rules.sides import one_sided
 
 _AT_ONCE = 2**20  # points times planes
@@ -66,6 +66,17 @@ def _transform(triangulation: Any, points: Any) -> Any:
     return affine_maps(points[triangulation.simplices], np.isnan(triangulation.transform[:, 0, 0]))
 
 
+def _vertices(diagram: Any, points: Any) -> Any:
+    """Each is equally far from the points whose regions meet there."""
+    around: list[set[int]] = [set() for _ in diagram.vertices]
+    for pair, ridge in zip(diagram.ridge_points.tolist(), diagram.ridge_vertices, strict=True):
+        for vertex in set(ridge) - {-1}:
+            around[vertex].update(pair)
+    if any(len(each) != diagram.ndim + 1 for each in around):
+        raise Unsupported  # a move would split that vertex
+    return circumcentres(points[np.array([sorted(each) for each in around])])
+
+
 def _least(_: Any, points: Any) -> Any:
     return np.min(points, 0)
 
@@ -79,6 +90,7 @@ _BOUNDS = {"min_bound": _least, "max_bound": _greatest}
 _DERIVED: dict[type, dict[str, Callable[[Any, Any], Any]]] = {
     spatial.ConvexHull: {"volume": _volume, "area": _area, "equations": _equations, **_BOUNDS},
     spatial.Delaunay: {"transform": _transform, **_BOUNDS},
+    spatial.Voronoi: {"vertices": _vertices, **_BOUNDS},
     spatial.KDTree: {"mins": _least, "maxes": _greatest},
     spatial.cKDTree: {"mins": _least, "maxes": _greatest},
 }

@@ -82,6 +82,11 @@ class _Dense(Proxy):
     def __init__(self, solution: _Solution, original: Any) -> None:
         self._solution, self._original = solution, original
 
+    def __deepcopy__(self, memo: Any = None) -> "_Dense":
+        return _Dense(self._solution, self._original)
+
+    __copy__ = __deepcopy__
+
     def _parts(self) -> Any:
         return self._solution.path.terms, self._solution.missing
 

@@ -24,6 +24,11 @@ def affine_maps(corners: Any, degenerate: Any) -> Any:
     return np.where(degenerate, np.nan, np.concatenate([inverses, corners[:, -1:]], 1))
 
 
+def circumcentres(corners: Any) -> Any:
+    edges = np.swapaxes(_edges(corners), 1, 2)
+    return corners[:, -1] + np.linalg.solve(edges, np.sum(edges * edges, 2, keepdims=True) / 2)[..., 0]
+
+
 def facet_vectors(corners: Any) -> Any:
     """A normal of each facet, to either side, whose length is the facet's area: the cross product of its edges."""
     dim = corners.shape[-1]

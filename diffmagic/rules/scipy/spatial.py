@@ -1,4 +1,4 @@
-"""k-d trees, convex hulls and triangulations. Which points are neighbours is a decision; how far apart is smooth."""
+"""k-d trees and what Qhull makes. Which points are neighbours is a decision; how far apart is smooth."""
 
 from typing import Any
 
@@ -140,3 +140,4 @@ _tree(spatial.KDTree)
 _tree(spatial.cKDTree)
 _qhull(spatial.ConvexHull)
 _qhull(spatial.Delaunay)
+_qhull(spatial.Voronoi)

@@ -254,6 +254,18 @@ for _family in (stats.rv_continuous, stats.rv_discrete):
     defines(_family.interval)(_interval)
     defines(_family.stats)(_stats)
 
+
+def _unchecked(method: str, dist: Any, /, z: Any, *shapes: Any) -> Any:
+    """The methods that a subclass would define. Packages call them to save the checks of the arguments."""
+    if not is_builtin(dist):
+        raise Unsupported
+    return _standard(dist, method, _real(z), *map(_real, shapes))
+
+
+for _class in {type(dist) for dist in vars(stats).values() if isinstance(dist, stats.rv_continuous)}:
+    for _method in ("pdf", "logpdf", *_TAILS, *_QUANTILES):
+        defines(vars(_class).get(f"_{_method}"))(partial(_unchecked, _method))
+
 # The same draws under NumPy's names, by which an estimator knows them, and their arguments before the size.
 _DRAWS: dict[str, tuple[str, Formula]] = {
     "bernoulli": ("binomial", lambda p: (1, p)),

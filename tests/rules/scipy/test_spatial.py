@@ -12,7 +12,7 @@ CLOUD, SOLID = 2 * _rng.normal(size=(12, 2)), _rng.normal(size=(8, 3))
 SITES = np.array([[-4, -4.2], [4.1, -4], [4.3, 4.4], [-4.5, 4], [0.3, 1.1], [-1.2, -0.9]])
 CUBE = np.indices((2, 2, 2)).reshape(3, -1).T
 SCOPE = {
-    **{name: getattr(spatial, name) for name in ("KDTree", "cKDTree", "ConvexHull", "Delaunay")},
+    **{name: getattr(spatial, name) for name in ("KDTree", "cKDTree", "ConvexHull", "Delaunay", "Voronoi")},
     "griddata": interpolate.griddata,
     "Linear": interpolate.LinearNDInterpolator,
     "Nearest": interpolate.NearestNDInterpolator,
@@ -50,6 +50,8 @@ def findings(expression):
         "(h := ConvexHull(T.reshape(6, 4))).volume, h.area",
         "(h := ConvexHull(CUBE @ A)).volume, h.area, h.equations[:, 3] @ h.equations[:, 3]",
         "(d := Delaunay(SITES + x[:, None] / 9)).transform[d.find_simplex(K)], d.points[d.simplices]",
+        "Voronoi(SITES + x[:, None] * [0.1, -0.05]).vertices, Voronoi(SOLID + T.reshape(8, 3) / 99).vertices",
+        "ConvexHull((d := Voronoi(SITES * [t, 1])).vertices[d.regions[d.point_region[4]]]).volume, d.points",
         "griddata(SITES + y[:, None] / 9, x, K), griddata((SITES[:, 0], s * SITES[:, 1]), z, (v, c * 3), fill_value=t)",
         "Linear(MESH, T.reshape(6, 2, 2))(s, v), Linear(Delaunay(SITES * t), k)([s, 0])",
         "Linear(SITES * p[:2], x, 0, True)(K)",
@@ -61,6 +63,10 @@ def findings(expression):
 )
 def test_rule(expression):
     check(expression, SCOPE, single=False)
+
+
+def test_a_voronoi_vertex_that_a_move_would_split_is_reported():
+    assert "escaped" in findings("Voronoi(CUBE[:4, 1:] * [s, 1]).vertices")
 
 
 def test_cubic_griddata_has_the_gradient_of_the_converged_surface():

@@ -68,6 +68,7 @@ def test_moments(name):
 
 
 EXACT = """
+    norm._cdf(x), norm._pdf(x), norm._ppf(u), gamma._logpdf(p, t), logistic._sf(x)
     norm.logpdf(x); norm.pdf(x, y, p); norm.logpdf(x=M, scale=t, loc=c); norm.logpdf([s, t], [0, 1], 2)
     norm.cdf(x, s, t), norm.sf(x); norm.logcdf(40 * x) / 900, norm.logsf(x, s); norm.ppf(u, s, t), norm.isf(u)
     norm.cdf([-inf, 0, s, inf], t, p[0]); np.nansum(norm.logpdf(k + holes, s, t)); norm.logpdf(idx, s)
