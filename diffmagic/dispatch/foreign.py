@@ -42,6 +42,7 @@ from diffmagic.dispatch.escapes import (
     saved,
     show,
 )
+from diffmagic.dispatch.frames import call_in_scope, reach_named
 from diffmagic.dispatch.numeric import call_numeric
 from diffmagic.dispatch.registry import home, identify, name_of
 from diffmagic.dispatch.traits import NUMERICAL, is_pure, traits
@@ -80,12 +81,15 @@ def call_foreign(
     arrays += others
     if library in STORES:  # whatever is read from one may be what the run has saved in it
         sources = saved(tape, library, sources)
+    third_party = not (display or library in NUMERICAL or library in sys.stdlib_module_names)
+    names = third_party and reach_named(tape, args, kwargs)
+    may_leak = names or any(type(item) in (FunctionType, MethodType) for item in items)
     watched, unpinned = [], {array._memory for array in arrays} - tape.workspace.pinned
     if not pure:
         for array in arrays:
             expose(array)
-            memory = array._memory
-            if device.writeable(array._value) and (sources or memory.used or tape.workspace.backups is not None):
+            matters = sources or may_leak or array._memory.used or tape.workspace.backups is not None
+            if matters and device.writeable(array._value):
                 watched.append((array, array._value.copy()))
     given, keywords = nested_map(_hand_over, (tuple(args), kwargs))
     counts = {memory: sys.getrefcount(memory.root) for memory in unpinned}
@@ -93,7 +97,7 @@ def call_foreign(
     try:
         state.package = PLAIN if display else package
         with _overrides_handed_over(receiver):
-            result = func(*given, **keywords)
+            result = call_in_scope(func, given, keywords) if names else func(*given, **keywords)
     finally:
         leaks, state.leaks, state.package = state.leaks, outer, package
         sources += leaks

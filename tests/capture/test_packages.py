@@ -271,6 +271,54 @@ def test_a_finding_skips_a_wrapper_that_exec_made(nb, install):
     assert (finding.kind, finding.source) == ("kink", "y = pkg.f(k)")
 
 
+FORMULAS = """
+import inspect, sys
+def scope(depth):
+    frame = inspect.currentframe().f_back
+    for _ in range(depth):
+        frame = frame.f_back
+    return {**frame.f_globals, **frame.f_locals}
+def model(formula, data):
+    return eval(compile(formula, "<formula>", "eval"), scope(1), {"data": data})
+def compiled(name, out=None):
+    caller = sys._getframe(1)
+    value = np.asarray({**caller.f_globals, **caller.f_locals}[name])
+    return np.sin(value, out=out)
+def fill(out, callback):
+    out[:] = callback()
+"""
+
+
+@pytest.mark.parametrize(
+    ("cell", "slope"),
+    [
+        ("pkg.model('np.sum(square(data) * other)', w)", [1, 6, 12]),
+        ("pkg.model('np.sum(square(data))', other) * w[0]", [14, 0, 0]),
+        ("def f(k):\n    return pkg.model('k * data.sum()', w)\nf(2 * w[0])", [9, 1, 1]),
+        ("pkg.compiled('other')[0] * w[0]", [np.sin(1), 0, 0]),
+        ("pkg.compiled('view').sum() + w[0]", None),
+        ("y = np.zeros(3)\npkg.compiled('w', y)\ny.sum() + w[0]", None),
+    ],
+)
+def test_a_package_that_reads_its_callers_variables(nb, install, cell, slope):
+    install(FORMULAS)
+    nb.run(f"{W}\nview, other = w[:2], np.arange(1.0, 4)\ndef square(x):\n    return x * x")
+    value = nb.run(cell)
+    grads = nb.run(f"%%grad w\n{cell}")
+    assert (grads.value, kinds(grads)) == (value, [] if slope else ["escaped"])
+    assert slope is None or np.allclose(grads["w"], slope)
+
+
+def test_a_callbacks_value_that_plain_code_writes_is_reported(nb, install):
+    install(FORMULAS)
+    nb.run("%config DiffMagics.leave_alone = ['pkg']")
+    try:
+        grads = nb.grad(W, "w", "y = np.zeros(3)\npkg.fill(y, lambda: 2 * w)\ny.sum() + w[0]")
+    finally:
+        nb.run("%config DiffMagics.leave_alone = []")
+    assert (grads.value, kinds(grads)) == (8.5, ["escaped"])
+
+
 def test_source_that_has_changed_is_not_used(nb, install, tmp_path):
     install("def f(x):\n    return x + 2.0")
     (tmp_path / "site-packages" / "pkg" / "__init__.py").write_text("\ndef f(x):\n    return x * 2.0\n")

@@ -2,7 +2,6 @@
 
 import operator
 import re
-import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -18,11 +17,11 @@ from diffmagic.adapters.pandas.holders import GROUPS, TABLES, WINDOWS, Table, is
 from diffmagic.core.adoption import adopt, expose
 from diffmagic.core.nests import Counterpart, nested_items, plain
 from diffmagic.core.op import Unsupported
-from diffmagic.core.positions import USER_FILES
 from diffmagic.core.tape import current_tape
 from diffmagic.core.values import Array
 from diffmagic.dispatch.effects import any_active, draw
 from diffmagic.dispatch.foreign import call_foreign
+from diffmagic.dispatch.frames import users_frame
 from diffmagic.dispatch.numeric import is_candidate
 from diffmagic.dispatch.outputs import store
 from diffmagic.dispatch.protocols import OPERATORS
@@ -96,9 +95,7 @@ def _on_constants(call: Call) -> Any:
 
 def _with_variables(pattern: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """pandas looks for an expression's variables in its caller's frame, which isn't the user's here."""
-    frame: Any = sys._getframe()
-    while frame.f_back is not None and not USER_FILES[frame.f_code.co_filename]:
-        frame = frame.f_back
+    frame = users_frame()
     scope = {**(kwargs.get("global_dict") or frame.f_globals), **(kwargs.get("local_dict") or frame.f_locals)}
     names = re.findall(pattern, str(args[0] if args else kwargs.get("expr")))
     return kwargs | {"local_dict": {name: adopt(scope[name]) for name in names if name in scope}}

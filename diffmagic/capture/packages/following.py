@@ -21,9 +21,12 @@ from diffmagic.core.tape import Tape, current_tape, open_tape
 from diffmagic.core.threads import state
 from diffmagic.core.values import Array
 from diffmagic.dispatch.foreign import mark_holders
+from diffmagic.dispatch.frames import reach_named
 from diffmagic.dispatch.routing import dispatch
 from diffmagic.dispatch.traits import is_pure, library
 from diffmagic.dispatch.whole import call_whole, refuse
+
+_FRAME_NAMES = frozenset(["_getframe", "f_back"])
 
 
 def entry(func: Function) -> Callable[..., Any] | None:
@@ -55,7 +58,8 @@ def enter(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     inside = type(outer) is Journal
     given = (args, kwargs, (func.__closure__, func.__defaults__) if type(func) is FunctionType else func)
     run = this_run()
-    if (run.stateful and library(func) in run.stateful) or enters(tape, given, run.large, inside):
+    stateful = run.stateful and library(func) in run.stateful
+    if stateful or (inside and _climbs_frames(func)) or enters(tape, given, run.large, inside):
         if (followed := _rewritten(func)) is not None:
             if inside:
                 outer.closure(func)
@@ -76,6 +80,13 @@ def enter(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _climbs_frames(func: Function) -> bool:
+    """As written, such a function would count our frames among its callers."""
+    if type(func) is not FunctionType:
+        return False
+    return not _FRAME_NAMES.isdisjoint((original(func.__code__) or func.__code__).co_names)
+
+
 def is_near(values: object, passive: bool) -> bool:
     """Whether a traced value is in some values, for a caller that may be a package's plain code."""
     tape = current_tape()
@@ -94,6 +105,7 @@ def _outermost(tape: Tape, func: Function, followed: Function, args: tuple[Any, 
         if not (type(func) is FunctionType and is_pure(func, kwargs)):
             raise refuse(f"a call into {library(func)} can't be recorded")
         return call_whole(functools.partial(_afresh, type(tape.workspace.capture)), func, args, kwargs)
+    reach_named(tape, args, kwargs)
     outer, journal, run, result = state.package, Journal(), this_run(), None
     unwatched = len(tape.escapes.unwatched)
     try:

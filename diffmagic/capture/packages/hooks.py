@@ -8,7 +8,7 @@ import traceback
 import warnings
 from builtins import slice as slice
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MethodType, ModuleType
+from types import BuiltinFunctionType, FrameType, FunctionType, GetSetDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from diffmagic.capture.code import hooks as users
@@ -34,6 +34,7 @@ from diffmagic.core.threads import state
 from diffmagic.core.values import Array, Scalar, is_traced
 from diffmagic.dispatch.escapes import as_text, escape, leak
 from diffmagic.dispatch.foreign import call_foreign
+from diffmagic.dispatch.frames import plain_frame
 from diffmagic.model.findings import MutationError
 
 _SETTLED = ATOMS | {Array, Scalar, tuple, list, dict, set, FunctionType, MethodType, BuiltinFunctionType, ModuleType}
@@ -57,6 +58,8 @@ def see(value: Any) -> Any:
         if this_run().written and is_compiled(kind):
             _suspect(value)
         return value
+    if kind is FrameType:
+        return plain_frame(value)
     if is_generator(value) and type(state.package) is Journal:
         state.package.generator(value)
     return adopt_held(value)
@@ -182,6 +185,7 @@ _STAND_INS: dict[int, Callable[..., Any]] = {
     id(object.__setattr__): lambda holder, name, value: object.__setattr__(changing(holder), name, value),
     id(hash): caches.hashed,
     id(warnings.warn): _warn,
+    id(sys._getframe): lambda depth=0: plain_frame(sys._getframe(), depth),
 }
 
 
