@@ -68,8 +68,10 @@ def nested_map(convert: Callable[[Any], Any], value: object) -> Any:
 
 def _nested_parts(value: Any) -> Any:
     kind = type(value)
-    if kind is list or issubclass(kind, tuple):
+    if kind is list or kind is tuple:
         return value
+    if issubclass(kind, tuple):  # its own methods must not run here
+        return list(tuple.__iter__(value))
     return value.values() if kind is dict else (value.start, value.stop, value.step) if kind is slice else None
 
 
@@ -99,7 +101,7 @@ def nested_items(value: Any) -> list[Any]:
         elif kind in ATOMS:
             continue
         elif kind is list or kind is dict or issubclass(kind, tuple):
-            inner = item.values() if kind is dict else item
+            inner = item if kind is list or kind is tuple else _nested_parts(item)
             if id(item) not in seen and not is_flat(inner):
                 seen.add(id(item))
                 pending.extend(reversed(inner))

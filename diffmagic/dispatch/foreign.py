@@ -251,7 +251,7 @@ def log_change(tape: Tape, array: Array, before: object, name: str, sources: lis
 
 def mark_holders(tape: Tape, name: str, sources: list[Step], holders: list[Any], silent: bool) -> None:
     """A call that returns nothing may have stored its input: in its object, in an argument or in a file."""
-    step = escape(tape, name, sources)
+    step, target = escape(tape, name, sources), next((each for each in holders if each is not None), None)
     for holder in holders:
         path = holder if isinstance(holder, str | os.PathLike) else getattr(holder, "name", None)
         if isinstance(path, str | os.PathLike):
@@ -261,7 +261,7 @@ def mark_holders(tape: Tape, name: str, sources: list[Step], holders: list[Any],
         for item in nested_items(holder):
             if not (is_traced(item) or is_array(item) or isinstance(item, Counterpart) or _is_console(item)):
                 tape.escapes.marked[id(item)] = (item, step)
-                if silent and item is holders[0] and _unwatchable(item):
+                if silent and item is target and _unwatchable(item):
                     assume_used(tape, step)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from scipy import LowLevelCallable
 
 from diffmagic.capture.state.visits import on_host
 from diffmagic.core.adoption import adopt
@@ -158,6 +159,8 @@ def solver(
         def solved(*args: Any, **kwargs: Any) -> Any:
             call = signature.bind(*args, **kwargs)
             given = call.arguments
+            if any(isinstance(given.get(name), LowLevelCallable) for name in callbacks):
+                raise Unsupported("its function is compiled; pass the Python function")
             if not isinstance(given.get("args"), tuple | None):
                 given["args"] = pack(given["args"])
             defaults = {name: p.default for name, p in signature.parameters.items() if p.default is not p.empty}

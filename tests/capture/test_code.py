@@ -55,6 +55,7 @@ exec("def sourceless(x):\\n    out = np.zeros(2)\\n    out[0] = math.sin(x)\\n  
         "logging.getLogger().debug('%f', a)\ntext = json.dumps({'a': a})\ncopy.copy(w)[0] * copy.deepcopy([a])[0]",
         "x = a\nx += 1\nv = w * 1\nv.shape = (2, 1)\nv.flat[1] = x\nfloat(v.sum())",
         "eval('w[0]') * a",
+        "shape = Shape()\nobject.__setattr__.__get__(shape)('k', 2 * a)\nshape.k * w[0]",
         "r = solve_ivp(lambda t, y: -a * y, (0, 1), w, dense_output=True, rtol=1e-10, atol=1e-12)\n"
         "copy.deepcopy(r.sol)(0.5).sum()",
         "m = sparse.csr_array(np.diag(w))\nprint(*[row.format for row in m])\nsum(a * row.sum() for row in m)",

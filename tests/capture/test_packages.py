@@ -319,6 +319,48 @@ def test_a_callbacks_value_that_plain_code_writes_is_reported(nb, install):
     assert (grads.value, kinds(grads)) == (8.5, ["escaped"])
 
 
+DETOURS = """
+import io, pickle
+class Writer(pickle._Pickler):
+    pass
+def dump(value, path):
+    with open(path, "wb") as file:
+        Writer(file).dump(value)
+    return [path]
+def load(path):
+    with open(path, "rb") as file:
+        return pickle.load(file)
+def cached(value, known={}):
+    stream = io.BytesIO()
+    Writer(stream).dump(value)
+    if stream.getvalue() not in known:
+        known[stream.getvalue()] = float(np.sum(value))
+    return known[stream.getvalue()]
+def number(word):
+    return float(word)
+def scaled(x, text):
+    return x * number(text.split()[0])
+"""
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        ("pkg.dump(2 * w, path)\nw[0]", []),
+        ("pkg.dump(2 * w, path)\npkg.load(path).sum() + w[0]", ["escaped"]),
+        ("pkg.cached(2 * w) + w[0]", ["escaped"]),
+        ("pkg.scaled(w[0], f'{w[1]} km')", ["escaped"]),
+        ("pkg.scaled(w[0], '2.5 km')", []),
+    ],
+)
+def test_a_detour_through_bytes_or_text_is_reported(nb, install, tmp_path, cell, expected):
+    install(DETOURS)
+    nb.run(f"{W}\npath = {str(tmp_path / 'saved')!r}")
+    value = nb.run(cell)
+    grads = nb.run(f"%%grad w\n{cell}")
+    assert (grads.value, kinds(grads)) == (value, expected)
+
+
 def test_source_that_has_changed_is_not_used(nb, install, tmp_path):
     install("def f(x):\n    return x + 2.0")
     (tmp_path / "site-packages" / "pkg" / "__init__.py").write_text("\ndef f(x):\n    return x * 2.0\n")

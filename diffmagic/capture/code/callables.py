@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
 import numpy as np
@@ -61,8 +61,8 @@ def route(tape: Tape, func: Any, routed: Callable[..., Function]) -> tuple[Funct
         return routed(func, rule.stand_in) if rule.on_doubles else rule.stand_in, True
     if library.partition(".")[0] in _TRANSPARENT and rule is None:
         return func, lasting
-    if receiver is not None and is_container(receiver) and type(func) is BuiltinFunctionType:
-        return routed(func) if tape.escapes.marked else func, False  # the user's class inherits it from list or dict
+    if receiver is not None and is_container(receiver) and type(func) in (BuiltinFunctionType, MethodWrapperType):
+        return routed(func) if tape.escapes.marked else func, False  # the user's class inherits it from a built-in one
     return routed(target), lasting
 
 

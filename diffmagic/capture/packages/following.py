@@ -1,8 +1,6 @@
 """A call into a package: followed if a traced value enters it, and made again on plain values if that fails."""
 
 import functools
-import io
-import os
 from collections.abc import Callable, Sequence
 from types import FunctionType, MethodType
 from typing import Any
@@ -12,6 +10,7 @@ from diffmagic.capture.packages import failures, gates, source
 from diffmagic.capture.packages.journal import Journal
 from diffmagic.capture.packages.runs import as_written, prepare, prepare_function, this_run, with_code
 from diffmagic.capture.packages.search import enters, traced_in
+from diffmagic.capture.packages.traffic import Traffic
 from diffmagic.capture.packages.watching import watching
 from diffmagic.core.forms import Function
 from diffmagic.core.nests import nested_items, plain
@@ -20,7 +19,6 @@ from diffmagic.core.positions import USER_FILES
 from diffmagic.core.tape import Tape, current_tape, open_tape
 from diffmagic.core.threads import state
 from diffmagic.core.values import Array
-from diffmagic.dispatch.foreign import mark_holders
 from diffmagic.dispatch.frames import reach_named
 from diffmagic.dispatch.routing import dispatch
 from diffmagic.dispatch.traits import is_pure, library
@@ -59,7 +57,7 @@ def enter(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     given = (args, kwargs, (func.__closure__, func.__defaults__) if type(func) is FunctionType else func)
     run = this_run()
     stateful = run.stateful and library(func) in run.stateful
-    if stateful or (inside and _climbs_frames(func)) or enters(tape, given, run.large, inside):
+    if stateful or (inside and (outer.follows_all or _climbs_frames(func))) or enters(tape, given, run.large, inside):
         if (followed := _rewritten(func)) is not None:
             if inside:
                 outer.closure(func)
@@ -107,7 +105,8 @@ def _outermost(tape: Tape, func: Function, followed: Function, args: tuple[Any, 
         return call_whole(functools.partial(_afresh, type(tape.workspace.capture)), func, args, kwargs)
     reach_named(tape, args, kwargs)
     outer, journal, run, result = state.package, Journal(), this_run(), None
-    unwatched = len(tape.escapes.unwatched)
+    traffic = Traffic(tape, func, (*args, *kwargs.values()))
+    journal.follows_all = traffic.reads_back
     try:
         state.package = journal
         journal.closure(func)
@@ -117,9 +116,7 @@ def _outermost(tape: Tape, func: Function, followed: Function, args: tuple[Any, 
             raise
         failure = error
     else:
-        if result is None and tape.escapes.unwatched[unwatched:]:
-            _note_saving(tape, func, (*args, *kwargs.values()), journal, unwatched)
-        return result
+        return traffic.settled(result, journal)
     finally:
         state.package = outer
         journal.holders.prune()
@@ -130,15 +127,6 @@ def _outermost(tape: Tape, func: Function, followed: Function, args: tuple[Any, 
             if any(tape.is_live(memory.row) for memory in journal.memories - visible):
                 run.stateful.add(library(func))  # a later call may read that array without being given it
     return failures.again(tape, func, args, kwargs, failure, journal)
-
-
-def _note_saving(tape: Tape, func: Function, given: tuple[Any, ...], journal: Journal, first: int) -> None:
-    """The escapes of a call that only writes a file matter if the file is read again."""
-    paths = [each for each in given if isinstance(each, str | os.PathLike) and os.path.exists(each)]
-    files = paths + [each for each in given if isinstance(each, io.IOBase)]
-    if files and not any(map(journal.has_changed, nested_items(given))):
-        mark_holders(tape, failures.name_of(func), tape.escapes.unwatched[first:], files, False)
-        del tape.escapes.unwatched[first:]
 
 
 def _afresh(capture: Callable[[], Any], func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

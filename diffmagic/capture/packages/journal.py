@@ -46,6 +46,7 @@ class Journal:
     def __init__(self) -> None:
         self.holders = Holders()
         self.complete = True  # it can all be taken back
+        self.follows_all = False  # also the inner calls that no traced value enters
         self.overwritten: list[Step] = []  # what the changed arrays had held
         self.memories: set[Memory] = set()  # those from outside the run that it has written to
         self.callbacks: dict[CodeType, Callable[[], None]] = {}  # for each of the user's, what restores its state

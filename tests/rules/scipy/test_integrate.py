@@ -290,3 +290,14 @@ def test_a_constant_problem_is_solved_once():
 def test_what_has_no_gradient_is_reported(function, why):
     with pytest.warns(diffmagic.GradientWarning, match=f"(?s)incomplete.*{why}"):
         diffmagic.grad(lambda a: function(a) + a)(0.7)
+
+
+def test_a_compiled_integrand_is_reported(nb):
+    setup = """
+        import ctypes
+        from scipy import LowLevelCallable, integrate
+        cosine, a = LowLevelCallable(ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(math.cos)), 0.5
+    """
+    grads = nb.grad(setup, "a", "integrate.quad(cosine, 0, a)[0]")
+    assert (grads.value, [finding.kind for finding in grads.findings]) == (pytest.approx(np.sin(0.5)), ["escaped"])
+    assert nb.run("%%grad a\na * integrate.quad(cosine, 0, 1)[0]")["a"] == pytest.approx(np.sin(1))
