@@ -143,7 +143,8 @@ class Careful(Backward):
         parts = super().pull(step, g, wanted)
         if finite(parts):
             return parts
-        if not step.op.elementwise and step in self.reach.outputs and not finite(step.args):
+        # A function without a rule may skip NaNs, and would count a number in their place.
+        if not (step.op.elementwise or step.op.numeric) and step in self.reach.outputs and not finite(step.args):
             unused = _each(lambda mask, part: np.isfinite(part) | ~mask, self.reach.outputs[step], step.out)
             if all(np.all(part) for part in (unused if type(unused) is tuple else [unused]) if part is not None):
                 out, args = self.saved(step)  # the bad entries only spoil results that nothing uses

@@ -81,22 +81,28 @@ def numeric_op(name: str, function: Callable[..., Any], pointwise: bool, once: b
     accuracy = Accuracy()
 
     def rule(g: Value, out: Value, args: Sequence[Any], wanted: Sequence[int]) -> list[Any]:
-        gradients = []
+        gradients, several = [], type(g) is tuple
         for i in wanted:
             total = 0
             for unit in (1, 1j) if np.iscomplexobj(plain(args[i])) else (1,):
-                for k, part in enumerate(g if type(g) is tuple else [g]):
+                for k, part in enumerate(g if several else [g]):
                     if part is not None:
-                        picked = function if type(g) is not tuple else lambda *x, k=k: function(*x)[k]
+                        picked = function if not several else lambda *x, k=k: function(*x)[k]
                         slopes = numeric_op(name, _slopes(picked, i, unit, pointwise, once, accuracy), pointwise)(*args)
                         part = moved_to(part, module_of(slopes))
-                        change = part * slopes if pointwise else contract(slopes, part, np.ndim(part))
+                        change = part * slopes if pointwise else _pulled(slopes, part, out[k] if several else out)
                         total = total + np.real(change) / unit
             gradients.append(total)
         return gradients
 
     rule.accuracy = accuracy  # type: ignore[attr-defined]
     return Op(name, function, joint=rule, numeric=True, elementwise=pointwise, once=once)
+
+
+def _pulled(slopes: Value, g: Value, out: Value) -> Value:
+    """A result that is NaN has no slopes. That does no harm if nothing uses it."""
+    unused = ~np.isfinite(moved_to(plain(out), module_of(slopes))) & (plain(g) == 0)
+    return contract(np.where(unused, 0, slopes), g, np.ndim(g))
 
 
 def take_accuracy(op: Op) -> Accuracy:
@@ -120,6 +126,7 @@ def _slopes(
         module = module_of(*values)
         values = tuple(_widened(value) for value in values)
         x = module.asarray(values[i]) * 1.0
+        size = module.where(module.isfinite(x), abs(x), 0)[()]  # a step of NaN would spoil all the other entries
 
         def moved(direction: Value, h: Any) -> Value:
             point = x + unit * h * direction
@@ -131,16 +138,16 @@ def _slopes(
 
         with using(None), warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             if pointwise:
-                found, size = derivative(functools.partial(moved, 1), abs(x), False, doubted), abs(x)
+                found = derivative(functools.partial(moved, 1), size, False, doubted)
             else:
                 rows = []
                 for index in np.ndindex(x.shape):
                     direction = module.zeros(x.shape)
                     direction[index] = 1
-                    rows.append(derivative(functools.partial(moved, direction), abs(x[index]), True, doubted))
+                    rows.append(derivative(functools.partial(moved, direction), size[index], True, doubted))
                 shape = rows[0].value.shape
                 found = Slope(*(module.stack(part).reshape(x.shape + shape) for part in zip(*rows, strict=True)))
-                size = abs(x).reshape(x.shape + (1,) * len(shape))
+                size = size.reshape(x.shape + (1,) * len(shape))
             accuracy.include(judged(found, size))
             return found.value
 

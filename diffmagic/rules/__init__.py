@@ -13,6 +13,7 @@ from diffmagic.rules import numpy, scipy
 _OTHERS = {
     "rules.python": "numpy",
     "rules.from_autograd": "numpy",
+    "rules.bottleneck": "bottleneck",
     "rules.cupy": "cupy",
     "adapters.omitted": "numpy",
     "adapters.packages": "numpy",

@@ -105,3 +105,16 @@ def test_a_smooth_function_takes_four_calls():
     calls = []
     differentiate(diffmagic.blackbox(lambda x: calls.append(x) or math.sin(x)), 1.3)
     assert len(calls) == 1 + 4
+
+
+@pytest.mark.parametrize("gap", [np.nan, np.inf])
+def test_a_function_that_skips_gaps(gap):
+    mean, x = diffmagic.blackbox(lambda x: x[np.isfinite(x)].mean()), np.array([1.0, gap, 2.0])
+    found = diffmagic.gradient(lambda: mean(x), {"x": x})
+    assert found["x"] == pytest.approx([0.5, 0, 0.5]) and not kinds(found)
+
+
+def test_a_gap_isnt_filled_for_a_function_that_also_passes_it_on():
+    centre, x = diffmagic.blackbox(lambda x: x - np.nanmean(x)), np.array([1.0, np.nan, 2.0])
+    found = diffmagic.gradient(lambda: centre(x)[0], {"x": x})
+    assert found["x"] == pytest.approx([0.5, 0, -0.5]) and not kinds(found)
