@@ -30,6 +30,7 @@ There are rules as well for:
 - draws from `np.random`, `Generator` and `random`;
 - the other bases of `np.polynomial`, and polynomial objects;
 - the densities, distribution functions, moments and `rvs` of the common distributions of `scipy.stats`, frozen or not;
+- Bottleneck's reductions and `push`;
 - sparse matrices, as constants or assembled from traced values;
 - pandas Series and DataFrames: arithmetic, indexing, new columns, reductions, `groupby`, `rolling`, `merge`, `apply`.
   One of real numbers is a parameter if its own path is declared, and its results have its labels.
