@@ -41,7 +41,7 @@ SciPy's own Python is followed, as [an installed package's](packages.md) is, for
   `hilbert`, resampling, spectra, and linear systems with `step`, `impulse` and `lsim`;
 - `RBFInterpolator`;
 - `Rotation`, `Slerp` and `RigidTransform`, from SciPy 1.17 on;
-- the tests and summaries of `scipy.stats`, such as `f_oneway` and `wasserstein_distance`.
+- the tests and summaries of `scipy.stats`, such as `f_oneway` and `wasserstein_distance`, and most of `mstats`.
 
 [Solvers](solvers.md) has the details of roots, minima, ODEs and integrals.
 """

@@ -86,7 +86,7 @@ class Reach(Backward):
             return [mask * 1.0 for mask in known]
         seed = _each(lambda mask, part: weights(mask, np.iscomplexobj(part)), reached, g)
         out, args = step.out, step.args
-        if not elementwise:
+        if not (elementwise or op.numeric):
             out, args = _each(_tamed, out), [_tamed(arg) for arg in args]
         masks = self._nonzero(step, seed, out, args, wanted)
         for sign in (1, -1):

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import gc
 import io
 import operator
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from types import FunctionType, MethodType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,7 @@ from diffmagic.dispatch.frames import call_in_scope, reach_named
 from diffmagic.dispatch.numeric import call_numeric
 from diffmagic.dispatch.registry import home, identify, name_of
 from diffmagic.dispatch.traits import NUMERICAL, is_pure, traits
+from diffmagic.model.tree import own_dict
 
 _DEFINITE: dict[Any, Function] = {np.empty: np.zeros, np.empty_like: np.zeros_like}  # so that they can be repeated
 
@@ -76,7 +78,8 @@ def call_foreign(
     sources, arrays = gather(
         tape, (args, kwargs, func if receiver is None else receiver), 0 if display else SEARCH_DEPTH
     )
-    more, others = gather(tape, [each for each in also if type(each) is Array], 0)
+    held = [] if pure else _held_by_packages(tape, func, items)
+    more, others = gather(tape, [*held, *(each for each in also if type(each) is Array)], 0)
     sources += [*more, *(each for each in also if isinstance(each, Step))]
     arrays += others
     if library in STORES:  # whatever is read from one may be what the run has saved in it
@@ -92,10 +95,13 @@ def call_foreign(
             if matters and device.writeable(array._value):
                 watched.append((array, array._value.copy()))
     given, keywords = nested_map(_hand_over, (tuple(args), kwargs))
+    subclassed = [item for item in items if is_array_subclass(type(item))]
+    for attributes in map(own_dict, subclassed):  # its mask, or its methods, mustn't give tracers to plain code
+        attributes |= {name: expose(each) for name, each in attributes.items() if type(each) is Array}
     counts = {memory: sys.getrefcount(memory.root) for memory in unpinned}
     outer, package, state.leaks = state.leaks, state.package, []
     try:
-        state.package = PLAIN if display else package
+        state.package = PLAIN if display or (subclassed and not may_leak) else package
         with _overrides_handed_over(receiver):
             result = call_in_scope(func, given, keywords) if names else func(*given, **keywords)
     finally:
@@ -119,6 +125,14 @@ def call_foreign(
     if type(result) in (int, str, bytes) and any(step.live for step in sources) and _is_digest(tape, result):
         tape.escapes.digests.append(result)
     return _Marker(tape, name_of(func), sources, arrays, why, pure, display, shared, traits(func).draws).mark(result)
+
+
+def _held_by_packages(tape: Tape, func: Function, items: list[Any]) -> list[Any]:
+    """The traced values deep inside the arguments. A package's own Python only gets here if there are none."""
+    objects = [item for item in items if is_followed(type(item))]
+    if not objects or (type(func) is FunctionType and FOLLOWED[home(func)]):
+        return []
+    return tape.workspace.capture.traced_in(objects)
 
 
 def _computes(func: Function, items: list[Any], result: object) -> bool:
@@ -258,11 +272,18 @@ def mark_holders(tape: Tape, name: str, sources: list[Step], holders: list[Any],
             for file in (os.fspath(path), f"{os.fspath(path)}.npy", f"{os.fspath(path)}.npz"):
                 if os.path.isfile(file):
                     tape.escapes.marked["file", os.path.abspath(file)] = (None, step)
-        for item in nested_items(holder):
+        for item in nested_items((holder, _streams(holder))):
             if not (is_traced(item) or is_array(item) or isinstance(item, Counterpart) or _is_console(item)):
                 tape.escapes.marked[id(item)] = (item, step)
                 if silent and item is target and _unwatchable(item):
                     assume_used(tape, step)
+
+
+def _streams(holder: object) -> list[Any]:
+    """Those that a compiled writer, such as one of CSV, writes to."""
+    parts = [] if is_traced(holder) or type(holder) in (list, tuple, dict) else gc.get_referents(holder)
+    owners = (part.__self__ if type(part) is BuiltinMethodType else part for part in parts)
+    return [owner for owner in owners if issubclass(type(owner), io.IOBase)]
 
 
 def _unwatchable(value: object) -> bool:

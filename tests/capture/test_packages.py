@@ -286,6 +286,8 @@ def compiled(name, out=None):
     return np.sin(value, out=out)
 def fill(out, callback):
     out[:] = callback()
+def double(matrix):
+    matrix.data *= 2
 """
 
 
@@ -309,11 +311,19 @@ def test_a_package_that_reads_its_callers_variables(nb, install, cell, slope):
     assert slope is None or np.allclose(grads["w"], slope)
 
 
-def test_a_callbacks_value_that_plain_code_writes_is_reported(nb, install):
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "y = np.zeros(3)\npkg.fill(y, lambda: 2 * w)\ny.sum() + w[0]",
+        "m = sparse.csr_array(np.diag(w))\npkg.double(m)\nm.sum() + w[0]",
+        "s = io.StringIO()\ncsv.writer(s).writerow([2 * w.sum()])\nfloat(s.getvalue()) + w[0]",
+    ],
+)
+def test_what_plain_code_writes_is_reported(nb, install, cell):
     install(FORMULAS)
     nb.run("%config DiffMagics.leave_alone = ['pkg']")
     try:
-        grads = nb.grad(W, "w", "y = np.zeros(3)\npkg.fill(y, lambda: 2 * w)\ny.sum() + w[0]")
+        grads = nb.grad(f"{W}\nimport csv, io\nfrom scipy import sparse", "w", cell)
     finally:
         nb.run("%config DiffMagics.leave_alone = []")
     assert (grads.value, kinds(grads)) == (8.5, ["escaped"])

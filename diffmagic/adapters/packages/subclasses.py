@@ -126,7 +126,7 @@ def _call(func: Any, formula: Callable[[], Any], args: Any, kwargs: dict[str, An
     if _is_view(value):
         return _with_gradient(None, value)
     with silenced():
-        if _agree(found := formula(), value):
+        if _agree(found := entries(formula()), value):
             return _with_gradient(found, value)
     return unfollowed(func, args, kwargs, "it treats this class unlike a plain array", holder)
 

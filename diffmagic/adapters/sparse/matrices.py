@@ -43,7 +43,7 @@ _FACTS = words("""
 """)
 _HOME = "scipy.sparse"
 NO_MATRIX_RULES = "np.matrix has no rules; apply np.asarray to it"
-_FLAT_DATA = ("csr", "csc", "coo")
+FLAT_DATA = ("csr", "csc", "coo")
 _wrappers = once_a_run(weakref.WeakValueDictionary[int, "Sparse"])
 
 
@@ -142,7 +142,7 @@ class Sparse(Proxy):
         """`data` as a traced array, so that writes to it are seen."""
         matrix, moving = self._original, is_active(self._parts())
         self._keep()
-        if not is_array(matrix.data) or (moving and matrix.format not in _FLAT_DATA):
+        if not is_array(matrix.data) or (moving and matrix.format not in FLAT_DATA):
             return call_foreign(operator.attrgetter("data"), (self,), {}, f"it is stored as {matrix.format}")
         data = adopt(matrix.data)
         if moving and not is_active(data):
@@ -367,7 +367,7 @@ def _method(name: str, matrix: Any, /, *args: Any, **kwargs: Any) -> Any:
     matrix, args = current((matrix, args))
     moving = any_active((matrix, args, kwargs))
     before = matrix._entries() if moving else None
-    if name in ("__imul__", "__itruediv__") and moving and matrix.format in _FLAT_DATA and np.isscalar(plain(args[0])):
+    if name in ("__imul__", "__itruediv__") and moving and matrix.format in FLAT_DATA and np.isscalar(plain(args[0])):
         func(matrix._data(), *args)  # as a traced write, which every matrix that shares `data` will see
         result = matrix._original
     elif name in ("__iadd__", "__isub__") and matrix.format != "lil":

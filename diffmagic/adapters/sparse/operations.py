@@ -14,6 +14,7 @@ from diffmagic.adapters.common import invoker
 from diffmagic.adapters.sparse import entries as _entries
 from diffmagic.adapters.sparse.entries import PRODUCT, Entries, Numbering, Pattern, from_dense
 from diffmagic.adapters.sparse.matrices import (
+    FLAT_DATA,
     NO_MATRIX_RULES,
     RULES,
     WRITES,
@@ -24,15 +25,16 @@ from diffmagic.adapters.sparse.matrices import (
     is_sparse,
     wrapped,
 )
-from diffmagic.core.adoption import Adapter, adapt, expose
+from diffmagic.core.adoption import Adapter, adapt, adopt, expose
 from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import Unsupported, asarray, constant, is_live
+from diffmagic.core.packages import DISPLAYS
 from diffmagic.core.values import Array, is_active
-from diffmagic.dispatch.effects import Function, untraced
+from diffmagic.dispatch.effects import Function, known_memory, untraced
 from diffmagic.dispatch.foreign import call_foreign
 from diffmagic.dispatch.registry import home, identify, implements, name_of, resolve, words
 from diffmagic.dispatch.routing import dispatch, fall_back
-from diffmagic.dispatch.traits import library, within
+from diffmagic.dispatch.traits import NUMERICAL, library, within
 
 FORMATS = ("csr", "csc", "coo", "lil", "dok", "dia", "bsr")
 CLASSES = [getattr(sparse, f"{name}_{kind}") for name in FORMATS for kind in ("matrix", "array")]
@@ -343,7 +345,22 @@ def _with_sparse(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         items = list(nested_items((args, kwargs)))
         if any(map(is_active, items)) and not any(is_active(item._parts()) for item in items if is_sparse(item)):
             return fall_back(func, *nested_map(lambda x: plain(x).copy() if is_sparse(x) else x, (args, kwargs)))
+    if resolve(key) is None and library(func) not in NUMERICAL | DISPLAYS:
+        return _watched(func, args, kwargs)
     return NotImplemented
+
+
+def _watched(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Another package's compiled code may overwrite a matrix's values."""
+    matrices = [item for item in nested_items((args, kwargs)) if is_sparse(item) and item.format in FLAT_DATA]
+    before = [plain(matrix).data.copy() for matrix in matrices]
+    shared = [adopt(plain(matrix).data) for matrix in matrices if known_memory(plain(matrix).data)]
+    result = call_foreign(func, args, kwargs, also=shared)
+    for matrix, data in zip(matrices, before, strict=True):
+        if not np.array_equal(data, plain(matrix).data, equal_nan=True):
+            matrix._lose(name_of(func), "it writes to a sparse matrix", (args, kwargs))
+            matrix._set(None)
+    return result
 
 
 def _with_dense(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

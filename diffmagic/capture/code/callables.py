@@ -59,7 +59,8 @@ def route(tape: Tape, func: Any, routed: Callable[..., Function]) -> tuple[Funct
     lasting = receiver is None and (type(func) is np.ufunc or getattr(module, getattr(func, "__name__", ""), 0) is func)
     if rule is not None and rule.stand_in is not None:
         return routed(func, rule.stand_in) if rule.on_doubles else rule.stand_in, True
-    if library.partition(".")[0] in _TRANSPARENT and rule is None:
+    marked = is_followed(type(receiver)) and id(receiver) in tape.escapes.marked  # also its inherited methods count
+    if library.partition(".")[0] in _TRANSPARENT and rule is None and not marked:
         return func, lasting
     if receiver is not None and is_container(receiver) and type(func) in (BuiltinFunctionType, MethodWrapperType):
         return routed(func) if tape.escapes.marked else func, False  # the user's class inherits it from a built-in one

@@ -106,7 +106,7 @@ def _outermost(tape: Tape, func: Function, followed: Function, args: tuple[Any, 
     reach_named(tape, args, kwargs)
     outer, journal, run, result = state.package, Journal(), this_run(), None
     traffic = Traffic(tape, func, (*args, *kwargs.values()))
-    journal.follows_all = traffic.reads_back
+    journal.follows_all = bool(traffic.texts)
     try:
         state.package = journal
         journal.closure(func)

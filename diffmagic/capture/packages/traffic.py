@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+from types import FunctionType
 from typing import Any
 
 from diffmagic.capture.packages.failures import name_of
@@ -11,8 +12,10 @@ from diffmagic.capture.packages.search import traced_in
 from diffmagic.core.forms import Function
 from diffmagic.core.nests import nested_items, nested_map, plain
 from diffmagic.core.op import is_live
+from diffmagic.core.packages import is_followed
 from diffmagic.core.tape import Step, Tape
 from diffmagic.core.values import Array
+from diffmagic.dispatch.effects import steps_in
 from diffmagic.dispatch.escapes import marks_on
 from diffmagic.dispatch.foreign import answering, call_foreign, mark_holders
 
@@ -25,26 +28,29 @@ class Traffic:
         self._unwatched, self._marks = len(tape.escapes.unwatched), len(tape.escapes.marked)
         self._paths = [(each, _stamp(each)) for each in given if issubclass(type(each), str | os.PathLike)]
         # Text or a file with a moving value in it may be parsed anywhere inside.
-        self.reads_back = any(step.live for path, _ in self._paths for step in marks_on(tape, path))
+        self.texts = [step for path, _ in self._paths for step in marks_on(tape, path) if step.live]
 
     def settled(self, result: Any, journal: Journal) -> Any:
         """The call's result, marked if it may have come from values that the tape has lost sight of."""
-        escapes, swallowed = self._tape.escapes, self._swallowed()
-        unwatched = escapes.unwatched[self._unwatched :]
-        if not (swallowed or unwatched):
-            return result
+        tape, name, swallowed = self._tape, name_of(self._func), self._swallowed()
+        own = id(result) in map(id, self._given)
         saving = all(each is None or type(each) is str for each in (result if type(result) is list else [result]))
         files = [path for path, before in self._paths if (now := _stamp(path)) and (saving or now != before)]
-        files += [each for each in self._given if isinstance(each, io.IOBase)]
-        if files:  # they matter if they are read again
-            mark_holders(self._tape, name_of(self._func), [*swallowed, *unwatched], files, False)
+        files += [each for each in self._given if issubclass(type(each), io.IOBase)]
+        if files and (moving := self._moving()):
+            mark_holders(tape, name, moving, files, False)  # that matters if they are read again
             if saving and not any(map(journal.has_changed, nested_items(self._given))):
-                del escapes.unwatched[self._unwatched :]
-        new = not saving and id(result) not in map(id, self._given)
-        if swallowed and new and not self._moves(result):  # as from a cache on disk
+                del tape.escapes.unwatched[self._unwatched :]
+        elif self.texts and not files and (result is None or own):  # it may keep the text, and parse it later
+            mark_holders(tape, name, self.texts, [each for each in self._given if is_followed(type(each))], False)
+        if swallowed and not (saving or own or self._moves(result)):  # as from a cache on disk
             copy = nested_map(lambda item: plain(item).copy() if type(item) is Array else item, result)
             return call_foreign(answering(self._func, copy), (), {}, also=swallowed)
         return result
+
+    def _moving(self) -> list[Step]:
+        held = traced_in(self._tape, (self._given, None if type(self._func) is FunctionType else self._func))
+        return [*steps_in((self._given, held)), *self._tape.escapes.unwatched[self._unwatched :]]
 
     def _swallowed(self) -> list[Step]:
         """What has gone into foreign objects since the call began."""

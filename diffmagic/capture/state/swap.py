@@ -15,7 +15,7 @@ from diffmagic.capture.code.bytecode import passing_through, sees_tracers, with_
 from diffmagic.capture.code.recompile import recompiled
 from diffmagic.capture.code.rewrite import original
 from diffmagic.capture.packages import following, runs
-from diffmagic.capture.packages.search import Tracers
+from diffmagic.capture.packages.search import Tracers, traced_in
 from diffmagic.capture.state.parameters import is_container
 from diffmagic.capture.state.snapshot import Snapshot
 from diffmagic.capture.state.walk import Walk, names_in
@@ -123,6 +123,9 @@ class Swap(Walk):
 
     def follow(self, function: Function) -> Any:
         return functools.partial(following.enter, function)
+
+    def traced_in(self, values: object) -> list[Any]:
+        return traced_in(open_tape(), values)
 
     def as_array(self, value: Any) -> Any:
         """What NumPy would make of a package's object, traced."""

@@ -28,6 +28,7 @@ from diffmagic.rules.scipy._stats_tables import FORMULAS, LOG_DENSITIES, MOMENTS
 
 follows_scipy("stats._stats_py", "stats._morestats", "stats._entropy", "stats._axis_nan_policy", "_lib._util")
 follows_scipy("stats._correlation", "stats._mannwhitneyu", "stats._quantile", "stats._stats_mstats_common")
+follows_scipy("stats._mstats_basic")
 
 _DENSITIES = ("pdf", "logpdf", "pmf", "logpmf")
 _TAILS = ("cdf", "sf", "logcdf", "logsf")
