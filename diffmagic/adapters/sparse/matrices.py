@@ -230,7 +230,9 @@ class Sparse(Proxy):
 
     def __iter__(self) -> Any:
         rows = self.tocsr()
-        return (rows[i].asformat(row.format) if sparse.issparse(row) else rows[i] for i, row in enumerate(plain(rows)))
+        for i, model in enumerate(self._original):  # its form depends on the format and on SciPy's version
+            row = rows[[i]] if model.ndim == 2 else rows[i]
+            yield row.asformat(model.format) if sparse.issparse(model) else row
 
     def __copy__(self) -> Any:
         return self.copy()

@@ -22,7 +22,7 @@ from diffmagic.core.packages import FOLLOWED, is_array_subclass
 from diffmagic.core.tape import current_tape
 from diffmagic.core.values import Array, Scalar, arithmetic, as_float, is_traced
 from diffmagic.dispatch.escapes import as_text
-from diffmagic.dispatch.foreign import mark_result
+from diffmagic.dispatch.marks import mark_result
 from diffmagic.dispatch.protocols import Bound
 from diffmagic.dispatch.registry import home, resolve
 from diffmagic.dispatch.routing import dispatch

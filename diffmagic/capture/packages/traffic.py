@@ -17,7 +17,8 @@ from diffmagic.core.tape import Step, Tape
 from diffmagic.core.values import Array
 from diffmagic.dispatch.effects import steps_in
 from diffmagic.dispatch.escapes import marks_on
-from diffmagic.dispatch.foreign import answering, call_foreign, mark_holders
+from diffmagic.dispatch.foreign import answering, call_foreign
+from diffmagic.dispatch.marks import mark_holders
 
 
 class Traffic:
